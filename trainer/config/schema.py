@@ -178,6 +178,9 @@ class Config:
     loss_scale: float = flag(32768.0, v.number(1),
         "The first value of the dynamic loss scale.",
         EXECUTION, _when("precision", "mixed_float16"))
+    tf32: str = flag("auto", v.choice("auto", "on", "off"),
+        "Let a GPU multiply float32 as TensorFloat-32: faster, with 10 bits of mantissa. auto: "
+        "under mixed precision only.", EXECUTION)
     xla: str = flag("auto", v.choice("auto", "on", "off"),
         "Compile the step. auto: where that is faster.", EXECUTION)
     steps_per_loop: int | None = flag(None, v.integer(1, 1_000_000),

@@ -37,7 +37,8 @@ def _plan(config: Config) -> Layout:
 def configure(config: Config) -> Layout:
     gpus, layout = tf.config.get_visible_devices("GPU"), _plan(config)
     # By default a recent GPU multiplies float32 with 10 bits of mantissa, unlike any other device.
-    tf.config.experimental.enable_tensor_float_32_execution(config.precision.startswith("mixed"))
+    by_default = config.tf32 == "auto" and config.precision.startswith("mixed")
+    tf.config.experimental.enable_tensor_float_32_execution(by_default or config.tf32 == "on")
     tf.config.set_soft_device_placement(config.soft_placement)
     tf.debugging.set_log_device_placement(config.log_device_placement)
     try:
