@@ -2,13 +2,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint docs
+.PHONY: train test test-gpu lint docs
 
 train: .venv/installed
 	$(BIN)/python -m trainer --model=cifar_cnn --towers=2 $(FLAGS)
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses=4 --dist=worksteal $(FLAGS)
+
+# Real cards take one test at a time, as each run wants them to itself.
+test-gpu: .venv/installed-dev
+	$(BIN)/python -m pytest -q -m gpu $(if $(shell nvidia-smi -L 2> /dev/null),,-n 2 --dist=worksteal) $(FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
-"""One process serves most tests: it has eight logical CPUs, and no way to the network."""
+"""One process serves most tests: it has nine logical CPUs, and no way to the network."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,19 +15,22 @@ load_tensorflow()
 
 import tensorflow as tf  # noqa: E402
 
+from tests.simulated_gpu import launch  # noqa: E402
 from tests.support import SHARED_DATA  # noqa: E402
 
 tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 9
 )
-GPUS = tf.config.list_physical_devices("GPU")
+REAL_GPUS = tf.config.list_physical_devices("GPU")
 tf.config.set_visible_devices([], "GPU")  # the tests marked `gpu` start processes of their own
 
 
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if "gpu" in item.keywords and item.get_closest_marker("gpu") and not GPUS:
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    for item in [] if REAL_GPUS else items:
+        if item.get_closest_marker("hardware"):
+            item.add_marker(pytest.mark.skip(reason="needs a real GPU"))
+        elif item.get_closest_marker("gpu") and (reason := launch.why_unavailable()):
+            item.add_marker(pytest.mark.skip(reason=f"there is no GPU, and {reason}"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,6 +43,15 @@ def shared_data() -> Path:
     if not SHARED_DATA.is_dir():
         pytest.skip(f"needs the real data in {SHARED_DATA}")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def cifar10(shared_data, tmp_path_factory) -> Path:
+    """A --data_dir with all of CIFAR-10."""
+    folder = tmp_path_factory.mktemp("cifar10")
+    unpack = [sys.executable, shared_data / "unpack_cifar10.py", folder]
+    subprocess.run(unpack, check=True, capture_output=True)
+    return folder
 
 
 @pytest.fixture

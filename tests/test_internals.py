@@ -62,6 +62,19 @@ def test_keras_layers_draw_through_the_replaced_functions():
     assert set(dropout(ones, training=True).numpy()) == {0, 2}
 
 
+def test_a_recurrent_layer_can_be_traced_as_for_a_gpu():
+    layer = keras.layers.GRU(2)
+    layer.build((1, 3, 1))
+
+    def ops():
+        traced = tf.function(lambda x: layer(x)).get_concrete_function(tf.TensorSpec((1, 3, 1)))
+        return {op.type for op in traced.graph.get_operations()}
+
+    with internals.keras_sees_gpu():
+        assert "CudnnRNNV3" in ops()
+    assert "CudnnRNNV3" not in ops()
+
+
 def test_a_function_knows_the_variables_that_it_reads():
     variable, seen = tf.Variable(1.0, trainable=False), []
 

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.tensorflow import random as keras_random
+from keras.src.backend.tensorflow import rnn as keras_rnn
 from tensorflow.compiler.xla.service import hlo_pb2
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.eager import context
@@ -82,6 +83,16 @@ def keras_random_replaced(
     finally:
         vars(keras_random).update(saved)
         keras.random.SeedGenerator.next = saved_next
+
+
+@contextlib.contextmanager
+def keras_sees_gpu() -> Iterator[None]:
+    """Inside, Keras's recurrent layers are traced as on a machine with a GPU."""
+    before, keras_rnn._is_gpu_available = keras_rnn._is_gpu_available, lambda: True
+    try:
+        yield
+    finally:
+        keras_rnn._is_gpu_available = before
 
 
 def variables_read(graph: tf.Graph) -> list[tf.Variable]:

@@ -1,8 +1,9 @@
 """Runs a few steps in every way that should give the same weights, and compares them."""
 
 import contextlib
+import itertools
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ import numpy as np
 from trainer.cluster import local
 from trainer.config import flagfile
 from trainer.config.schema import Config
+from trainer.devices import names, setup
+from trainer.devices.layout import Layout
 from trainer.engine.experiment import Experiment, open_site
 from trainer.errors import RunError, UsageError
 from trainer.input.loading import Data
@@ -66,7 +69,7 @@ def ways(config: Config, generated: bool) -> dict[str, dict[str, Any]]:
 class Verifier:
     """The reference is one device that accumulates all the shards, with no XLA."""
 
-    def __init__(self, config: Config, data: Data) -> None:
+    def __init__(self, config: Config, data: Data, only: Collection[str] = ()) -> None:
         # What a preset says of these is not under test.
         self._config = config.replace(
             strategy="towers",
@@ -80,8 +83,35 @@ class Verifier:
         self.unseeded: list[str] = []
         self.no_float64 = ""  # why float64 could not decide, if it could not
         self._references: dict[str, list[Weights]] = {}
-        with open_site(self._config.replace(**self.ways["towers"])):  # makes enough devices
+        self._done_first = self._run_before_taking_gpus(only or self.ways)
+        widest = self._config.replace(**self.ways["towers"])
+        setup.hide_unused_gpus(widest)
+        with open_site(widest):  # makes enough devices
             pass
+
+    def _run_before_taking_gpus(
+        self, wanted: Collection[str]
+    ) -> dict[tuple[str, str], list[Weights] | UsageError | RunError]:
+        """Runs the ways that need the cards to themselves, as this process never gives them back.
+
+        Those are workers, and replicas that split a card. Float64 cannot wait until it is needed.
+        """
+        own = self._layout_of("towers")
+        if all(names.kind(device) == "CPU" for device in own.towers):
+            return {}
+        done: dict[tuple[str, str], list[Weights] | UsageError | RunError] = {}
+        precisions = dict.fromkeys([self._config.precision, "float64"])
+        for way, precision in itertools.product(self.ways.keys() & wanted, precisions):
+            try:
+                config = self._config_of(way, precision)
+                if config.local_workers or self._layout_of(way).gpu_limits != own.gpu_limits:
+                    done[way, precision] = list(_steps_in_processes(config))
+            except (UsageError, RunError) as error:
+                done[way, precision] = error
+        return done
+
+    def _layout_of(self, way: str) -> Layout:
+        return setup._plan(self._config.replace(**self.ways[way]))
 
     def check(self, way: str) -> Outcome:
         own = self._config.precision
@@ -130,12 +160,13 @@ class Verifier:
         return self._references[precision]
 
     def _differences(self, way: str, precision: str) -> list[dict[str, float]]:
-        config = self._config_of(way, precision)
-        steps = (
-            _steps_in_processes(config)
-            if config.local_workers
-            else self._steps(config, way == RESUMED)
-        )
+        config, steps = self._config_of(way, precision), self._done_first.get((way, precision))
+        if isinstance(steps, Exception):
+            raise steps
+        if steps is None and config.local_workers:
+            steps = list(_steps_in_processes(config))
+        elif steps is None:
+            steps = list(self._steps(config, way == RESUMED))
         return [
             {path: _distance(weights[path], value) for path, value in reference.items()}
             for reference, weights in zip(self._reference(precision), steps, strict=True)
@@ -178,7 +209,7 @@ def _steps_in_processes(config: Config) -> Iterator[Weights]:
         if code := local.run_workers(config.local_workers or 1, argv, log):
             log.seek(0)
             told = log.read().decode(errors="replace").rpartition("error: ")[2].strip()
-            raise (UsageError if code == 2 else RunError)(f"multi_worker: {told[-2000:]}")
+            raise (UsageError if code == 2 else RunError)(f"{config.strategy}: {told[-2000:]}")
         checkpoints = Checkpoints(run_dir)
         for step in checkpoints.steps():
             yield _numeric(checkpoints.open(str(step)).under("weights/"))

@@ -60,17 +60,19 @@ class Feed(InputMode):
             pass
         assert self._current
         steps, window = self._current
-        return window, steps.stop - done
+        return window._replace(position=tf.constant(done - steps.start)), steps.stop - done
 
     def rows(self, window: Window, done: tf.Tensor, replica: int) -> Rows:
         index = done - window.first
 
         def of_step(tensor: tf.Tensor) -> tf.Tensor:
             with tf.device(home_of(tensor, list(self.supply.devices.values())[replica])):
-                # A GPU's own kernels can slice these types and not gather them. XLA can gather
-                # them, and would compile a slice anew for each value of its start.
+                # A GPU's own kernels can only slice these types, from a start that the host knows.
+                # XLA can gather them, and would compile a slice anew for each value of its start.
                 narrow = tensor.dtype.is_integer and tensor.dtype not in (tf.int32, tf.int64)
-                return tensor[index] if narrow and not self.compiled else tf.gather(tensor, index)
+                if narrow and window.position is not None:
+                    return tensor[window.position]
+                return tf.gather(tensor, index)
 
         with tf.name_scope("input"):
             return window.replicas[replica].map(of_step)

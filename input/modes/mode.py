@@ -22,6 +22,8 @@ class Window(NamedTuple):
 
     first: tf.Tensor  # the steps done before it
     replicas: tuple[Any, ...]  # for each local replica, tensors with a row a step, on its device
+    # The row of the next step, as an int32, which a GPU keeps in host memory. None inside XLA.
+    position: tf.Tensor | None = None
 
 
 @dataclass(frozen=True)

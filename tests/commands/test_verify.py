@@ -20,7 +20,7 @@ def test_a_sound_model_passes_and_rounding_is_told_apart(capsys):
     code, output = verify(capsys, "resume,ring,stream", towers=3)
     assert code == 0 and "OK: the same weights in 3 of 3 ways" in output
     assert re.search(r"resume +0 +- +identical", output)
-    assert re.search(r"replicated, ring +\S+e-0[789] +\S+ +rounding", output)
+    assert re.search(r"replicated, ring +\S+e-(0[7-9]|1\d) +\S+ +rounding", output)
 
 
 def test_unseeded_tensorflow_randomness_is_caught(capsys):

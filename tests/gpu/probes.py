@@ -1,6 +1,9 @@
-"""Models that show how a run uses a card's memory."""
+"""Models and data for the GPU tests."""
+
+import sys
 
 import keras
+import numpy as np
 
 from trainer import Task
 from trainer.devices import nvml
@@ -22,3 +25,31 @@ def wide(spec):
     inputs = keras.Input(spec.input_shape)
     hidden = keras.layers.Dense(65536, "tanh")(inputs)
     return keras.Model(inputs, keras.layers.Dense(spec.num_classes)(hidden))
+
+
+def recurrent(spec, kind="LSTM", masked=False):
+    """Reads an example's six numbers as a sequence."""
+    inputs = keras.Input(spec.input_shape)
+    sequence = keras.layers.Reshape((6, 1))(inputs)
+    sequence = keras.layers.Masking()(sequence) if masked else sequence
+    state = getattr(keras.layers, kind)(4, name="memory")(sequence)
+    return keras.Model(inputs, keras.layers.Dense(spec.num_classes)(state))
+
+
+def images(rows=60, side=12):
+    random = np.random.default_rng(0)
+    pixels, labels = random.integers(0, 256, (rows, side, side, 3), "uint8"), np.arange(rows) % 3
+    return (pixels, labels), (pixels[:19], labels[:19])
+
+
+def texts(rows=120):
+    words = np.random.default_rng(0).integers(0, 40, (rows, 6))
+    lines = np.array([" ".join(f"w{word}" for word in row) for row in words], object)
+    return lines, (words[:, 0] > 20).astype(int)
+
+
+def signing_in(spec, log):
+    """Notes the command of each process that builds it, which has then taken its cards."""
+    with open(log, "a") as file:
+        print(sys.argv[1], file=file)
+    return watching(spec).model

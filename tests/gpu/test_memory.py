@@ -1,4 +1,4 @@
-"""The memory options do what they say, by the driver's count."""
+"""The memory options do what they say. Only a real card's driver can count what a run took."""
 
 from pathlib import Path
 
@@ -30,18 +30,22 @@ def taken_mb(train, card):
     return measure
 
 
+@pytest.mark.hardware
 def test_a_run_takes_most_of_the_card_by_default(taken_mb, card):
     assert taken_mb() > 0.7 * card.free_mb
 
 
+@pytest.mark.hardware
 def test_growth_takes_only_what_is_needed(taken_mb):
     assert 0 < taken_mb(gpu_memory_growth=True) < CONTEXT_MB
 
 
+@pytest.mark.hardware
 def test_a_limit_is_taken_and_no_more(taken_mb):
     assert 2048 <= taken_mb(gpu_memory_mb=2048) < 2048 + CONTEXT_MB
 
 
+@pytest.mark.hardware
 def test_a_fraction_is_of_the_whole_card(taken_mb, card):
     assert 0 <= taken_mb(gpu_memory_fraction=0.5) - card.total_mb // 2 < CONTEXT_MB
 

@@ -48,8 +48,8 @@ def test_a_pinned_table_stays_on_the_host(train):
     [("towers", {"GPU:0"}), ("replicated", {"GPU:0", "GPU:1"}), ("mirrored", {"GPU:0", "GPU:1"})],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_each_tower_gets_a_card(train, two_cards, strategy, homes):
-    audit = train(toy(strategy=strategy, towers=2)).json("audit.json")
+def test_each_tower_gets_a_card(train, strategy, homes):
+    audit = train(toy(strategy=strategy, towers=2), cards=2).json("audit.json")
     assert audit["towers"] == ["GPU:0", "GPU:1"]
     assert holders(audit, "data") == {"GPU:0", "GPU:1"}
     assert holders(audit, "weights") == homes

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from tests.gpu import checks, watched
 from tests.support import largest_difference, toy, trained_weights
 
 pytestmark = pytest.mark.gpu
@@ -45,8 +46,8 @@ def test_the_comparison_can_fail(train):
     ],
     ids=spelled,
 )
-def test_cards_give_the_weights_of_the_cpu(train, flags):
-    assert_same_weights(train(toy(**flags, **UPDATE)))
+def test_one_card_gives_the_weights_of_the_cpu(train, flags):
+    assert_same_weights(train(toy(**flags, **UPDATE), cards=1))
 
 
 @pytest.mark.parametrize(
@@ -58,13 +59,21 @@ def test_cards_give_the_weights_of_the_cpu(train, flags):
     ],
     ids=spelled,
 )
-def test_two_cards_sum_by_nccl_unasked(train, two_cards, flags):
-    run = train(toy(towers=2, **flags, **UPDATE))
+def test_two_cards_sum_by_nccl_unasked(train, flags):
+    run = train(toy(towers=2, **flags, **UPDATE), cards=2)
     assert_same_weights(run)
     collectives = {(each["op"], each["device"]) for each in run.json("audit.json")["collectives"]}
     assert collectives == {("NcclAllReduce", "GPU:0"), ("NcclAllReduce", "GPU:1")}
 
 
-def test_two_workers_sum_by_nccl(train, two_cards):
+@pytest.mark.hardware
+def test_two_workers_sum_by_nccl(train):
     flags = {"strategy": "multi_worker", "local_workers": 2, "reduce": "nccl"}
-    assert_same_weights(train(toy(**flags, **UPDATE)))
+    assert_same_weights(train(toy(**flags, **UPDATE), cards=2))
+
+
+@pytest.mark.parametrize("towers", [2, 3, 5])
+def test_a_hierarchical_sum_loses_no_replica(on_gpus, towers):
+    flags = toy(towers=towers, strategy="mirrored", reduce="hierarchical", xla="off")
+    run = on_gpus(watched.training, flags, cards=towers)
+    assert checks.gap(run.weights, watched.training(toy(grad_accum=towers, xla="off"))) < 1e-4

@@ -63,17 +63,24 @@ class _Graph:
                 names.HOST if node.op.startswith("_Host") else names.short(node.device)
                 for node in (send, receive)
             )
-            # An edge that only orders two ops sends an empty constant.
-            if source == destination or re.search(r"/ctrl/_\d+$", send.input[0]):
+            dtype, each_step = tf.as_dtype(send.attr["T"].type), depths[send.name] > 0
+            # An edge that only orders two ops sends an empty constant. It counts only where it
+            # makes the host wait for a GPU.
+            orders = re.fullmatch(r"(.*)/ctrl/_\d+", send.input[0])
+            if orders and (names.kind(source), names.kind(destination)) == ("GPU", "CPU"):
+                name = f"the end of {_ADDED.sub('', orders[1])}"
+                found.append(
+                    Crossing(source, destination, name, Spec(dtype, (0,)), None, each_step)
+                )
+            if orders or source == destination:
                 continue
-            dtype = tf.as_dtype(send.attr["T"].type)
             tensor, shape = self._by_maker(send.input[0])
             if tensor is None and shape is None:
                 sender = names.short(send.device)
                 taken = (t for t in self._taken_after(receive) if devices[t.source().op] == sender)
                 tensor = next((t for t in taken if t.spec.dtype == dtype), None)
             spec = Spec(dtype, tensor.spec.shape if tensor else shape)
-            name, each_step = _ADDED.sub("", send.input[0]), depths[send.name] > 0
+            name = _ADDED.sub("", send.input[0])
             found.append(Crossing(source, destination, name, spec, tensor, each_step))
         return found
 

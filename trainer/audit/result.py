@@ -43,6 +43,7 @@ def audit(
             _collective(step, op) for op in step.program.ops if op.type.startswith(_COLLECTIVES)
         ],
         "host_bytes_per_step": traffic.host_bytes(step, transfers),
+        "host_waits_per_step": traffic.host_waits(transfers),
         "moved": [_moved(step, op) for op in step.moved()],
         "findings": [finding._asdict() | {"predicted": step.predicted} for finding in found],
         "notes": list(notes),

@@ -10,7 +10,7 @@ from trainer.audit import kernels
 from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.devices import layout as layouts
-from trainer.devices import names
+from trainer.devices import names, setup
 from trainer.engine.experiment import Experiment, open_site
 from trainer.errors import UsageError
 from trainer.input.loading import Data
@@ -30,7 +30,7 @@ def open_for_gpus(config: Config, data: Data) -> Iterator[tuple[Experiment, list
     config = config.replace(devices=_towers(config), gpu_memory_growth=False)
     named = layouts.named_devices(config)
     gpus = sorted((d for d in named if names.kind(d) == "GPU"), key=names.index)
-    whole_gpus = layouts.plan(config, [None] * (names.index(gpus[-1]) + 1)).whole_gpus
+    layouts.plan(config, [None] * (names.index(gpus[-1]) + 1))  # refuses what GPUs would
 
     free = (f"CPU:{i}" for i in itertools.count(1) if f"CPU:{i}" not in named)
     stand_in = dict(zip(gpus, free, strict=False))
@@ -40,25 +40,23 @@ def open_for_gpus(config: Config, data: Data) -> Iterator[tuple[Experiment, list
     }
     if config.variable_device in stand_in:
         changes["variable_device"] = stand_in[config.variable_device]
-    notes = []
-    by_default = config.reduce == "auto" and config.strategy != "towers" and whole_gpus
-    if config.reduce in ("nccl", "hierarchical") or by_default:
-        changes["reduce"] = "add_n"
-        if len(config.devices) > 1:
-            real = "nccl" if by_default else config.reduce
-            notes.append(f"GPUs would sum by {real}. The gradient traffic shown is that of add_n.")
-
     config = config.replace(**changes)
-    with open_site(config) as site:
-        stands_for = {cpu: gpu for gpu, cpu in stand_in.items()}
-        site = site._replace(layout=dataclasses.replace(site.layout, stands_for=stands_for))
-        with contextlib.closing(Experiment(config, data, site)) as experiment:
-            if config.input == "auto" and data.examples:
-                notes.append(
-                    f"--input=auto chose {experiment.inputs.name} by this machine's memory, and "
-                    "not by a card's."
-                )
-            yield experiment, notes
+    # The step is traced and never run, so it may hold a reduction that CPUs would be refused.
+    layout = dataclasses.replace(
+        setup.configure(config.replace(reduce="auto")),
+        stands_for={cpu: gpu for gpu, cpu in stand_in.items()},
+    )
+    with (
+        open_site(config, layout) as site,
+        contextlib.closing(Experiment(config, data, site)) as experiment,
+    ):
+        notes = []
+        if config.input == "auto" and data.examples:
+            notes.append(
+                f"--input=auto chose {experiment.inputs.name} by this machine's memory, and "
+                "not by a card's."
+            )
+        yield experiment, notes
 
 
 def _towers(config: Config) -> list[str]:

@@ -25,7 +25,9 @@ class PlacedStep:
         if self.predicted:  # traced and never run, so it may hold ops that only a GPU has
             window, _ = experiment.inputs.window(experiment.step)
             with tf.device(home):
-                function = experiment.loop.step_function.get_concrete_function(window)
+                function = experiment.loop.step_function.get_concrete_function(
+                    window._replace(position=None) if level in ("step", "loop") else window
+                )
         else:
             experiment.compile()
             function = experiment.loop.function
@@ -38,7 +40,8 @@ class PlacedStep:
             for spec in tf.nest.flatten(specs)
             if spec is not None
         ]
-        devices = [self.towers[0], *(device for _, device in self.rows), *[names.HOST] * len(count)]
+        counters = len(count) + (window.position is not None)
+        devices = [self.towers[0], *(device for _, device in self.rows), *[names.HOST] * counters]
         compiled = level == "loop" or (level == "step" and self.predicted)
         self.program = Program(function, devices, home, compiled, stands_for)
         self.window = set(self.program.arguments[1 : 1 + len(self.rows)])

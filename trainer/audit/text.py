@@ -26,10 +26,18 @@ def describe(audit: Mapping[str, Any]) -> str:
         _moved(audit["moved"]),
         _expected(audit),
         _unexpected([t for t in audit["transfers"] if not t["expected"]]),
-        f"From the host: {size(audit['host_bytes_per_step'])} a step.",
+        _host(audit),
         _findings(audit["findings"], audit["predicted"]),
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def _host(audit: Mapping[str, Any]) -> str:
+    line = f"From the host: {size(audit['host_bytes_per_step'])} a step."
+    if any(device["name"].startswith("GPU") for device in audit["devices"]):
+        waits = audit["host_waits_per_step"]
+        line += f" The host waits for a GPU {plural(waits, 'time')} a step."
+    return line
 
 
 def _devices(devices: Sequence[Mapping[str, Any]]) -> str:

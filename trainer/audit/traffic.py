@@ -45,6 +45,11 @@ def host_bytes(step: PlacedStep, found: list[Transfer]) -> int:
     return uploaded + sum(spec.bytes for spec, _ in step.fed())
 
 
+def host_waits(found: list[Transfer]) -> int:
+    """The copies from a GPU to the host in a step. The host queues no more work until each ends."""
+    return sum(t.each_step and is_gpu(t.source) and not is_gpu(t.destination) for t in found)
+
+
 def _describe(step: PlacedStep, crossing: Crossing, moved: set[Op]) -> Transfer:
     source, destination, name, spec, tensor, each_step = crossing
     if tensor is None:

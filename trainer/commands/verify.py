@@ -52,7 +52,7 @@ def _run(invocation: Invocation) -> int:
     load_tensorflow(verbose=config.log_device_placement)
     from trainer.verification import Verifier
 
-    verifier = Verifier(config, data)
+    verifier = Verifier(config, data, invocation.options.only)
     if missing := [name for name in invocation.options.only if name not in verifier.ways]:
         raise UsageError(
             f"--only={missing[0]}: generated data has no such way. "

@@ -24,7 +24,7 @@ class Layout:
     @property
     def whole_gpus(self) -> bool:
         """Whether each tower has a card to itself, as NCCL needs."""
-        on_gpus = all(names.kind(device) == "GPU" for device in self.towers)
+        on_gpus = all(names.kind(self.stands_for.get(d, d)) == "GPU" for d in self.towers)
         unsplit = all(len(parts) <= 1 for parts in self.gpu_limits)
         return on_gpus and unsplit and len(set(self.towers)) == len(self.towers)
 

@@ -1,5 +1,6 @@
 """Evaluation: every example exactly once, on the replicas' devices."""
 
+import functools
 import io
 import operator
 from collections.abc import Callable, Iterator
@@ -11,7 +12,8 @@ import tensorflow as tf
 from trainer import hashing
 from trainer.config.schema import Config
 from trainer.data import DataSpec, Examples, Split
-from trainer.engine import passes
+from trainer.devices import names
+from trainer.engine import passes, xla
 from trainer.engine.network import Network
 from trainer.engine.passes import Rows
 from trainer.engine.randomness import LayerDraws
@@ -30,7 +32,9 @@ class Evaluator:
         self, network: Network, spec: DataSpec, config: Config, strategy: Strategy
     ) -> None:
         self._network, self._spec, self._config, self._strategy = network, spec, config, strategy
+        self._cudnn = xla.cudnn_layers(network, config, strategy.devices, {})
         self._measure = tf.function(self._measure_batch, autograph=False)
+        self._compiled = tf.function(self._measure_batch, jit_compile=True, autograph=False)
         self._functions: dict[int, Any] = {}
         self.on_batch: Callable[[], None] = lambda: None
 
@@ -59,8 +63,12 @@ class Evaluator:
             batch = Rows(split.take(real), real, np.zeros_like(real))
             batch = batch.map(operator.itemgetter(fill)).map(tf.constant)
             if rows not in self._functions:
-                function = tf.function(self._on_devices, autograph=False)
-                self._functions[rows] = function.get_concrete_function(batch)
+                compiles = self._compiles(batch.part(0, rows))
+                function = tf.function(
+                    functools.partial(self._on_devices, compiles), autograph=False
+                )
+                with tf.device(self._strategy.devices[0]):
+                    self._functions[rows] = function.get_concrete_function(batch)
             values = self._functions[rows](batch)
             self.on_batch()
             yield {name: value.numpy()[: len(real)] for name, value in values.items()}
@@ -72,16 +80,27 @@ class Evaluator:
         rows = config.eval_batch_size or int(max(shard, cheap, 1))
         return min(rows, -(-examples // len(strategy.devices)))
 
-    def _on_devices(self, batch: Rows) -> dict[str, tf.Tensor]:
+    def _compiles(self, rows: Rows) -> bool:
+        on_gpus = all(names.kind(device) == "GPU" for device in self._strategy.devices)
+        if not on_gpus or self._config.xla == "off" or self._network.layer_pins:
+            return False
+        return not xla.why_not(self._compiled, self._weights(), rows)
+
+    def _weights(self) -> dict[str, tf.Tensor]:
+        return {path: v.value.read_value() for path, v in self._network.variables.items()}
+
+    def _on_devices(self, compiles: bool, batch: Rows) -> dict[str, tf.Tensor]:
         rows = batch.ids.shape[0] // len(self._strategy.devices)
-        measure = self._measure.get_concrete_function(batch.part(0, rows))
-        parts = self._strategy.run(lambda replica: measure(batch.part(replica * rows, rows)))
+        measure, weights = (self._compiled, self._weights()) if compiles else (self._measure, {})
+        parts = self._strategy.run(
+            lambda replica: measure(weights, batch.part(replica * rows, rows))
+        )
         return {name: tf.concat([part[name] for part in parts], 0) for name in parts[0]}
 
-    def _measure_batch(self, rows: Rows) -> dict[str, tf.Tensor]:
+    def _measure_batch(self, weights: dict[str, tf.Tensor], rows: Rows) -> dict[str, tf.Tensor]:
         seed, task = self._config.seed, self._network.task
         draws = LayerDraws(lambda: hashing.combine(hashing.EXAMPLE, seed, rows.ids[0]))
-        with self._network.tracing({}, draws):
+        with self._network.tracing(weights, draws, self._cudnn):
             return passes.measure(
                 task, self._spec, passes.to_batch(task, rows, seed, training=False)
             )

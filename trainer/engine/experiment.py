@@ -14,7 +14,7 @@ from trainer.data import ArraySplit, Split
 from trainer.devices import setup
 from trainer.devices.layout import Layout
 from trainer.devices.names import HOST
-from trainer.engine import model_loading, passes, placement, update, xla
+from trainer.engine import model_loading, passes, placement, recurrent, update, xla
 from trainer.engine.evaluation import Evaluator
 from trainer.engine.guard import Guard
 from trainer.engine.loop import Loop
@@ -44,11 +44,15 @@ class Site(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_site(config: Config) -> Iterator[Site]:
-    """Sets up the devices and the strategy, and Keras's types."""
-    layout = setup.configure(config)
+def open_site(config: Config, layout: Layout | None = None) -> Iterator[Site]:
+    """Sets up the devices, unless that is done and gave `layout`, the strategy and Keras."""
+    layout = layout or setup.configure(config)
     strategy = strategies.named(config.strategy)(config, layout)
-    with strategy.running(), model_loading.precision(config.precision):
+    with (
+        strategy.running(),
+        model_loading.precision(config.precision),
+        recurrent.cudnn_only_for(()),
+    ):
         yield Site(layout, strategy, strategy.all_devices())
 
 
@@ -104,9 +108,9 @@ class Experiment:
         row_state = {
             name: np.asarray(v) for name, v in self.task.row_state(config.batch_size).items()
         }
-        self.shards = ShardFunction(
-            network, self.data.spec, config, update.lazy_variables(groups, config)
-        )
+        lazy = update.lazy_variables(groups, config)
+        cudnn = xla.cudnn_layers(network, config, strategy.devices, self.layout.stands_for)
+        self.shards = ShardFunction(network, self.data.spec, config, lazy, cudnn)
         traced = self._trace_shards(supply, row_state)
 
         self.store = store = Store()

@@ -17,7 +17,7 @@ class Guard:
     """The first fault is kept on the device and read after the call, so no step waits for it."""
 
     def __init__(self, store: Store, config: Config, device: str, checked: Sequence[str]) -> None:
-        self._checked = checked
+        self._checked, self._store = checked, store
         self.scaling = config.precision == "mixed_float16"
         with tf.device(device):
             # The faulty step, or 0, then its loss and each gradient's magnitude.
@@ -33,7 +33,13 @@ class Guard:
         """`checks` has the loss and each gradient's magnitude, from the sums of all shards."""
         finite = tf.math.is_finite(tf.reduce_sum(checks))
         if self.scaling:
-            tf.cond(finite, lambda: apply() or tf.no_op(), tf.no_op)  # type: ignore[func-returns-value]
+            # A branch would make the host wait for the verdict, so the update is taken back.
+            kept = [v for copies in self._store.copies.values() for v in copies]
+            before = [variable.read_value() for variable in kept]
+            apply()
+            for variable, value in zip(kept, before, strict=True):
+                with tf.device(variable.device):
+                    variable.assign(tf.where(finite, variable, value))
             failed = ~finite & (self.scale <= 1)  # no lower scale is left to try
             self._rescale(finite)
         else:

@@ -45,11 +45,18 @@ class Loop:
         self._step(window)
 
     def _loop(self, window: Window, count: tf.Tensor) -> tf.Tensor:
-        step = self.step_function if self._compiled else self._one_step
+        # A loop's values stay on the device that they come from, and arguments come from the CPU.
+        # Left there, they would make the host wait for a GPU twice in every step.
+        count, start = (x if x is None else tf.identity(x) for x in (count, window.position))
 
         def body(index: tf.Tensor) -> list[tf.Tensor]:
             with tf.device(self._step.strategy.home):
-                step(window)
+                if self._compiled:
+                    self.step_function(window._replace(position=None))
+                else:
+                    self._one_step(
+                        window._replace(position=None if start is None else start + index)
+                    )
             return [index + 1]
 
         tf.while_loop(lambda index: index < count, body, [0], parallel_iterations=1, name="loop")

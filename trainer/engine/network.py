@@ -3,7 +3,7 @@
 import contextlib
 import fnmatch
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from trainer import internals
 from trainer.devices import names
-from trainer.engine import scopes
+from trainer.engine import recurrent, scopes
 from trainer.engine.randomness import LayerDraws
 from trainer.errors import UsageError, suggest
 from trainer.task import Task
@@ -51,6 +51,15 @@ class Network:
             and id(layer.embeddings) in self._paths
         }
 
+    def layers_on(self, gpus: Collection[str], towers: Sequence[str]) -> list[keras.Layer]:
+        """The layers that run on these devices alone, as pinned or else on every tower."""
+
+        def devices(path: str) -> Sequence[str]:
+            pins = [d for name, d in self.layer_pins.items() if f"{path}/".startswith(f"{name}/")]
+            return pins[-1:] or towers
+
+        return [layer for path, layer in self.layers.items() if set(devices(path)) <= set(gpus)]
+
     def values(self) -> dict[str, np.ndarray]:
         return {path: variable.numpy() for path, variable in self.variables.items()}
 
@@ -64,9 +73,12 @@ class Network:
 
     @contextlib.contextmanager
     def tracing(
-        self, values: Mapping[str, tf.Tensor], draws: LayerDraws
+        self, values: Mapping[str, tf.Tensor], draws: LayerDraws, cudnn: Sequence[keras.Layer] = ()
     ) -> Iterator[keras.StatelessScope]:
-        """Inside, the model reads `values`, and its other variables in place, and writes none."""
+        """Inside, the model reads `values`, and its other variables in place, and writes none.
+
+        `cudnn` has the layers that may use cuDNN's recurrent op.
+        """
         scope = keras.StatelessScope(collect_losses=True, initialize_variables=False)
         for path, variable in self.variables.items():
             scope.add_update((variable, values.get(path, variable.value)))
@@ -78,6 +90,7 @@ class Network:
                 )
                 stack.enter_context(_calling(layer, call, self.layer_pins.get(name)))
             stack.enter_context(draws.installed())
+            stack.enter_context(recurrent.cudnn_only_for(cudnn))
             yield stack.enter_context(scope)
 
     def _match(self, place: Sequence[str]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """A shard of a step: a pure function from weights and rows to gradients, state and metrics."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -45,8 +45,14 @@ class ShardFunction:
     """Traces the shard once for each number of rows, however many shards there are."""
 
     def __init__(
-        self, network: Network, spec: DataSpec, config: Config, lazy: Collection[str]
+        self,
+        network: Network,
+        spec: DataSpec,
+        config: Config,
+        lazy: Collection[str],
+        cudnn: Sequence[keras.Layer],
     ) -> None:
+        self._cudnn = cudnn
         self._network, self._spec, self._config = network, spec, config
         self._lazy = lazy  # variables whose gradient must stay sparse
         self._traced: dict[int, Any] = {}
@@ -108,7 +114,7 @@ class ShardFunction:
             # Some gradients colocate with their op's input, which must not be a remote variable.
             pins = network.variable_pins
             weights = {p: w if p in pins else _local(p, w) for p, w in inputs.weights.items()}
-        with network.tracing(weights, draws) as scope:
+        with network.tracing(weights, draws, self._cudnn) as scope:
             before = {path: scope.get_current_value(v) for path, v in network.variables.items()}
             with tf.name_scope("input"):
                 batch = passes.to_batch(

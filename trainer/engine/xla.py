@@ -1,12 +1,14 @@
 """Decides how much of the step XLA compiles."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
 from trainer.config.schema import Config
 from trainer.devices import names
+from trainer.engine.network import Network
 from trainer.engine.shard import ShardFunction
 from trainer.errors import UsageError
 
@@ -19,6 +21,15 @@ class Choice(NamedTuple):
 def in_words(level: str, reason: str) -> str:
     part = {"loop": "the whole loop", "step": "the whole step", "shard": "each shard"}
     return part.get(level, level) + (f" ({reason})" if reason else "")
+
+
+def cudnn_layers(
+    network: Network, config: Config, towers: Sequence[str], stands_for: Mapping[str, str]
+) -> list[keras.Layer]:
+    """The layers that may use cuDNN's recurrent op, which needs a GPU and which XLA lacks."""
+    used = {*towers, *network.layer_pins.values()}
+    gpus = {device for device in used if names.kind(stands_for.get(device, device)) == "GPU"}
+    return [] if config.xla == "on" else network.layers_on(gpus, towers)
 
 
 def choose(
@@ -61,8 +72,13 @@ def choose(
 def _cannot_compile(shards: ShardFunction, traced: Any) -> str:
     (inputs,), _ = traced.structured_input_signature
     zeros = tf.nest.map_structure(lambda spec: spec and tf.zeros(spec.shape, spec.dtype), inputs)
+    return why_not(shards.compiled, zeros)
+
+
+def why_not(compiled: Any, *arguments: Any) -> str:
+    """Why XLA cannot compile this function for these arguments; empty if it can."""
     try:
-        shards.compiled.experimental_get_compiler_ir(zeros)(stage="hlo_serialized")
+        compiled.experimental_get_compiler_ir(*arguments)(stage="hlo_serialized")
     except (ValueError, tf.errors.OpError) as error:
         return str(error).strip().splitlines()[0][:400]
     return ""

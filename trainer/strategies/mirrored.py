@@ -50,6 +50,8 @@ class Mirrored(Strategy):
     def all_reduce(
         self, terms: Mapping[str, list[tf.Tensor]], gradients: bool
     ) -> dict[str, list[tf.Tensor]]:
+        if self.reduce == "hierarchical" and len(self.devices) % 2:
+            terms = {key: self._last_moved_back(copies) for key, copies in terms.items()}
         totals = {}
         # NCCL packs a batch into one tensor, which needs one type.
         for dtype in dict.fromkeys(copies[0].dtype for copies in terms.values()):
@@ -59,6 +61,13 @@ class Mirrored(Strategy):
             for key, total in zip(keys, reduced, strict=True):
                 totals[key] = list(self._strategy.experimental_local_results(total))
         return totals
+
+    def _last_moved_back(self, terms: list[tf.Tensor]) -> list[tf.Tensor]:
+        """TensorFlow's hierarchy has two equal halves, and leaves an odd last term out."""
+        with tf.device(self.devices[-2]):
+            both = terms[-2] + terms[-1]
+        with tf.device(self.devices[-1]):
+            return [*terms[:-2], both, tf.zeros_like(terms[-1])]
 
     def _per_replica(self, tensors: list[tf.Tensor]) -> tf.distribute.DistributedValues:
         return self._strategy.experimental_distribute_values_from_function(

@@ -1,6 +1,4 @@
 import multiprocessing
-import subprocess
-import sys
 import traceback
 
 import numpy as np
@@ -36,13 +34,8 @@ def on(split, **flags):
     )
 
 
-def test_the_three_modes_give_equal_weights_on_cifar10(shared_data, tmp_path):
-    subprocess.run(
-        [sys.executable, shared_data / "unpack_cifar10.py", tmp_path],
-        check=True,
-        capture_output=True,
-    )
-    flags = {"dataset": "cifar10", "data_dir": tmp_path, "towers": 2, "steps": 3, "batch_size": 16}
+def test_the_three_modes_give_equal_weights_on_cifar10(cifar10):
+    flags = {"dataset": "cifar10", "data_dir": cifar10, "towers": 2, "steps": 3, "batch_size": 16}
     resident, stream, feed = (
         trained_weights(**flags, input=mode) for mode in ("resident", "stream", "feed")
     )

@@ -1,0 +1,76 @@
+"""`eval`, `predict`, `export` and `verify` on GPUs give what they give on the CPU."""
+
+import csv
+import json
+import re
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.gpu import probes, watched
+from tests.gpu.test_sample import SMALL, small
+from tests.support import as_argv, toy
+
+pytestmark = pytest.mark.gpu
+
+
+def succeeded(outcome):
+    code, output, counts = outcome
+    assert code == 0, output
+    return output, counts
+
+
+def new_examples(model, folder):
+    """Raw inputs, and the file that holds them."""
+    if model == "text_classifier":
+        inputs = probes.texts(5)[0]
+        with (folder / "new.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([["text"], *inputs[:, None]])
+        return inputs, folder / "new.csv"
+    inputs = probes.images(5)[0][0]
+    np.savez(folder / "new.npz", x=inputs)
+    return inputs, folder / "new.npz"
+
+
+@pytest.mark.parametrize("model", SMALL)
+def test_a_run_on_gpus_is_evaluated_and_served_as_on_the_cpu(on_gpus, tmp_path, model):
+    def on_cards(*argv):
+        return succeeded(on_gpus(watched.command, argv, cards=2))
+
+    def here(*argv):
+        return succeeded(watched.command(argv))[0]
+
+    run = tmp_path / "run"
+    on_cards(*as_argv(small(model) | {"steps": 2, "towers": 2, "run_dir": run}))
+    figures, counts = on_cards("eval", run, "--json", "--towers=2")
+    expected = json.loads(here("eval", run, "--json"))["eval"]
+    assert json.loads(figures)["eval"] == pytest.approx(expected, rel=1e-4)
+    assert not counts or {("GPU:0", "XLA"), ("GPU:1", "XLA")} <= counts.launches.keys()
+
+    inputs, path = new_examples(model, tmp_path)
+    here("predict", run, f"--dataset={path}", f"--output={tmp_path}/cpu.npz")
+    _, counts = on_cards("predict", run, f"--dataset={path}", f"--output={tmp_path}/gpu.npz")
+    assert not counts or any("MatMul" in op for _, op in counts.launches)
+    on_cards("export", run, f"--output={tmp_path}/export")
+    assert b"GPU:" not in (tmp_path / "export" / "saved_model.pb").read_bytes()
+
+    name = "hidden" if model == "rbm" else "probabilities"
+    expected = np.load(tmp_path / "cpu.npz")[name]
+    exported = tf.saved_model.load(str(tmp_path / "export"))(tf.constant(inputs))[name]
+    for found in (np.load(tmp_path / "gpu.npz")[name], exported):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("cards", [1, 2])
+def test_verify_checks_every_way(command, cards):
+    output = command("verify", *as_argv(toy("plain", "plain_data", steps=2)), cards=cards)
+    assert re.search(r"OK: the same weights in (\d+) of \1 ways\.", output), output
+
+
+def test_verify_starts_its_workers_before_it_takes_the_card(command, tmp_path):
+    flags = toy(data="plain_data", steps=1) | {"model": f"{probes.__file__}:signing_in"}
+    log = tmp_path / "log"
+    command("verify", "--only=towers,multi_worker", f"--model_args=log={log}", *as_argv(flags))
+    builders = log.read_text().split()
+    assert builders == sorted(builders, key="verify".__eq__) and {"train", "verify"} == {*builders}

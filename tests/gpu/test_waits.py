@@ -1,0 +1,34 @@
+"""The host queues step after step with no wait for a GPU, and the audit shows any wait."""
+
+import pytest
+
+from tests.gpu import checks, watched
+from tests.support import toy
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"towers": 1},
+        {"towers": 1, "xla": "off", "precision": "mixed_float16"},
+        {"towers": 2, "xla": "off", "input": "feed"},
+        {"towers": 2, "input": "stream", "grad_accum": 3},
+        {"towers": 2, "xla": "off", "grad_accum": 3, "strategy": "replicated"},
+    ],
+    ids=str,
+)
+def test_no_step_waits(on_gpus, flags):
+    run = on_gpus(watched.training, toy("plain", "image_data", **flags), cards=flags["towers"])
+    assert run.audit["host_waits_per_step"] == 0
+    assert not (run.step and run.step.waits)
+
+
+def test_the_audit_counts_the_waits_that_the_cards_do(on_gpus):
+    flags = toy("plain", "plain_data", variable_device="CPU:0", xla="off")
+    run = on_gpus(watched.training, flags)
+    assert run.audit["host_waits_per_step"] > checks.copies_in(run.audit)[0]["GPU:0", "host"] > 0
+    if run.step:
+        assert run.audit["host_waits_per_step"] == run.step.waits.total()
+        assert checks.copies_in(run.audit) == (run.step.copies, run.step.bytes)

@@ -1,0 +1,89 @@
+"""What the tests call in the process that has the cards."""
+
+import collections
+import contextlib
+import io
+from typing import Any, NamedTuple
+
+from trainer.devices.startup import load_tensorflow
+
+load_tensorflow()
+
+import tensorflow as tf  # noqa: E402
+
+from tests.simulated_gpu import runtime  # noqa: E402
+from trainer import Config  # noqa: E402
+from trainer.audit import result  # noqa: E402
+from trainer.cli.main import main  # noqa: E402
+from trainer.engine.experiment import open_experiment  # noqa: E402
+
+STEPS = 4
+
+
+class Watched(NamedTuple):
+    first_weights: dict[str, Any]
+    weights: dict[str, Any]
+    audit: dict[str, Any]
+    step: runtime.Counts | None  # what one step costs on simulated cards
+    figures: dict[str, Any]
+    evaluation: runtime.Counts | None
+
+
+def training(flags, evaluate=True):
+    """Trains for STEPS steps, and evaluates."""
+    with open_experiment(Config(**flags | {"steps": STEPS})) as experiment:
+        first_weights = experiment.network.values()
+        experiment.advance(1)  # it also sets up the kernels, and loads all the run's batches
+        one, two = (_counted(experiment.advance, steps)[1] for steps in (1, 2))
+        step = two and runtime.Counts(*map(collections.Counter.__sub__, two, one))
+        figures, evaluation = _counted(experiment.evaluate if evaluate else dict)
+        weights, audit = experiment.network.values(), result.audit(experiment)
+        return Watched(first_weights, weights, audit, step, figures, evaluation)
+
+
+def traced_ops(flags):
+    """The types of the ops in the traced step, which is not run."""
+    with open_experiment(Config(**flags)) as experiment:
+        return {kind for _, kind in experiment.shards.operations}
+
+
+def command(argv):
+    """The exit code and the output of `python -m trainer`, and what the cards did for it."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        code, counts = _counted(main, list(map(str, argv)))
+    return code, output.getvalue(), counts
+
+
+def memory_around_a_tensor(megabytes):
+    """The memory of GPU:0 and GPU:1 before, with and after a tensor on GPU:1."""
+    tf.config.experimental.reset_memory_stats("GPU:1")
+
+    def memory():
+        return [tf.config.experimental.get_memory_info(f"GPU:{index}") for index in (0, 1)]
+
+    before = memory()
+    with tf.device("GPU:1"):
+        tensor = tf.fill([megabytes << 18], 1.0)
+    held = memory()
+    del tensor
+    return before, held, memory()
+
+
+def copies_of_a_round_trip():
+    @tf.function(autograph=False)
+    def trip(x):
+        for device, change in (("GPU:0", tf.sin), ("GPU:1", tf.cos), ("CPU:0", tf.reduce_sum)):
+            with tf.device(device):
+                x = change(x)
+        return x
+
+    with tf.device("CPU:0"):
+        x = tf.range(5.0)
+        return _counted(lambda: float(trip(x)))
+
+
+def _counted(function, *arguments):
+    if not runtime.is_installed():
+        return function(*arguments), None
+    runtime.take()
+    return function(*arguments), runtime.take()
