@@ -7,7 +7,7 @@ from trainer.errors import UsageError
 
 from . import assemble, functions, holdout, labels
 from .detect import is_reference, read
-from .parts import ColumnSplit, Found, Part
+from .parts import ColumnSplit, Part, RawDataset
 from .request import Layout, Request, Unavailable, notify
 
 __all__ = ["Request", "Unavailable", "layout", "open_dataset", "open_inputs"]
@@ -24,7 +24,7 @@ def open_dataset(request: Request, given: object = None) -> Dataset:
     else:
         request.accept("data passed from Python")
         source = functions.adopt(given, request)
-    dataset = assemble.dataset_of(source, request) if isinstance(source, Found) else source
+    dataset = assemble.dataset_of(source, request) if isinstance(source, RawDataset) else source
     if request.test_dataset:
         dataset = _with_test(dataset, request, request.test_dataset)
     return holdout.hold_out(dataset, request)
@@ -63,10 +63,10 @@ def _with_test(dataset: Dataset, request: Request, name: str) -> Dataset:
     return replace(dataset, test=assemble.labelled_split(_held_out(source, name), like))
 
 
-def _held_out(source: Found | Dataset, name: str) -> Part:
+def _held_out(source: RawDataset | Dataset, name: str) -> Part:
     """The part of a source that is furthest from its training data."""
     order = ("test", "validation", "train")
-    if isinstance(source, Found):
+    if isinstance(source, RawDataset):
         return next(source.parts[split] for split in order if split in source.parts)
     splits = (getattr(source, split) for split in order)
     return functions.part_of(next(split for split in splits if split is not None), name)

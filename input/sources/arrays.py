@@ -15,7 +15,7 @@ from . import labels, naming
 from .array_files import npz_members, open_array
 from .cache import cached
 from .columns import Column, Mapped, blocks, whole
-from .parts import Found, Part
+from .parts import Part, RawDataset
 from .request import Layout, Request, listed, notify
 
 _INPUTS = ("x", "images", "image", "inputs", "input", "features", "data", "text", "texts")
@@ -25,14 +25,14 @@ _SUFFIXES = re.compile(r"([-.]idx\d?([-.]\w+)?|\.npy)?(\.(gz|xz|bz2))?$", re.IGN
 _QUICK_SCAN = 1 << 24
 
 
-def read_npz(files: Sequence[Path], request: Request, like: Layout | None) -> Found:
+def read_npz(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
     request.accept("a .npz file", ("input_columns", "label_column"), labels.ARGS)
     if len(files) > 1:
         raise UsageError(f"Name one .npz file, not {listed([path.name for path in files])}.")
     return from_named(npz_members(files[0]), str(files[0]), request, like, files)
 
 
-def read_files(files: Sequence[Path], request: Request, like: Layout | None) -> Found:
+def read_files(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
     """Reads .npy or IDX files as the arrays that they are named after."""
     request.accept("array files", ("input_columns", "label_column"), labels.ARGS)
     if len(files) == 1:
@@ -53,7 +53,7 @@ def from_named(
     request: Request,
     like: Layout | None,
     files: Sequence[Path] = (),
-) -> Found:
+) -> RawDataset:
     """Sorts arrays such as `x_train` and `y_test` into splits, inputs and labels."""
     groups: dict[str, dict[str, str]] = {}
     names = [name for name in arrays if name != "class_names"]
@@ -90,7 +90,7 @@ def from_named(
         notify(f"{place}: not used: {listed(sorted(unused))}.")
     declared = _plain(arrays["class_names"]()) if "class_names" in arrays else np.arange(0)
     class_names = tuple(str(name) for name in whole(declared))
-    return Found(parts, {"format": "arrays", "columns": inputs, "label": label}, class_names)
+    return RawDataset(parts, {"format": "arrays", "columns": inputs, "label": label}, class_names)
 
 
 def make_part(

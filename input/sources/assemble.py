@@ -10,7 +10,7 @@ from trainer.errors import UsageError
 
 from . import labels
 from .columns import Mapped
-from .parts import ColumnSplit, Found, Part
+from .parts import ColumnSplit, Part, RawDataset
 from .request import Layout, Request, notify
 
 
@@ -21,21 +21,21 @@ class LaidOut(Dataset):
     layout: Layout = field(default_factory=dict)
 
 
-def dataset_of(found: Found, request: Request) -> LaidOut:
-    if "train" not in found.parts:
+def dataset_of(raw: RawDataset, request: Request) -> LaidOut:
+    if "train" not in raw.parts:
         raise UsageError(
-            f"{request.dataset} has {' and '.join(found.parts)} data but none to train on."
+            f"{request.dataset} has {' and '.join(raw.parts)} data but none to train on."
         )
-    train = found.parts["train"]
+    train = raw.parts["train"]
     if request.unlabelled:
         train = replace(train, labels=None)
-    layout = {**found.layout, "inputs": describe(train.inputs)}
+    layout = {**raw.layout, "inputs": describe(train.inputs)}
     if "labels" not in layout or train.labels is None:
         by_value = layout.get("format") == "table"
-        layout |= labels.decide(train, request, found.class_names, by_value)
+        layout |= labels.decide(train, request, raw.class_names, by_value)
     if len(names := layout.get("class_names", ())) == 1:
         notify(f"every example of {request.dataset} is of the one class {names[0]!r}.")
-    splits = {name: labelled_split(part, layout) for name, part in found.parts.items()}
+    splits = {name: labelled_split(part, layout) for name, part in raw.parts.items()}
     return LaidOut(
         splits["train"],
         splits.get("test"),

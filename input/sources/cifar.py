@@ -12,7 +12,7 @@ from . import packed
 from .arrays import channels_last
 from .columns import FileArray, Joined, Mapped, blocks
 from .naming import by_split, split_of
-from .parts import Found, Part
+from .parts import Part, RawDataset
 from .request import Layout, Request
 
 CIFAR10 = (
@@ -22,7 +22,7 @@ CIFAR10 = (
 _PIXELS = 3 * 32 * 32
 
 
-def read(files: Sequence[Path], request: Request, like: Layout | None) -> Found:
+def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
     """CIFAR-10's records have one label byte; CIFAR-100's have two, coarse and then fine."""
     folder, size = files[0].parent, packed.plain(files[0]).stat().st_size
     hundred = (folder / "fine_label_names.txt").is_file() or (
@@ -44,7 +44,7 @@ def read(files: Sequence[Path], request: Request, like: Layout | None) -> Found:
         groups = by_split(files)
     label_bytes, label_at = (2, int(kind == "fine")) if hundred else (1, 0)
     parts = {split: _part(paths, label_bytes, label_at) for split, paths in groups.items()}
-    return Found(parts, class_names=class_names)
+    return RawDataset(parts, class_names=class_names)
 
 
 def _part(files: Sequence[Path], label_bytes: int, label_at: int) -> Part:

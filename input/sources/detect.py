@@ -26,7 +26,7 @@ from . import (
     tfrecords,
 )
 from .labels import natural
-from .parts import Found
+from .parts import RawDataset
 from .request import Layout, Request, listed, notify
 
 _READERS = {
@@ -38,7 +38,7 @@ _READERS = {
 }
 
 
-def read(request: Request, like: Layout | None, flag: str) -> Found | Dataset:
+def read(request: Request, like: Layout | None, flag: str) -> RawDataset | Dataset:
     """Reads `request.dataset`, which messages call by `flag`."""
     try:
         return _read(request, like, flag)
@@ -55,7 +55,7 @@ def is_reference(name: str) -> bool:
     return bool(re.fullmatch(r"(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_]\w*", name))
 
 
-def _read(request: Request, like: Layout | None, flag: str) -> Found | Dataset:
+def _read(request: Request, like: Layout | None, flag: str) -> RawDataset | Dataset:
     name = request.dataset
     if name == "fashion_sample":
         request.accept("fashion_sample, which is built in")
@@ -99,7 +99,7 @@ def _read(request: Request, like: Layout | None, flag: str) -> Found | Dataset:
     return _read_files(fixed, sorted(files, key=_order), request, like)
 
 
-def _read_file(path: Path, request: Request, like: Layout | None) -> Found:
+def _read_file(path: Path, request: Request, like: Layout | None) -> RawDataset:
     if path.suffix == ".py":
         raise UsageError(f"Name the function too: --dataset={path}:NAME.")
     if not path.stat().st_size:
@@ -120,7 +120,7 @@ def _read_file(path: Path, request: Request, like: Layout | None) -> Found:
     return _READERS[kind or "table"]([path], request, like)
 
 
-def _read_folder(top: Path, request: Request, like: Layout | None) -> Found:
+def _read_folder(top: Path, request: Request, like: Layout | None) -> RawDataset:
     if prepared := tfds.newest(top):
         return tfds.read(prepared, request, like)
     if configs := sorted({info.parent.parent.name for info in top.glob(f"*/*.*.*/{tfds.INFO}")}):
@@ -136,7 +136,7 @@ def _read_folder(top: Path, request: Request, like: Layout | None) -> Found:
     return _read_files(top, sorted(_walk(top), key=_order), request, like)
 
 
-def _read_files(top: Path, files: list[Path], request: Request, like: Layout | None) -> Found:
+def _read_files(top: Path, files: list[Path], request: Request, like: Layout | None) -> RawDataset:
     if not files:
         raise UsageError(f"{top} has no files. Check the path.")
     kinds: dict[str | None, list[Path]] = {}

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from .arrays import make_part
-from .parts import Found
+from .parts import RawDataset
 
 # The training images, the test images and then the labels of both, all uint8.
 FILE = Path(__file__).with_name("fashion_sample.xz")
@@ -17,7 +17,7 @@ CLASS_NAMES = (
 )
 
 
-def read() -> Found:
+def read() -> RawDataset:
     data = np.frombuffer(lzma.decompress(FILE.read_bytes()), np.uint8)
     count = sum(SIZES.values())
     images, labels = data[:-count].reshape(count, 28, 28, 1), data[-count:]
@@ -26,4 +26,4 @@ def read() -> Found:
         split: make_part(images[own], labels[own], f"{split} images", f"{split} labels")
         for split, own in rows.items()
     }
-    return Found(parts, class_names=CLASS_NAMES)
+    return RawDataset(parts, class_names=CLASS_NAMES)

@@ -15,7 +15,7 @@ from trainer.errors import UsageError, suggest
 from . import arrays, labels
 from .assemble import describe
 from .columns import Column, whole
-from .parts import Found, Part
+from .parts import Part, RawDataset
 from .request import Layout, Request
 
 _GIVEN_BY_THE_RUN = ("batch_size", "seed", "steps")
@@ -48,7 +48,7 @@ class BoundGenerator:
         return user_code.call(function, "dataset_args", keywords={**self.arguments, **given})
 
 
-def read(request: Request, flag: str) -> Found | Dataset:
+def read(request: Request, flag: str) -> RawDataset | Dataset:
     reference = request.dataset
     request.accept("a function", args=None)
     function = user_code.load(reference, flag.lstrip("-"))
@@ -59,14 +59,14 @@ def read(request: Request, flag: str) -> Found | Dataset:
     return adopt(result, request)
 
 
-def adopt(result: Any, request: Request) -> Found | Dataset:
+def adopt(result: Any, request: Request) -> RawDataset | Dataset:
     """Checks data that came from a user's code."""
     reference = request.dataset
     if isinstance(result, Split | Generated):
         result = Dataset(result)
     if not isinstance(result, Dataset):
-        found = _found(result, reference)
-        return replace(found, layout=_labels(found))
+        raw = _raw_dataset(result, reference)
+        return replace(raw, layout=_labels(raw))
     if request.unlabelled:
         raise UsageError(
             f"--label_column=none does not apply to {reference}: give no labels there."
@@ -116,7 +116,7 @@ def _bound(request: Request) -> BoundGenerator:
     return bound
 
 
-def _found(result: Any, reference: str) -> Found:
+def _raw_dataset(result: Any, reference: str) -> RawDataset:
     if isinstance(result, Mapping) and any(str(key).lower().startswith("x_") for key in result):
         return _from_dict(result, reference)
     if isinstance(result, tuple | list) and len(result) == 2 and all(map(_is_pair, result)):
@@ -130,7 +130,7 @@ def _found(result: Any, reference: str) -> Found:
     else:
         size = f" of {len(result)}" if isinstance(result, tuple) else ""
         raise UsageError(f"{reference} returned a {type(result).__name__}{size}. {_RETURNS}")
-    return Found({split: _part(x, y, split, reference) for split, (x, y) in pairs.items()})
+    return RawDataset({split: _part(x, y, split, reference) for split, (x, y) in pairs.items()})
 
 
 def _is_pair(value: Any) -> bool:
@@ -145,7 +145,7 @@ def _is_pair(value: Any) -> bool:
     )
 
 
-def _from_dict(result: Mapping[Any, Any], reference: str) -> Found:
+def _from_dict(result: Mapping[Any, Any], reference: str) -> RawDataset:
     endings = {"train": "train", "test": "test"}
     endings |= dict.fromkeys(("validation", "val", "valid"), "validation")
     valid = [*(f"{role}_{ending}" for ending in endings for role in "xy"), "class_names"]
@@ -162,7 +162,7 @@ def _from_dict(result: Mapping[Any, Any], reference: str) -> Found:
     }
     if not parts:
         raise UsageError(f"{reference} returned no x_train. {_RETURNS}")
-    return Found(parts, class_names=tuple(map(str, given.get("class_names", ()))))
+    return RawDataset(parts, class_names=tuple(map(str, given.get("class_names", ()))))
 
 
 def _part(inputs: Any, targets: Any, split: str, reference: str) -> Part:
@@ -197,10 +197,10 @@ def _array(value: Any, name: str) -> np.ndarray:
     return array
 
 
-def _labels(found: Found) -> Layout:
+def _labels(raw: RawDataset) -> Layout:
     """In code, the type says what labels are: floats are quantities, and integers are classes."""
-    part = found.parts.get("train")
-    if part is None or part.labels is None or found.class_names or part.labels.dtype.kind == "O":
+    part = raw.parts.get("train")
+    if part is None or part.labels is None or raw.class_names or part.labels.dtype.kind == "O":
         return {}
     targets: Column = part.labels
     if targets.dtype.kind == "f" or targets.shape[1:] not in ((), (1,)):
@@ -212,7 +212,7 @@ def _labels(found: Found) -> Layout:
             f"{part.where(int(wrong.argmax()))}: the label {values[wrong][0]} is out of range. "
             "Number classes from 0, or return floats for a regression."
         )
-    every = [whole(one.labels) for one in found.parts.values() if one.labels is not None]
+    every = [whole(one.labels) for one in raw.parts.values() if one.labels is not None]
     highest = max(int(one.max()) for one in every if one.dtype.kind in "biu")
     return labels.numbered(min(highest + 1, labels.MAX_CLASSES))
 

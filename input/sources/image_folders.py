@@ -12,12 +12,12 @@ from trainer.errors import UsageError
 
 from . import labels, naming, pictures
 from .cache import cached, progress
-from .parts import Found, Part
+from .parts import Part, RawDataset
 from .request import Layout, Request, listed, notify
 from .store import Writer, stored
 
 
-def read(top: Path, files: Sequence[Path], request: Request, like: Layout | None) -> Found:
+def read(top: Path, files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
     """Reads `files`, which lie under `top`."""
     request.accept("images", ("image_size",), (*pictures.ARGS, "labels"))
     if request.choice("labels", ("classes", "regression")) == "regression":
@@ -43,7 +43,7 @@ def read(top: Path, files: Sequence[Path], request: Request, like: Layout | None
         names = ["/".join(inside[row]) for row in rows]
         parts[split] = part = _part(top, own, names, folders, request, spec)
         spec = spec or {"shape": part.inputs.shape[1:]}  # type: ignore[union-attr]
-    return Found(parts, {"format": "images"})
+    return RawDataset(parts, {"format": "images"})
 
 
 def _splits(top: Path, inside: list[tuple[str, ...]]) -> dict[str, tuple[int, list[int]]]:

@@ -27,8 +27,8 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Found:
-    """The parts of a source, under `train`, `validation` and `test`.
+class RawDataset:
+    """A data set as its files have it: a part under each of `train`, `validation` and `test`.
 
     `class_names` is set where the format itself says what the class numbers mean.
     """

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from . import arrays, cifar, fashion_sample, packed, tfds
-from .parts import Found
+from .parts import RawDataset
 from .request import Request, Unavailable, listed
 
 CLASS_NAMES = {
@@ -28,11 +28,11 @@ _SUBFOLDERS = {
 _FIRST_LABELS = {"mnist": [5, 0, 4, 1, 9, 2, 1, 3], "fashion_mnist": [9, 0, 0, 3, 0, 2, 7, 2]}
 
 
-def read(request: Request) -> Found:
+def read(request: Request) -> RawDataset:
     name = request.dataset
     request.accept(name, ("data_dir",))
     for folder in _folders(request):
-        if found := _cifar(folder) if name == "cifar10" else _idx(folder, name):
+        if raw := _cifar(folder) if name == "cifar10" else _idx(folder, name):
             break
     else:
         if name == "cifar10":
@@ -40,8 +40,8 @@ def read(request: Request) -> Found:
         else:
             files = "train-images-idx3-ubyte.gz and its three companions"
         remedy = f"Pass --data_dir with the folder that holds {files}."
-        found = tfds.read_named(request, None, remedy)
-    return replace(found, layout={}, class_names=CLASS_NAMES[name])
+        raw = tfds.read_named(request, None, remedy)
+    return replace(raw, layout={}, class_names=CLASS_NAMES[name])
 
 
 def _folders(request: Request) -> Iterator[Path]:
@@ -58,20 +58,20 @@ def _folders(request: Request) -> Iterator[Path]:
         yield packed.extracted(top / _CIFAR_ARCHIVE) / "cifar-10-batches-bin"
 
 
-def _cifar(folder: Path) -> Found | None:
+def _cifar(folder: Path) -> RawDataset | None:
     present = {name: folder / name for name in _CIFAR_FILES if (folder / name).is_file()}
     if not _complete(folder, present, _CIFAR_FILES):
         return None
     return cifar.read(list(present.values()), Request("cifar10"), None)
 
 
-def _idx(folder: Path, name: str) -> Found | None:
+def _idx(folder: Path, name: str) -> RawDataset | None:
     files = [path for path in sorted(folder.iterdir()) if path.is_file() and "idx" in path.name]
     present = {arrays.stem(path.name): path for path in files}
     if not _complete(folder, present, _IDX_FILES):
         return None
-    found = arrays.read_files([present[stem] for stem in _IDX_FILES], Request(name), None)
-    labels = found.parts["train"].labels
+    raw = arrays.read_files([present[stem] for stem in _IDX_FILES], Request(name), None)
+    labels = raw.parts["train"].labels
     assert labels is not None
     first = labels[np.arange(min(8, labels.shape[0]))].tolist()
     for other, known in _FIRST_LABELS.items():
@@ -80,7 +80,7 @@ def _idx(folder: Path, name: str) -> Found | None:
                 f"{folder} holds {other}, whose files are named as those of {name} are. Pass "
                 f"--dataset={other}, or another --data_dir."
             )
-    return found
+    return raw
 
 
 def _complete(folder: Path, present: dict[str, Path], needed: list[str]) -> bool:

@@ -56,7 +56,7 @@ def choose(path: Path, head: Head, request: Request, like: Layout | None) -> Col
     if like is not None:
         label = _label_of_new_file(head, names, others, request, like)
     elif request.unlabelled:
-        label = _named_label(names, others)  # Found only to keep it out of the inputs.
+        label = _named_label(names, others)  # Looked up only to keep it out of the inputs.
     elif request.label_column:
         label = position(request.label_column, "--label_column")
         if label in inputs:

@@ -13,7 +13,7 @@ from . import labels, naming, table_columns, table_header, table_rows
 from .assemble import describe
 from .cache import cached
 from .columns import Column, Joined, whole
-from .parts import Found, Part
+from .parts import Part, RawDataset
 from .request import Layout, Request, listed, notify
 from .store import Writer, stored
 from .table_scan import Scan
@@ -22,7 +22,7 @@ _ARGS = ("separator", "encoding", "header", "quotes", "decimal", "inputs", "dtyp
 _YES, _NO = ("true", "yes", "1"), ("false", "no", "0")
 
 
-def read(files: Sequence[Path], request: Request, like: Layout | None) -> Found:
+def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
     request.accept("a table", ("input_columns", "label_column"), _ARGS)
     groups, parts = naming.by_split(files), {}
     layout: Layout = {}
@@ -33,7 +33,7 @@ def read(files: Sequence[Path], request: Request, like: Layout | None) -> Found:
             layout = layout or own
             pieces.append(piece)
         parts[split] = _joined(pieces)
-    return Found(parts, layout)
+    return RawDataset(parts, layout)
 
 
 def _read_file(path: Path, request: Request, like: Layout | None) -> tuple[Part, Layout]:

@@ -18,7 +18,7 @@ from . import labels, naming, packed, pictures, tfds_download
 from .arrays import make_part
 from .cache import cached, progress
 from .columns import whole
-from .parts import Found
+from .parts import RawDataset
 from .record_files import records
 from .request import Layout, Request, Unavailable, listed, notify
 from .store import Writer, stored
@@ -28,7 +28,7 @@ INFO = "dataset_info.json"
 _SPLITS = ("train", "validation", "test")
 
 
-def read_named(request: Request, like: Layout | None, otherwise: str = "") -> Found:
+def read_named(request: Request, like: Layout | None, otherwise: str = "") -> RawDataset:
     """Reads a data set by name, downloading it if need be. `otherwise` is another remedy."""
     default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
     top = Path(request.data_dir or default).expanduser()
@@ -67,7 +67,7 @@ def newest(folder: Path, version: str = "*.*.*") -> Path | None:
     return max(finished, key=lambda path: labels.natural(path.name), default=None)
 
 
-def read(folder: Path, request: Request, like: Layout | None) -> Found:
+def read(folder: Path, request: Request, like: Layout | None) -> RawDataset:
     _accept(request, str(folder))
     before = like if like and like.get("format") == "tfds" else {}
     present = [split["name"] for split in _json(folder / INFO).get("splits", [])]
@@ -105,7 +105,7 @@ def read(folder: Path, request: Request, like: Layout | None) -> Found:
             targets = None
         only = own_inputs if len(inputs) > 1 else own_inputs[inputs[0]]
         parts[split] = make_part(only, targets, f"{folder}: {name}", f"{folder}: {name}", files)
-    return Found(parts, entry["layout"], tuple(entry["class_names"]))
+    return RawDataset(parts, entry["layout"], tuple(entry["class_names"]))
 
 
 def _accept(request: Request, source: str) -> None:

@@ -19,7 +19,7 @@ from .arrays import as_images
 from .assemble import describe
 from .cache import cached, progress
 from .columns import Column, Mapped, OpenFile
-from .parts import Found, Part
+from .parts import Part, RawDataset
 from .record_files import features, records
 from .request import Layout, Request, listed, notify
 from .store import Writer, stored
@@ -28,7 +28,7 @@ Features = dict[str, tuple[str, Any]]
 _SIDES = (("height", "rows"), ("width", "cols"), ("depth", "channels"))
 
 
-def read(files: Sequence[Path], request: Request, like: Layout | None) -> Found:
+def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
     groups = naming.by_split(files)
     first, where = _first_example(groups["train"])
     before = like if like and like.get("format") == "tfrecord" else {}
@@ -50,7 +50,7 @@ def read(files: Sequence[Path], request: Request, like: Layout | None) -> Found:
     for split in sorted(groups, key=lambda split: split != "train"):
         parts[split] = _part(groups[split], kinds, label, request, spec)
         spec = spec or describe(parts[split].inputs)
-    return Found(parts, layout)
+    return RawDataset(parts, layout)
 
 
 def _first_example(files: Sequence[Path]) -> tuple[Features, str]:
