@@ -11,7 +11,7 @@ from typing import Any
 
 from trainer.errors import UsageError
 
-_FORMAT = 1  # Raise it when a reader changes what it stores.
+_FORMAT = 1  # Raise it when a reader changes what it writes.
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 

@@ -12,9 +12,9 @@ from trainer.errors import UsageError
 
 from . import labels, naming, pictures
 from .cache import cached, progress
+from .column_files import ColumnWriter, open_columns
 from .parts import Part, RawDataset
 from .request import Layout, Request, listed, notify
-from .store import Writer, stored
 
 
 def read(top: Path, files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
@@ -77,7 +77,7 @@ def _part(
     def build(folder: Path) -> dict[str, Any]:
         seen: dict[str, Any] = {}
         with (
-            Writer(folder) as writer,
+            ColumnWriter(folder) as writer,
             ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool,
             progress(None, "Checking images", total=len(files)) as bar,
         ):
@@ -92,7 +92,7 @@ def _part(
     if bad := next((name for name in names if not name.isprintable() and _is_raw(name)), None):
         raise UsageError(f"{top}: the file name {bad!r} is not UTF-8. Rename it.")
     folder, entry = cached("images", files, os.path.abspath(top), build)
-    column, root = stored(folder, entry["columns"])["names"], top.absolute()
+    column, root = open_columns(folder, entry["columns"])["names"], top.absolute()
 
     def where(row: int) -> str:
         return str(top / column[np.array([row])][0])

@@ -11,9 +11,9 @@ from trainer.errors import UsageError
 
 from . import naming, table_numbers, table_rows
 from .cache import progress
+from .column_files import ColumnWriter
 from .labels import MAX_CLASSES
 from .request import Layout, Request, listed
-from .store import Writer
 from .table_columns import Columns
 from .table_header import Head, is_numeric
 from .table_rows import Dialect, Row
@@ -61,7 +61,7 @@ class Scan:
             marked, dialect.separator
         )
 
-    def write(self, writer: Writer) -> None:
+    def write(self, writer: ColumnWriter) -> None:
         columns = self.columns
         for batch in self._batches():
             writer.add_rows("line", np.array([line for line, _ in batch], np.int64))

@@ -12,10 +12,10 @@ from trainer.errors import UsageError
 from . import labels, naming, table_columns, table_header, table_rows
 from .assemble import describe
 from .cache import cached
+from .column_files import ColumnWriter, open_columns
 from .columns import Column, Joined, whole
 from .parts import Part, RawDataset
 from .request import Layout, Request, listed, notify
-from .store import Writer, stored
 from .table_scan import Scan
 
 _ARGS = ("separator", "encoding", "header", "quotes", "decimal", "inputs", "dtype", *labels.ARGS)
@@ -43,7 +43,7 @@ def _read_file(path: Path, request: Request, like: Layout | None) -> tuple[Part,
     )
     for note in entry["notes"]:
         notify(f"{path}: {note}.")
-    columns, layout = stored(folder, entry["columns"]), entry["layout"]
+    columns, layout = open_columns(folder, entry["columns"]), entry["layout"]
     inputs: Any = columns.get("numbers")
     if inputs is None:
         trained = (like or {}).get("columns", ())
@@ -70,7 +70,7 @@ def _scan(path: Path, request: Request, like: Layout | None, folder: Path) -> di
     head = table_header.find(path, sample, header, expected, lenient=like is not None)
     columns = table_columns.choose(path, head, request, like)
     scan = Scan(path, dialect, head, columns, request, like)
-    with Writer(folder) as writer:
+    with ColumnWriter(folder) as writer:
         scan.write(writer)
     inputs = [columns.names[i] for i in columns.inputs]
     label = None if columns.label is None else columns.names[columns.label]

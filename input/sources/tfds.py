@@ -17,11 +17,11 @@ from trainer.errors import UsageError
 from . import labels, naming, packed, pictures, tfds_download
 from .arrays import make_part
 from .cache import cached, progress
+from .column_files import ColumnWriter, open_columns
 from .columns import whole
 from .parts import RawDataset
 from .record_files import records
 from .request import Layout, Request, Unavailable, listed, notify
-from .store import Writer, stored
 
 NAME = re.compile(r"(?P<name>\w+)(/(?P<config>[\w.-]+))?(:(?P<version>[\d*]+(\.[\d*]+){2}))?")
 INFO = "dataset_info.json"
@@ -93,7 +93,7 @@ def read(folder: Path, request: Request, like: Layout | None) -> RawDataset:
     }
     files = sorted(path for path in folder.iterdir() if path.is_file())
     cache, entry = cached("tfds", files, options, lambda to: _unpack(folder, options, request, to))
-    columns, parts = stored(cache, entry["columns"]), {}
+    columns, parts = open_columns(cache, entry["columns"]), {}
     inputs, label = entry["layout"]["columns"], entry["layout"]["label"]
     for split, name in splits.items():
         own_inputs = {key: columns[f"{split}/{key}"] for key in inputs}
@@ -132,7 +132,7 @@ def _unpack(folder: Path, options: dict[str, Any], request: Request, to: Path) -
         )
     parser = tfds.core.example_parser.ExampleParserNp(info.features.get_serialized_info())
     like, shapes = options["like"] or {}, {}
-    with Writer(to) as writer:
+    with ColumnWriter(to) as writer:
         for split, name in options["splits"].items():
             count, number = info.splits[name].num_examples, 0
             for number, record in enumerate(
@@ -248,7 +248,7 @@ def _decoded(leaf: Any, value: Any, where: str) -> Any:
     )
 
 
-def _add(writer: Writer, name: str, value: Any, where: str) -> None:
+def _add(writer: ColumnWriter, name: str, value: Any, where: str) -> None:
     if isinstance(value, str):
         writer.add_texts(name, [value])
         return

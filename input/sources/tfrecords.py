@@ -18,11 +18,11 @@ from . import labels, naming, packed, pictures
 from .arrays import as_images
 from .assemble import describe
 from .cache import cached, progress
+from .column_files import ColumnWriter, open_columns
 from .columns import Column, Mapped, OpenFile
 from .parts import Part, RawDataset
 from .record_files import features, records
 from .request import Layout, Request, listed, notify
-from .store import Writer, stored
 
 Features = dict[str, tuple[str, Any]]
 _SIDES = (("height", "rows"), ("width", "cols"), ("depth", "channels"))
@@ -142,7 +142,7 @@ def _part(
 ) -> Part:
     contents = [packed.plain(path).absolute() for path in files]
     folder, entry = cached("records", files, kinds, lambda to: _scan(files, contents, kinds, to))
-    columns, starts = stored(folder, entry["columns"]), np.cumsum([0, *entry["counts"]])
+    columns, starts = open_columns(folder, entry["columns"]), np.cumsum([0, *entry["counts"]])
 
     def where(row: int) -> str:
         file = int(np.searchsorted(starts, row, side="right")) - 1
@@ -177,7 +177,10 @@ def _scan(
     seen: dict[str, dict[str, Any]] = {name: {} for name in kinds}
     byte_valued = {name for name, (kind, shape) in kinds.items() if kind == "int64_list" and shape}
     total = sum(path.stat().st_size for path in contents)
-    with Writer(folder) as writer, progress(None, "Checking records", total=total, unit="B") as bar:
+    with (
+        ColumnWriter(folder) as writer,
+        progress(None, "Checking records", total=total, unit="B") as bar,
+    ):
         for file, path in enumerate(files):
             for offset, record in records(contents[file], path):
                 counts[file] += 1

@@ -10,8 +10,8 @@ import numpy as np
 from .columns import Column, FileArray, FileTexts
 
 
-class Writer(ExitStack):
-    """Appends to named columns. `written` is the JSON that `stored` needs."""
+class ColumnWriter(ExitStack):
+    """Appends to named columns. `written` is the JSON that `open_columns` needs."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class Writer(ExitStack):
         return self._files[name]
 
 
-def stored(folder: Path, written: dict[str, dict[str, Any]]) -> dict[str, Column]:
+def open_columns(folder: Path, written: dict[str, dict[str, Any]]) -> dict[str, Column]:
     columns: dict[str, Column] = {}
     for name, column in written.items():
         path = folder / column["file"]
