@@ -6,7 +6,7 @@ import numpy as np
 
 from trainer.engine.scopes import Origin
 from trainer.report import figures
-from trainer.timeline import breakdown, chrome, stored
+from trainer.timeline import breakdown, chrome, trace_files
 from trainer.timeline.input_wait import InputSpeed
 from trainer.timeline.spans import Role, Span
 
@@ -22,7 +22,7 @@ def write_trace(run, step, worker=0, ops=2):
         for start, end, phase, layer in sorted(lengths)
     ]
     summary = breakdown.summarize(spans, InputSpeed("resident"), ["CPU:0", "CPU:1"], step == 1)
-    path = stored.path_of(run, worker, step)
+    path = trace_files.path_of(run, worker, step)
     path.parent.mkdir(parents=True, exist_ok=True)
     summary |= {"step": step, "worker": worker, "notes": []}
     path.write_text(json.dumps(chrome.trace(spans, summary)))

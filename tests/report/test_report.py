@@ -15,7 +15,7 @@ from tests.support import ROOT, toy
 from trainer.cli.main import main
 from trainer.errors import RunError
 from trainer.report import curves, figures, metrics, page, steps
-from trainer.timeline import stored
+from trainer.timeline import trace_files
 
 
 def rebuilt(run):
@@ -117,8 +117,8 @@ def test_the_page_stays_small_however_much_was_traced_and_recorded(tmp_path, mon
         write_trace(tmp_path, step, ops=3000 if step == 199 else 2)
     lines = (json.dumps({"step": n, "loss": math.sin(n)}) + "\n" for n in range(20_000))
     (tmp_path / "metrics.jsonl").write_text("".join(lines))
-    opened, read = set(), stored.read
-    monkeypatch.setattr(stored, "read", lambda path: opened.add(path) or read(path))
+    opened, read = set(), trace_files.read
+    monkeypatch.setattr(trace_files, "read", lambda path: opened.add(path) or read(path))
     monkeypatch.setattr(steps, "_MOST_SLICES", 600)
     text = rebuilt(tmp_path)
     assert len(text) < 90_000 and len(opened) == 40

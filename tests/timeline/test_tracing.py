@@ -12,7 +12,7 @@ import trainer
 from tests.support import as_argv, largest_difference, saved_weights, start, toy, trained_weights
 from trainer import internals
 from trainer.cli.main import main
-from trainer.timeline import placed, profile, stored
+from trainer.timeline import placed, profile, trace_files
 
 PLANTED = Path(__file__).with_name("planted.py")
 GENERATED = "tests.timeline.slow_data:generated"
@@ -24,12 +24,12 @@ def plain(**flags):
 
 def train(run, flags):
     trainer.train(trainer.Config(**flags, run_dir=str(run)))
-    return {step: read(run, step) for step in stored.traced_steps(run)[0]}
+    return {step: read(run, step) for step in trace_files.traced_steps(run)[0]}
 
 
 def read(run, step, worker=0):
     """The summary, and the slices by lane. Checks what holds for every trace."""
-    trace = json.loads(stored.path_of(run, worker, step).read_text())
+    trace = json.loads(trace_files.path_of(run, worker, step).read_text())
     events, summary = trace["traceEvents"], trace["summary"]
     titles = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
     slices = sorted((e for e in events if e["ph"] == "X"), key=lambda e: (e["tid"], e["ts"]))
@@ -102,7 +102,7 @@ def test_single_steps_are_cut_from_a_long_loop_and_the_weights_stay(tmp_path, ca
 def test_a_slow_layer_is_named(tmp_path, kind, xla, steps):
     flags = plain(model=f"{PLANTED}:slow_layer", model_args={"kind": kind}, xla=xla, steps=6)
     flags |= {"dataset": GENERATED, "trace_steps": steps}
-    summary = stored.typical([summary for summary, _ in train(tmp_path, flags).values()])
+    summary = trace_files.typical([summary for summary, _ in train(tmp_path, flags).values()])
     assert summary["bottleneck"]["layer"] == summary["slowest_ops"][0]["layer"] == "culprit"
     assert "layer culprit" in summary["bottleneck"]["sentence"]
     assert ("Python callback" in summary["bottleneck"]["sentence"]) == (kind == "nap")
@@ -119,7 +119,7 @@ def test_a_slow_layer_is_named(tmp_path, kind, xla, steps):
 )
 def test_a_slow_generator_is_named(tmp_path, flags):
     flags = plain(dataset=GENERATED, dataset_args={"seconds": 0.05}, **flags)
-    summary = stored.typical([summary for summary, _ in train(tmp_path, flags).values()])
+    summary = trace_files.typical([summary for summary, _ in train(tmp_path, flags).values()])
     assert summary["bottleneck"]["kind"] == "input"
     assert "waits" in summary["bottleneck"]["sentence"]
     assert summary["step_ms"] >= 50 / flags.get("feed_workers", 1)  # a sleep is never short

@@ -16,7 +16,7 @@ from trainer.engine.experiment import Experiment
 from trainer.errors import RunError, UsageError
 from trainer.observe.observer import Observer
 from trainer.runs import files
-from trainer.timeline import breakdown, chrome, profile, spans, stored, words
+from trainer.timeline import breakdown, chrome, profile, spans, trace_files, words
 from trainer.timeline.input_wait import InputWatch
 from trainer.timeline.placed import Placed
 from trainer.timeline.programs import Programs
@@ -48,7 +48,7 @@ class Tracer(Observer):
         self._watch = InputWatch(experiment.inputs.name, experiment.inputs.clock)
         self._programs = Programs()
         self._placed: Placed | None = None
-        had = stored.traced_steps(folder).get(self._worker, [])
+        had = trace_files.traced_steps(folder).get(self._worker, [])
         kept = sum(step <= experiment.step and self._is_wanted(step) for step in had)
         if missed := self._count(range(1, experiment.step + 1)) - kept:
             console.warn(
@@ -68,7 +68,7 @@ class Tracer(Observer):
         if not self._is_wanted(step):
             yield False
             return
-        own = stored.folder_of(self.folder, self._worker)
+        own = trace_files.folder_of(self.folder, self._worker)
         scratch = own / f"profile{files.PARTIAL}"
         shutil.rmtree(scratch, ignore_errors=True)  # a kill may have left one
         try:
@@ -87,11 +87,13 @@ class Tracer(Observer):
             console.warn(f"--trace_steps: the run stopped before {unreached:,} of these steps.")
         if self._worker or not self._written or self._planned <= _MOST_PRINTED:
             return
-        steps = [s for s in stored.traced_steps(self.folder).get(0, []) if s > self._started_at]
-        if found := stored.summaries(self.folder, 0, steps):
-            middle = stored.typical(found)
+        steps = [
+            s for s in trace_files.traced_steps(self.folder).get(0, []) if s > self._started_at
+        ]
+        if found := trace_files.summaries(self.folder, 0, steps):
+            middle = trace_files.typical(found)
             console.say(
-                f"{console.plural(self._written, 'timeline')} in {stored.folder_of(self.folder, 0)}"
+                f"{console.plural(self._written, 'timeline')} in {trace_files.folder_of(self.folder, 0)}"
                 f". Step {middle['step']:,} is typical:\n{words.describe(middle)}"
             )
 
@@ -119,7 +121,7 @@ class Tracer(Observer):
         summary |= breakdown.summarize(found, self._watch.speed(), strategy.devices, first)
         blind = any(d.startswith("GPU") for d in strategy.devices) and not any(read.gpus.values())
         whole = summary | {"notes": [_NO_GPU_EVENTS] * blind}
-        path = stored.path_of(self.folder, self._worker, step)
+        path = trace_files.path_of(self.folder, self._worker, step)
         text = json.dumps(chrome.trace(found, whole), separators=(",", ":"))
         files.write_text(path, text)
         self._written += 1

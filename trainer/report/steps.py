@@ -9,7 +9,7 @@ from typing import Any
 from trainer import console
 from trainer.report import curves, markup
 from trainer.report.markup import Html, join, table, tag
-from trainer.timeline import stored
+from trainer.timeline import trace_files
 from trainer.timeline.words import milliseconds
 
 _MOST_SHOWN = 6  # timelines on the page, though every worker gets one
@@ -21,11 +21,11 @@ Summary = Mapping[str, Any]
 
 
 def section(run: Path) -> Html:
-    traced = stored.traced_steps(run)
+    traced = trace_files.traced_steps(run)
     sampled = {
         worker: found
         for worker, steps in traced.items()
-        if (found := stored.summaries(run, worker, steps, max(_MOST_READ // len(traced), 3)))
+        if (found := trace_files.summaries(run, worker, steps, max(_MOST_READ // len(traced), 3)))
     }
     if not sampled:
         hint = ["No step was traced. Add ", tag("code", "--trace_steps=10"), " to see one."]
@@ -53,7 +53,10 @@ def _chosen(found: Sequence[Summary], room: int) -> list[tuple[Summary, str]]:
     """The typical step, the slowest, and then others in order."""
     if len(found) == 1:
         return [(found[0], "")]
-    wanted = [(stored.typical(found), " (typical)"), (stored.by_time(found)[-1], " (slowest)")]
+    wanted = [
+        (trace_files.typical(found), " (typical)"),
+        (trace_files.by_time(found)[-1], " (slowest)"),
+    ]
     chosen: dict[int, tuple[Summary, str]] = {}
     for summary, why in wanted + [(summary, "") for summary in found]:
         chosen.setdefault(summary["step"], (summary, why))
@@ -61,8 +64,8 @@ def _chosen(found: Sequence[Summary], room: int) -> list[tuple[Summary, str]]:
 
 
 def _step(run: Path, summary: Summary, most_slices: int, hidden: bool) -> Html:
-    path, step_ms = stored.path_of(run, summary["worker"], summary["step"]), summary["step_ms"]
-    drawn, left_out = _drawn(stored.read(path)["traceEvents"], most_slices)
+    path, step_ms = trace_files.path_of(run, summary["worker"], summary["step"]), summary["step_ms"]
+    drawn, left_out = _drawn(trace_files.read(path)["traceEvents"], most_slices)
     parts = {part: ms for part, ms in summary["parts_ms"].items() if ms}
     keys = {f"{part} {ms / step_ms:.0%}": f"var(--{part})" for part, ms in parts.items()}
     whole = f" The {left_out:,} shortest ops are only there." if left_out else ""
@@ -132,7 +135,7 @@ def _stacked(parts: Mapping[str, float]) -> list[Html]:
 
 def _history(found: Sequence[Summary], traced: int, whose: str) -> Html:
     # A first step can be a thousand times the others, so it is cut off at the top.
-    longest = stored.by_time(found)[-1]["step_ms"]
+    longest = trace_files.by_time(found)[-1]["step_ms"]
     columns = (
         tag(
             "div",
