@@ -99,7 +99,7 @@ def earlier(path: Path, plan: Plan) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def claimed(path: Path, plan: Plan) -> Iterator[Ledger]:
-    """The runs' keepers inherit the lock, so it lasts until a killed sweep's runs have saved."""
+    """Each run's supervisor inherits the lock, so it lasts until a killed sweep's runs save."""
     try:
         earlier(path, plan)  # before the lock, which would leave a file in a stranger's folder
         path.mkdir(parents=True, exist_ok=True)

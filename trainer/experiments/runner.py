@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainer import console
-from trainer.experiments import keeper, results, space
+from trainer.experiments import results, space, supervisor
 from trainer.experiments.ledger import BASE, Ledger, log_of
 from trainer.experiments.plan import Plan, Setting
 from trainer.experiments.slots import Slot
@@ -72,7 +72,15 @@ class Child:
             self._output_from = log.tell()
             cores = " ".join(map(str, slot.cores))
             self.process = subprocess.Popen(
-                [sys.executable, "-I", "-S", keeper.__file__, str(GRACE_SECONDS), cores, *command],
+                [
+                    sys.executable,
+                    "-I",
+                    "-S",
+                    supervisor.__file__,
+                    str(GRACE_SECONDS),
+                    cores,
+                    *command,
+                ],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=subprocess.STDOUT,

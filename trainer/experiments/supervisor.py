@@ -1,6 +1,6 @@
 """Stands between a sweep and one run, so that the run never outlives the sweep.
 
-Usage: python keeper.py GRACE_SECONDS CORES COMMAND...
+Usage: python supervisor.py GRACE_SECONDS CORES COMMAND...
 
 It leads a process group that holds the run and all that the run starts. Its standard input is a
 pipe from the sweep, which closes when the sweep asks for a stop or dies in any way, SIGKILL
@@ -15,7 +15,7 @@ import subprocess
 import sys
 
 
-def keep(grace: float, cores: list[int], command: list[str]) -> int:
+def supervise(grace: float, cores: list[int], command: list[str]) -> int:
     if cores:
         os.sched_setaffinity(0, cores)
     run = subprocess.Popen(command, stdin=subprocess.DEVNULL)
@@ -30,4 +30,4 @@ def keep(grace: float, cores: list[int], command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(float(sys.argv[1]), [int(n) for n in sys.argv[2].split()], sys.argv[3:]))
+    sys.exit(supervise(float(sys.argv[1]), [int(n) for n in sys.argv[2].split()], sys.argv[3:]))
