@@ -11,7 +11,7 @@ from trainer import Batch, Group, Split, Task, UsageError, console
 from trainer.errors import suggest
 
 from . import scores
-from .layers import FeatureScale, Keeper
+from .layers import FeatureScale, SavedScalar
 
 EMBEDDING = "embedding"  # the name of the layer that --place can pin
 
@@ -49,7 +49,7 @@ class TextClassifier(Task):
         if checksum:
             # Checkpoints lack the vocabulary and frozen vectors. With their checksum in a weight's
             # name, a checkpoint is refused beside other ones.
-            x = Keeper(f"checksum_{checksum[:12]}", name="embeddings_file")(x)
+            x = SavedScalar(f"checksum_{checksum[:12]}", name="embeddings_file")(x)
         for number, width in enumerate(head.hidden, 1):
             x = keras.layers.Dense(width, "relu", name=f"hidden{number}")(self._dropped(x, head))
         x = keras.layers.Dense(len(self.classes), name="logits", dtype=floatx)(
@@ -57,7 +57,7 @@ class TextClassifier(Task):
         )
         if self.positive is not None:
             # As log-odds, because float32 probabilities near 1 are all the same number.
-            self.threshold = Keeper("log_odds", name="threshold", dtype=floatx)
+            self.threshold = SavedScalar("log_odds", name="threshold", dtype=floatx)
             x = self.threshold(x)
         super().__init__(keras.Model(inputs, x, name="text_classifier"))
 

@@ -57,7 +57,7 @@ class FeatureScale(keras.Layer):
         return shape
 
 
-class Keeper(keras.Layer):
+class SavedScalar(keras.Layer):
     """Passes its input on, and keeps one number that is saved with the model's weights."""
 
     def __init__(self, label: str, **kwargs: Any) -> None:

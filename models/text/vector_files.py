@@ -34,7 +34,7 @@ def read(path: Path, member: str | None = None, most: int | None = None) -> Vect
 
     def build(folder: Path) -> dict[str, Any]:
         with _opened(path, member) as (file, name):
-            return _store(file, name, folder, most)
+            return _write_table(file, name, folder, most)
 
     folder, entry = cache.cached("vectors", [path], [member, most], build)
     for note in entry["notes"]:
@@ -79,7 +79,7 @@ def _choose(path: Path, names: list[str], member: object) -> str:
     return found[0]
 
 
-def _store(file: IO[bytes], name: str, folder: Path, most: int | None) -> dict[str, Any]:
+def _write_table(file: IO[bytes], name: str, folder: Path, most: int | None) -> dict[str, Any]:
     words: dict[str, None] = {}  # a set that keeps its order
     repeated: list[str] = []
     notes: list[str] = []
