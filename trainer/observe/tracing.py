@@ -92,8 +92,9 @@ class Tracer(Observer):
         ]
         if found := trace_files.summaries(self.folder, 0, steps):
             middle = trace_files.typical(found)
+            place = trace_files.folder_of(self.folder, 0)
             console.say(
-                f"{console.plural(self._written, 'timeline')} in {trace_files.folder_of(self.folder, 0)}"
+                f"{console.plural(self._written, 'timeline')} in {place}"
                 f". Step {middle['step']:,} is typical:\n{words.describe(middle)}"
             )
 
