@@ -1,17 +1,22 @@
 """Work done once for a file: kept in a folder that appears whole or not at all."""
 
+import contextlib
 import errno
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+import socket
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainer.errors import UsageError
 
+from . import locks
+
 _FORMAT = 1  # Raise it when a reader changes what it writes.
+_BUILT_ON = "built_on"  # The file in an entry that tells which machine built it.
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
@@ -28,7 +33,14 @@ def cached(
     slot = f"{kind}-{_digest([_FORMAT, options, os.path.abspath(files[0]), len(files)])}"
     folder = root() / "data" / f"{slot}-{_stamp(files)}"
     if not (folder / "entry.json").is_file():
-        _fill(folder, slot, build)
+        with contextlib.ExitStack() as stack:
+            lock = locks.exclusive(folder.with_name(f"{slot}.lock"), f"reading {files[0]}")
+            try:
+                stack.enter_context(lock)
+            except OSError as error:
+                raise _unwritable(error) from None
+            if not (folder / "entry.json").is_file():  # Else it was built during the wait.
+                _fill(folder, slot, build)
     return folder, json.loads((folder / "entry.json").read_text())
 
 
@@ -40,30 +52,40 @@ def progress(items: Iterable[Any] | None, what: str, **options: Any) -> Any:
 
 
 def _fill(folder: Path, slot: str, build: Callable[[Path], dict[str, Any]]) -> None:
-    from filelock import FileLock
-
-    partial = folder.with_name(f"{slot}-partial")
-    lock = FileLock(folder.with_name(f"{slot}.lock"))
+    """Builds in a folder of this machine's own, as some file systems lock within a machine only."""
+    machine = _digest(socket.gethostname())
+    partial = folder.with_name(f"{slot}.partial-{machine}")
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except OSError as error:
-        raise _unwritable(error) from None
-    try:
-        if (folder / "entry.json").is_file():  # Another process built it while this one waited.
-            return
-        for stale in folder.parent.glob(f"{slot}-*"):
+        for stale in [partial, *_outdated(folder, slot, machine)]:
             shutil.rmtree(stale, ignore_errors=True)
         partial.mkdir()
         (partial / "entry.json").write_text(json.dumps(build(partial)))
-        partial.rename(folder)
+        (partial / _BUILT_ON).write_text(machine)
+        try:
+            partial.rename(folder)
+        except OSError:
+            if not (folder / "entry.json").is_file():  # Else another machine finished first.
+                raise
     except OSError as error:
         if error.errno in _CANNOT_WRITE:
             raise _unwritable(error) from None
         raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-        lock.release()
+
+
+def _outdated(folder: Path, slot: str, machine: str) -> Iterator[Path]:
+    """The slot's entries that are damaged, or that this machine built from older files.
+
+    Another machine may have a copy of its own at the same path, and be reading its entry now.
+    """
+    for entry in folder.parent.glob(f"{slot}-*"):
+        try:
+            is_own = (entry / _BUILT_ON).read_text() == machine
+        except OSError:
+            is_own = True
+        if not (entry / "entry.json").is_file() or (is_own and entry != folder):
+            yield entry
 
 
 def _unwritable(error: OSError) -> UsageError:

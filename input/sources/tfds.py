@@ -36,7 +36,9 @@ def read_named(request: Request, like: Layout | None, otherwise: str = "") -> Ra
         raise no_such_folder(request)
     if (folder := prepared(top, request.dataset)) is None:
         _accept(request, request.dataset)
-        tfds_download.download(request.dataset, top, otherwise)
+        tfds_download.download(
+            request.dataset, top, otherwise, lambda: prepared(top, request.dataset)
+        )
         if (folder := prepared(top, request.dataset)) is None:
             raise Unavailable(f"{request.dataset} is not in {top} after its download.")
     return read(folder, request, like)

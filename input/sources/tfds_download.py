@@ -1,17 +1,20 @@
 """Downloads a data set through tensorflow-datasets, or says quickly why it cannot."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import threading
 import urllib.error
 import urllib.request
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from trainer.errors import UsageError, suggest
 
+from . import locks
 from .request import Unavailable, notify
 
 PATIENCE_SECONDS = 2.5
@@ -35,8 +38,8 @@ def library() -> Any:
     return tfds
 
 
-def download(dataset: str, top: Path, otherwise: str) -> None:
-    """Prepares `dataset` under `top`."""
+def download(dataset: str, top: Path, otherwise: str, is_there: Callable[[], object]) -> None:
+    """Prepares `dataset` under `top`, unless `is_there` says that another process just has."""
     url = HOMES.get(dataset) or _first_url(dataset)
     remedy = otherwise or "Pass --data_dir with a folder where tensorflow-datasets has prepared it."
     if os.environ.get("TRAINER_OFFLINE", "") not in ("", "0"):
@@ -46,9 +49,20 @@ def download(dataset: str, top: Path, otherwise: str) -> None:
             f"{dataset} is not in {top}, and {urlsplit(url).hostname} cannot be reached "
             f"({problem}). {remedy}"
         )
-    notify(f"downloading {dataset} into {top}.")
-    if status := _prepare_apart(dataset, top):
-        raise Unavailable(f"The download of {dataset} failed (exit code {status}). {remedy}")
+    # One lock for all of a set's configs and versions, which share their downloaded files.
+    lock = locks.exclusive(top / f".{_name(dataset)}.lock", f"downloading {dataset} into {top}")
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(lock)
+        except OSError as error:
+            raise Unavailable(
+                f"{dataset} is not in {top}, which cannot be written ({error.strerror}). {remedy}"
+            ) from None
+        if is_there():
+            return
+        notify(f"downloading {dataset} into {top}.")
+        if status := _prepare_apart(dataset, top):
+            raise Unavailable(f"The download of {dataset} failed (exit code {status}). {remedy}")
 
 
 def prepare(dataset: str, top: str) -> None:
@@ -74,8 +88,12 @@ def _prepare_apart(dataset: str, top: Path) -> int:
     return subprocess.run(command, stdout=2, check=False).returncode
 
 
+def _name(dataset: str) -> str:
+    return dataset.partition(":")[0].partition("/")[0]
+
+
 def _first_url(dataset: str) -> str | None:
-    tfds, name = library(), dataset.partition(":")[0].partition("/")[0]
+    tfds, name = library(), _name(dataset)
     known = tfds.list_builders(with_community_datasets=False)
     if name not in known:
         near = suggest(name, [*HOMES, "fashion_sample", *sorted(set(known) - set(HOMES))], most=4)

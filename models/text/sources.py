@@ -1,15 +1,16 @@
 """Finds what --embeddings names, and tells its kind from its content."""
 
+import contextlib
 import hashlib
 import os
 import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath, PurePosixPath
 
 from trainer import UsageError
 
-from ...input.sources import packed
+from ...input.sources import locks, packed
 from ...input.sources.request import listed
 
 VECTORS, SAVED_MODEL, SENTENCE_ENCODER = "word vectors", "a SavedModel", "a Hugging Face encoder"
@@ -107,9 +108,21 @@ def _from_kaggle(name: str, handle: str) -> Path:
             f"{by_path}."
         ) from None
     try:
-        return Path(kagglehub.model_download(handle))
+        with _one_download_at_a_time(handle):
+            return Path(kagglehub.model_download(handle))
     except Exception as error:  # kagglehub's errors have no common base
         raise UsageError(
             f"--embeddings={name} could not be downloaded ({error}). Check the handle and the "
             f"network, or {by_path}."
         ) from None
+
+
+@contextlib.contextmanager
+def _one_download_at_a_time(handle: str) -> Iterator[None]:
+    """kagglehub unpacks straight into its cache, so the lock lies there."""
+    cache = Path(os.environ.get("KAGGLEHUB_CACHE") or "~/.cache/kagglehub").expanduser()
+    model = "-".join(handle.lower().split("/")[:2])  # whatever its version
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # A read-only cache may hold the model already.
+            stack.enter_context(locks.exclusive(cache / f".{model}.lock", f"downloading {handle}"))
+        yield

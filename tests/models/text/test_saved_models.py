@@ -96,7 +96,8 @@ def test_a_damaged_model_is_refused(name, saved_model, tmp_path):
         "https://kaggle.com/models/google/nnlm/frameworks/tensorFlow2/variations/en-dim128/versions/1",
     ],
 )
-def test_a_handle_goes_to_kagglehub(name, saved_model, monkeypatch):
+def test_a_handle_goes_to_kagglehub(name, saved_model, monkeypatch, tmp_path):
+    monkeypatch.setenv("KAGGLEHUB_CACHE", str(tmp_path))
     stand_in = types.SimpleNamespace(model_download={HANDLE: str(saved_model)}.__getitem__)
     monkeypatch.setitem(sys.modules, "kagglehub", stand_in)
     with pytest.raises(UsageError, match="TRAINER_OFFLINE"):
