@@ -8,7 +8,7 @@ import numpy as np
 from trainer import console
 from trainer.cli.command import Command, Invocation, groups
 from trainer.config import flagfile, layers, schema, values
-from trainer.config.flag import flag
+from trainer.config.flag import Trait, flag, having
 from trainer.data import Split
 from trainer.devices.startup import load_tensorflow
 from trainer.errors import UsageError
@@ -61,9 +61,8 @@ def _splits(run: SavedRun, flags: dict[str, Any]) -> dict[str, Split]:
     own = layers.read_flagfile(run.path / "flags.cfg").get("dataset")
     if "test_dataset" in flags or flagfile.applicable(config)["dataset"] != own:
         name = flags.get("test_dataset", config.dataset)
-        reading = {
-            key: flags[key] for key in layers.OF_A_DATASET if key in flags and key != "test_dataset"
-        }
+        of_data = having(schema.FLAGS, Trait.OF_DATASET)
+        reading = {key: flags[key] for key in of_data if key in flags and key != "test_dataset"}
         split = sources.open_inputs(sources.Request(name, **reading), known["layout"])
         if known["spec"]["label_shape"] is not None and split.take(np.arange(1)).labels is None:
             raise UsageError(

@@ -9,8 +9,8 @@ from trainer import console
 from trainer.cli import main
 from trainer.cli.command import Command, Invocation
 from trainer.config import layers, values
-from trainer.config.flag import flag, flags_of, parse_all
-from trainer.config.schema import Config
+from trainer.config.flag import Trait, flag, flags_of, having, parse_all
+from trainer.config.schema import FLAGS, Config
 from trainer.console import plural
 from trainer.errors import Interrupted, RunError, UsageError
 from trainer.experiments import formats, ledger, outputs, results, runner, space
@@ -101,7 +101,8 @@ def _with_preset(invocation: Invocation, name: str | None) -> tuple[Options, dic
         return invocation.options, {}
     path = layers.preset_path(name)
     held = layers.read_flagfile(path)
-    if unusable := [key for key in ("config", *plans.OF_ONE_START) if key in held]:
+    # A sweep has a --run_dir of its own.
+    if unusable := [k for k in having(FLAGS, Trait.ONE_START) if k in held and k != "run_dir"]:
         raise UsageError(f"{path} sets --{unusable[0]}, which a sweep's preset cannot. Remove it.")
     preset = parse_all(COMMAND.declared(), held, f"{path}: ")
     own = [f"--{key}={values.spell(preset.pop(key))}" for key in flags_of(Options) if key in preset]

@@ -1,6 +1,7 @@
 """Declares a flag as a dataclass field. Parsing, help and flagfiles all follow from the field."""
 
 import dataclasses
+import enum
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,29 @@ class Condition(NamedTuple):
     words: str
 
 
+class Trait(enum.Flag):
+    """What the rest of the program needs to know about a flag."""
+
+    NONE = 0
+    # It decides the weights, so run.json records it and a resume must keep it. The flags of the
+    # data and of the schedule's length do not need it: the fingerprint and the steps stand in.
+    WEIGHTS = enum.auto()
+    # It may name a file. flags.cfg holds its absolute path, and a resume lets the file move.
+    PATH = enum.auto()
+    # It is a built-in name or a reference to a function, even if a file has the same name.
+    CODE = enum.auto()
+    # It describes one start of one process and not the experiment, so flags.cfg leaves it out.
+    ONE_START = enum.auto()
+    # It describes one data set, so it does not follow a recipe or a preset to another.
+    OF_DATASET = enum.auto()
+    # It decides when workers meet or what they send, so they must agree on it, as on WEIGHTS.
+    AGREED = enum.auto()
+    # The commands that open a saved model take it from the run.
+    REOPENS = enum.auto()
+    # It needs test or validation data.
+    HELD_OUT = enum.auto()
+
+
 @dataclasses.dataclass(frozen=True)
 class Flag:
     default: Any
@@ -22,18 +46,39 @@ class Flag:
     help: str
     group: str = ""
     only: Condition | None = None
+    traits: Trait = Trait.NONE
+    # Flags that set the same thing are alternatives: one in a later layer takes back the others.
+    sets: str = ""
 
 
 def flag(
-    default: Any, parse: values.Parser, help: str, group: str = "", only: Condition | None = None
+    default: Any,
+    parse: values.Parser,
+    help: str,
+    group: str = "",
+    only: Condition | None = None,
+    *,
+    traits: Trait = Trait.NONE,
+    sets: str = "",
 ) -> Any:
-    declared = Flag(default, parse, help, group, only)
+    declared = Flag(default, parse, help, group, only, traits, sets)
     return dataclasses.field(default_factory=lambda: default, metadata={"flag": declared})
 
 
 def flags_of(schema: Any) -> dict[str, Flag]:
     fields = dataclasses.fields(schema)
     return {field.name: field.metadata["flag"] for field in fields if "flag" in field.metadata}
+
+
+def having(declared: Mapping[str, Flag], trait: Trait) -> tuple[str, ...]:
+    """The names of the flags with this trait."""
+    return tuple(name for name, flag in declared.items() if trait in flag.traits)
+
+
+def alternatives(declared: Mapping[str, Flag]) -> list[tuple[str, ...]]:
+    """Each group of flags that set one thing in different ways."""
+    things = dict.fromkeys(flag.sets for flag in declared.values() if flag.sets)
+    return [tuple(name for name in declared if declared[name].sets == thing) for thing in things]
 
 
 def parse_all(

@@ -6,11 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config import values
+from trainer.config.flag import Trait
 from trainer.config.schema import FLAGS, Config
-
-# These describe one start of one process, not the experiment.
-_OF_ONE_START = {"config", "run_dir", "stop_after", "reshard", "workers", "worker_index"}
-_PATHS = {"model", "optimizer", "dataset", "data_dir", "test_dataset", "embeddings", "init_from"}
 
 
 def applicable(config: Config) -> dict[str, Any]:
@@ -21,9 +18,9 @@ def applicable(config: Config) -> dict[str, Any]:
         unset = value is None or (
             not value and value == flag.default and not isinstance(value, int | float)
         )
-        if name in _OF_ONE_START or unset or (flag.only and not flag.only.holds(config)):
+        if Trait.ONE_START in flag.traits or unset or (flag.only and not flag.only.holds(config)):
             continue
-        found[name] = absolute(name, value) if name in _PATHS else value
+        found[name] = absolute(name, value) if Trait.PATH in flag.traits else value
     return found
 
 
@@ -42,6 +39,6 @@ def absolute(name: str, value: str) -> str:
     if colon and place.endswith(".py"):
         return f"{Path(place).expanduser().absolute()}:{function}"
     path = Path(value).expanduser()
-    if name not in ("model", "optimizer") and (path.exists() or glob.glob(str(path))):
+    if Trait.CODE not in FLAGS[name].traits and (path.exists() or glob.glob(str(path))):
         return str(path.absolute())
     return value

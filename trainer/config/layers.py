@@ -10,24 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from trainer import user_code
-from trainer.config.flag import Flag, parse_all
+from trainer.config.flag import Flag, Trait, alternatives, parse_all
 from trainer.errors import UsageError, suggest
 from trainer.models import BUILT_IN
 
 PRESETS = Path(inspect.getfile(importlib.import_module("trainer.configs"))).parent
 BUILT_IN_MODELS = tuple(sorted(BUILT_IN))
-
-# Ways of saying one thing. Setting one in a later layer takes back the others.
-ALTERNATIVES = (
-    ("steps", "epochs"),
-    ("warmup_steps", "warmup_fraction"),
-    ("lr_decay_steps", "lr_decay_epochs"),
-    ("gpu_memory_growth", "gpu_memory_mb", "gpu_memory_fraction"),
-    ("towers", "devices"),
-    ("workers", "local_workers"),
-)
-# What was said about one data set says nothing about another.
-OF_A_DATASET = ("data_dir", "test_dataset", "input_columns", "label_column", "dataset_args")
 
 
 def resolve(
@@ -47,12 +35,12 @@ def resolve(
         if "config" in preset:
             raise UsageError(f"{path}: a flagfile cannot set --config. Include it with --flagfile.")
         if "dataset" in top and top["dataset"] != preset.get("dataset"):
-            preset = {name: value for name, value in preset.items() if name not in OF_A_DATASET}
-    chosen = overlay(preset, top, merge=True)
+            preset = for_other_data(declared, preset)
+    chosen = overlay(declared, preset, top, merge=True)
     model = chosen.get("model", declared["model"].default)
     recipe = parse_all(declared, _recipe(model, given.get("model")), f"RECIPE of {model}: ")
 
-    said = overlay(recipe, chosen, merge=True)
+    said = overlay(declared, recipe, chosen, merge=True)
     resolved = {name: flag.default for name, flag in declared.items()} | said
     if "steps" in said and "epochs" not in said:
         resolved["epochs"] = None
@@ -60,11 +48,14 @@ def resolve(
 
 
 def overlay(
-    lower: Mapping[str, Any], upper: Mapping[str, Any], merge: bool = False
+    declared: Mapping[str, Flag],
+    lower: Mapping[str, Any],
+    upper: Mapping[str, Any],
+    merge: bool = False,
 ) -> dict[str, Any]:
     """`upper` over `lower`. With `merge`, key=value flags are laid over each other key by key."""
     result = dict(lower)
-    for group in ALTERNATIVES:
+    for group in alternatives(declared):
         if any(upper.get(name) is not None for name in group):
             result = {name: value for name, value in result.items() if name not in group}
     for name, value in upper.items():
@@ -72,6 +63,11 @@ def overlay(
             value = type(value)({**result[name], **value})  # type: ignore[call-arg]
         result[name] = value
     return result
+
+
+def for_other_data(declared: Mapping[str, Flag], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """`flags` without those that describe their data set, which say nothing about another."""
+    return {name: v for name, v in flags.items() if Trait.OF_DATASET not in declared[name].traits}
 
 
 def model_reference(model: str) -> str:

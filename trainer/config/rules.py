@@ -1,9 +1,11 @@
 """Refuses flags that contradict each other or would have no effect, before TensorFlow loads."""
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from trainer.config import layers, values
+from trainer.config import values
+from trainer.config.flag import Flag, alternatives
 from trainer.errors import UsageError
 
 if TYPE_CHECKING:
@@ -41,8 +43,8 @@ def refuse_if_given(config: "Config", name: str, reason: str) -> None:
         )
 
 
-def check(config: "Config") -> None:
-    for group in layers.ALTERNATIVES:
+def check(config: "Config", declared: Mapping[str, Flag]) -> None:
+    for group in alternatives(declared):
         both = [f"--{name}" for name in group if getattr(config, name)]
         if len(both) > 1 and group != ("towers", "devices"):
             raise UsageError(f"{' and '.join(both)} exclude each other. Give one of them.")

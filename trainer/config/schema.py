@@ -7,6 +7,7 @@ from typing import Any
 from trainer.config import layers, rules
 from trainer.config import values as v
 from trainer.config.flag import Condition, flag, flags_of
+from trainer.config.flag import Trait as T
 from trainer.devices import names
 
 MODEL, DATA, INPUT, PLACEMENT = "Model", "Data", "Input", "Placement"
@@ -42,44 +43,52 @@ class Config:
 
     # fmt: off
     model: str = flag("cifar_cnn", v.name_or_reference(*layers.BUILT_IN_MODELS),
-        "The model: a built-in one, or your function of the data's spec.", MODEL)
+        "The model: a built-in one, or your function of the data's spec.", MODEL,
+        traits=T.WEIGHTS | T.PATH | T.CODE | T.REOPENS)
     model_args: Mapping[str, Any] = flag(_NOTHING, v.keywords,
-        "key=value,... for the model's function.", MODEL)
+        "key=value,... for the model's function.", MODEL, traits=T.WEIGHTS | T.REOPENS)
     embeddings: str | None = flag(None, v.text,
-        "Word vectors, a text SavedModel or hf:NAME, for a model that takes `embeddings`.", MODEL)
+        "Word vectors, a text SavedModel or hf:NAME, for a model that takes `embeddings`.", MODEL,
+        traits=T.WEIGHTS | T.PATH | T.REOPENS)
     init_from: str | None = flag(None, v.text,
-        "A run folder or weights.npz whose weights this run starts from.", MODEL)
+        "A run folder or weights.npz whose weights this run starts from.", MODEL,
+        traits=T.WEIGHTS | T.PATH)
 
     dataset: str = flag("fashion_sample", v.text,
-        "A name, a path or FILE.py:NAME. Default: the model's own.", DATA)
+        "A name, a path or FILE.py:NAME. Default: the model's own.", DATA,
+        traits=T.PATH | T.REOPENS)
     data_dir: str | None = flag(None, v.text,
-        "Where a named data set's files are.", DATA)
+        "Where a named data set's files are.", DATA, traits=T.PATH | T.OF_DATASET | T.REOPENS)
     test_dataset: str | None = flag(None, v.text,
-        "A path with the test examples.", DATA)
+        "A path with the test examples.", DATA, traits=T.PATH | T.OF_DATASET | T.REOPENS)
     input_columns: tuple[str, ...] = flag((), v.listed(v.text),
-        "The columns or features that are inputs.", DATA)
+        "The columns or features that are inputs.", DATA, traits=T.OF_DATASET | T.REOPENS)
     label_column: str | None = flag(None, v.text,
-        "The column or feature that is the label, or `none`.", DATA)
+        "The column or feature that is the label, or `none`.", DATA,
+        traits=T.OF_DATASET | T.REOPENS)
     image_size: int | None = flag(None, _COUNT,
-        "Resize images to this side.", DATA)
+        "Resize images to this side.", DATA, traits=T.REOPENS)
     dataset_args: Mapping[str, Any] = flag(_NOTHING, v.keywords,
-        "key=value,... for the data's reader.", DATA)
+        "key=value,... for the data's reader.", DATA, traits=T.OF_DATASET | T.REOPENS)
     validation_split: float = flag(0.0, v.fraction,
-        "The share of training data to hold out for validation.", DATA)
+        "The share of training data to hold out for validation.", DATA,
+        traits=T.WEIGHTS | T.REOPENS)
     test_split: float = flag(0.0, v.fraction,
-        "The share to hold out for test, where the source has no test set.", DATA)
+        "The share to hold out for test, where the source has no test set.", DATA,
+        traits=T.WEIGHTS | T.REOPENS)
     split_seed: int = flag(0, v.integer(0),
         "The seed of the held-out splits.",
-        DATA, _HOLD_OUT)
+        DATA, _HOLD_OUT, traits=T.WEIGHTS | T.REOPENS)
     augment: tuple[str, ...] = flag((), v.listed(v.choice("flip", "shift")),
-        "Image augmentation on top of the task's own: flip, shift (up to 1/8 of the side).", DATA)
+        "Image augmentation on top of the task's own: flip, shift (up to 1/8 of the side).", DATA,
+        traits=T.WEIGHTS | T.REOPENS)
 
     input: str = flag("auto", v.choice("auto", "resident", "stream", "feed"),
         "Device variables, tf.data, or batches from Python. auto: resident if the data fits.",
         INPUT)
     resident_split: bool = flag(False, v.boolean,
         "Split resident data between replicas in place of copying it. This changes the order.",
-        INPUT, _when("input", "auto", "resident"))
+        INPUT, _when("input", "auto", "resident"), traits=T.WEIGHTS)
     feed_workers: int = flag(0, v.integer(0, 256),
         "Processes that run a generator. 0: one background thread.",
         INPUT, _when("input", "auto", "feed"))
@@ -87,14 +96,15 @@ class Config:
     strategy: str = flag("towers", v.choice("towers", "replicated", "mirrored", "multi_worker"),
         "Where variables live and how sums are taken.", PLACEMENT)
     towers: int | None = flag(None, v.integer(1, 64),
-        "Replicas in this process. Default: 1, or one for each of --devices.", PLACEMENT)
+        "Replicas in this process. Default: 1, or one for each of --devices.", PLACEMENT,
+        sets="replicas")
     devices: tuple[str, ...] = flag((), v.listed(names.short),
-        "The replicas' devices, such as GPU:0,GPU:1.", PLACEMENT)
+        "The replicas' devices, such as GPU:0,GPU:1.", PLACEMENT, sets="replicas")
     variable_device: str | None = flag(None, _variable_device,
         "A device for the variables, or `balanced`. Default: the first tower's.",
         PLACEMENT, _when("strategy", "towers", "multi_worker"))
     reduce: str = flag("auto", v.choice("auto", "add_n", "ring", "nccl", "hierarchical"),
-        "How gradients are summed. auto: nccl between whole GPUs.", PLACEMENT)
+        "How gradients are summed. auto: nccl between whole GPUs.", PLACEMENT, traits=T.AGREED)
     pack_bytes: int = flag(0, v.integer(0),
         "Gradients smaller than this travel as one tensor.",
         PLACEMENT, _when("strategy", "replicated"))
@@ -102,7 +112,8 @@ class Config:
         "Send gradients in half precision. This changes the rounding.",
         PLACEMENT, _when("strategy", "replicated"))
     place: tuple[str, ...] = flag((), names.rules,
-        "PATTERN=DEVICE,... pins layers by name. * and ? are wildcards.", PLACEMENT)
+        "PATTERN=DEVICE,... pins layers by name. * and ? are wildcards.", PLACEMENT,
+        traits=T.AGREED)
 
     soft_placement: bool = flag(True, v.boolean,
         "Let an op with no kernel for its device run elsewhere.", RUNTIME)
@@ -113,94 +124,104 @@ class Config:
     inter_op_threads: int | None = flag(None, v.integer(1, 4096),
         "Ops that run at once. Default: TensorFlow's.", RUNTIME)
     gpu_memory_growth: bool = flag(False, v.boolean,
-        "Take GPU memory as needed, not all at the start.", RUNTIME)
+        "Take GPU memory as needed, not all at the start.", RUNTIME, sets="GPU memory")
     gpu_memory_mb: int | None = flag(None, _COUNT,
-        "The most memory to take of each card.", RUNTIME)
+        "The most memory to take of each card.", RUNTIME, sets="GPU memory")
     gpu_memory_fraction: float | None = flag(None, v.number(0, 1, open_low=True),
-        "The same, as a share of the card.", RUNTIME)
+        "The same, as a share of the card.", RUNTIME, sets="GPU memory")
 
     workers: tuple[str, ...] = flag((), v.listed(v.address),
-        "HOST:PORT,... of all workers. Default: TF_CONFIG, then Slurm.", WORKERS, _CLUSTER)
+        "HOST:PORT,... of all workers. Default: TF_CONFIG, then Slurm.", WORKERS, _CLUSTER,
+        traits=T.ONE_START, sets="cluster")
     worker_index: int | None = flag(None, v.integer(0),
-        "This process's place in --workers. 0 is the chief.", WORKERS, _CLUSTER)
+        "This process's place in --workers. 0 is the chief.", WORKERS, _CLUSTER, traits=T.ONE_START)
     local_workers: int | None = flag(None, v.integer(1, 64),
-        "Start this many workers on this machine.", WORKERS, _CLUSTER)
+        "Start this many workers on this machine.", WORKERS, _CLUSTER, sets="cluster")
     worker_timeout: float = flag(300.0, v.positive,
         "Seconds to wait for a missing, dead or frozen worker.", WORKERS, _CLUSTER)
 
     batch_size: int = flag(128, _COUNT,
-        "The global batch of one update.", TRAINING)
+        "The global batch of one update.", TRAINING, traits=T.WEIGHTS | T.REOPENS)
     grad_accum: int = flag(1, v.integer(1, 1024),
-        "Shards that each replica runs in turn.", TRAINING)
+        "Shards that each replica runs in turn.", TRAINING, traits=T.AGREED)
     steps: int | None = flag(None, _COUNT,
-        "The schedule's length in steps.", TRAINING)
+        "The schedule's length in steps.", TRAINING, traits=T.AGREED, sets="length")
     epochs: float | None = flag(5.0, v.positive,
-        "The schedule's length in epochs.", TRAINING)
+        "The schedule's length in epochs.", TRAINING, traits=T.AGREED, sets="length")
     optimizer: str = flag(
         "adam", v.name_or_reference("sgd", "momentum", "adam", "adamw", "lazy_adam"),
-        "The update rule. Yours is called with `learning_rate`.", TRAINING)
+        "The update rule. Yours is called with `learning_rate`.", TRAINING,
+        traits=T.WEIGHTS | T.PATH | T.CODE)
     momentum: float = flag(0.9, v.fraction,
-        "The share of the velocity that is kept.", TRAINING, _when("optimizer", "momentum"))
+        "The share of the velocity that is kept.", TRAINING, _when("optimizer", "momentum"),
+        traits=T.WEIGHTS)
     nesterov: bool = flag(False, v.boolean,
-        "Use Nesterov's form of momentum.", TRAINING, _when("optimizer", "momentum"))
+        "Use Nesterov's form of momentum.", TRAINING, _when("optimizer", "momentum"),
+        traits=T.WEIGHTS)
     learning_rate: float = flag(0.001, v.number(),
-        "The peak rate.", TRAINING)
+        "The peak rate.", TRAINING, traits=T.WEIGHTS)
     lr_schedule: str = flag("constant", v.choice("constant", "cosine", "step", "linear"),
-        "How the rate falls after warm-up.", TRAINING)
+        "How the rate falls after warm-up.", TRAINING, traits=T.WEIGHTS)
     warmup_steps: int | None = flag(None, v.integer(0),
-        "Steps over which the rate rises to its peak.", TRAINING)
+        "Steps over which the rate rises to its peak.", TRAINING, sets="warm-up")
     warmup_fraction: float | None = flag(None, v.fraction,
-        "The same, as a share of the schedule.", TRAINING)
+        "The same, as a share of the schedule.", TRAINING, sets="warm-up")
     lr_final: float = flag(0.0, v.number(0, 1),
         "The rate at the end, as a share of the peak.",
-        TRAINING, _when("lr_schedule", "cosine", "linear"))
+        TRAINING, _when("lr_schedule", "cosine", "linear"), traits=T.WEIGHTS)
     lr_decay_steps: int | None = flag(None, _COUNT,
         "Steps between drops. Default: a third of the schedule.",
-        TRAINING, _when("lr_schedule", "step"))
+        TRAINING, _when("lr_schedule", "step"), sets="decay interval")
     lr_decay_epochs: float | None = flag(None, v.positive,
-        "The same, in epochs.", TRAINING, _when("lr_schedule", "step"))
+        "The same, in epochs.", TRAINING, _when("lr_schedule", "step"), sets="decay interval")
     lr_decay_factor: float = flag(0.1, v.number(0, 1, open_low=True),
-        "What each drop multiplies the rate by.", TRAINING, _when("lr_schedule", "step"))
+        "What each drop multiplies the rate by.", TRAINING, _when("lr_schedule", "step"),
+        traits=T.WEIGHTS)
     weight_decay: float = flag(0.0, v.number(),
-        "Added to the clipped gradient, times the weight. Decoupled under adamw.", TRAINING)
+        "Added to the clipped gradient, times the weight. Decoupled under adamw.", TRAINING,
+        traits=T.WEIGHTS)
     clip_norm: float = flag(0.0, v.number(),
-        "The largest norm of the summed gradient. 0: no clipping.", TRAINING)
+        "The largest norm of the summed gradient. 0: no clipping.", TRAINING, traits=T.WEIGHTS)
     ema: float = flag(0.0, v.fraction,
-        "Evaluate a moving average of the weights, with this decay. 0: none.", TRAINING)
+        "Evaluate a moving average of the weights, with this decay. 0: none.", TRAINING,
+        traits=T.WEIGHTS)
     label_smoothing: float = flag(0.0, v.fraction,
-        "Smoothing of the default cross-entropy, in training.", TRAINING)
+        "Smoothing of the default cross-entropy, in training.", TRAINING, traits=T.WEIGHTS)
     seed: int = flag(0, v.integer(0),
-        "Decides initial weights, order, augmentation and random layers.", TRAINING)
+        "Decides initial weights, order, augmentation and random layers.", TRAINING,
+        traits=T.WEIGHTS | T.REOPENS)
 
     precision: str = flag(
         "float32", v.choice("float32", "float64", "mixed_float16", "mixed_bfloat16"),
-        "The type of the arithmetic.", EXECUTION)
+        "The type of the arithmetic.", EXECUTION, traits=T.WEIGHTS | T.REOPENS)
     loss_scale: float = flag(32768.0, v.number(1),
         "The first value of the dynamic loss scale.",
-        EXECUTION, _when("precision", "mixed_float16"))
+        EXECUTION, _when("precision", "mixed_float16"), traits=T.WEIGHTS)
     tf32: str = flag("auto", v.choice("auto", "on", "off"),
         "Let a GPU multiply float32 as TensorFloat-32: faster, with 10 bits of mantissa. auto: "
         "under mixed precision only.", EXECUTION)
     xla: str = flag("auto", v.choice("auto", "on", "off"),
-        "Compile the step. auto: where that is faster.", EXECUTION)
+        "Compile the step. auto: where that is faster.", EXECUTION, traits=T.AGREED)
     steps_per_loop: int | None = flag(None, v.integer(1, 1_000_000),
         "The most steps in one call. Default: a quarter of a second's worth.", EXECUTION)
 
     config: str | None = flag(None, v.text,
-        "A preset's name or a flagfile's path.", RUN)
+        "A preset's name or a flagfile's path.", RUN, traits=T.ONE_START)
     run_dir: str | None = flag(None, v.text,
-        "The run folder; one that exists is resumed. Default: a new one under runs/.", RUN)
+        "The run folder; one that exists is resumed. Default: a new one under runs/.", RUN,
+        traits=T.ONE_START)
     stop_after: int | None = flag(None, _COUNT,
-        "Stop at this step as if interrupted.", RUN)
+        "Stop at this step as if interrupted.", RUN, traits=T.ONE_START | T.AGREED)
     reshard: bool = flag(False, v.boolean,
-        "Resume with another number of shards though that changes the result.", RUN)
+        "Resume with another number of shards though that changes the result.", RUN,
+        traits=T.ONE_START | T.AGREED)
     log_every: int | None = flag(None, _COUNT,
-        "Steps between records. Default: about 1% of the run.", RUN)
+        "Steps between records. Default: about 1% of the run.", RUN, traits=T.AGREED)
     eval_every: int | None = flag(None, v.integer(0),
         "Steps between evaluations. 0: at the end only. Default: whole epochs, at most 20 times.",
-        RUN)
+        RUN, traits=T.AGREED | T.HELD_OUT)
     eval_batch_size: int | None = flag(None, _COUNT,
-        "Examples that a device evaluates at once.", RUN)
+        "Examples that a device evaluates at once.", RUN, traits=T.HELD_OUT)
     checkpoint_every: int | None = flag(None, v.integer(0),
         "Steps between checkpoints. 0: at the end only. Default: at evaluations, and every 10 "
         "minutes.", RUN)
@@ -208,16 +229,18 @@ class Config:
         "How many of the newest checkpoints to keep.", RUN)
     best_metric: str | None = flag(None, v.text,
         "Also keep the checkpoint that is best by this metric, on validation data if there is "
-        "some.", RUN)
+        "some.", RUN, traits=T.AGREED | T.HELD_OUT)
     best_mode: str = flag("auto", v.choice("auto", "max", "min"),
         "Which way is better. auto: min for a loss or an error.",
-        RUN, Condition(lambda c: c.best_metric or c.patience, "--best_metric or --patience"))
+        RUN, Condition(lambda c: c.best_metric or c.patience, "--best_metric or --patience"),
+        traits=T.AGREED)
     patience: int | None = flag(None, _COUNT,
-        "Stop after this many evaluations with no new best --best_metric (default: loss).", RUN)
+        "Stop after this many evaluations with no new best --best_metric (default: loss).", RUN,
+        traits=T.AGREED | T.HELD_OUT)
     target_accuracy: float | None = flag(None, v.number(0, 1, open_low=True),
-        "Record when an evaluation first reaches this accuracy.", RUN)
+        "Record when an evaluation first reaches this accuracy.", RUN, traits=T.HELD_OUT)
     trace_steps: str | None = flag(None, v.step_ranges,
-        "Write timelines of these steps: 10, 10-12, 10,500 or all.", RUN)
+        "Write timelines of these steps: 10, 10-12, 10,500 or all.", RUN, traits=T.AGREED)
     tensorboard: bool = flag(False, v.boolean,
         "Write TensorBoard event files.", RUN)
     stall_seconds: float = flag(600.0, v.positive,
@@ -236,11 +259,11 @@ class Config:
             if declared.only and not declared.only.holds(self):
                 rules.refuse_if_given(self, name, f"it needs {declared.only.words}")
                 vars(self)[name] = declared.default
-        rules.check(self)
+        rules.check(self, FLAGS)
 
     def replace(self, **changes: Any) -> "Config":
         """A config with these flags changed. None takes a flag back."""
-        return Config(**layers.overlay(self._given, changes))
+        return Config(**layers.overlay(FLAGS, self._given, changes))
 
 
 FLAGS = flags_of(Config)

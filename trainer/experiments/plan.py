@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config import flagfile, values
-from trainer.config.flag import parse_all
+from trainer.config.flag import Trait, parse_all
 from trainer.config.schema import FLAGS, Config
 from trainer.console import plural
 from trainer.errors import UsageError, suggest
 from trainer.experiments import space
 from trainer.experiments.space import Axis, Point
 
-OF_ONE_START = ("stop_after", "reshard", "workers", "worker_index")
-RUN_FLAGS = tuple(name for name in FLAGS if name not in ("run_dir", *OF_ONE_START))
+# A sweep takes --config too, and hands what it holds to every run.
+RUN_FLAGS = tuple(
+    name for name, flag in FLAGS.items() if Trait.ONE_START not in flag.traits or name == "config"
+)
 _KEYWORD_FLAGS = [name for name in RUN_FLAGS if FLAGS[name].parse is values.keywords]
 
 

@@ -9,25 +9,21 @@ from typing import Any
 import numpy as np
 
 from trainer.config import values
-from trainer.config.schema import Config
+from trainer.config.flag import Trait, having
+from trainer.config.schema import FLAGS, Config
 from trainer.errors import UsageError
 from trainer.runs import description, files
 from trainer.runs.checkpoints import Checkpoint
 from trainer.strategies.strategy import Strategy
 
 Opened = tuple[Path, dict[str, Any] | None, Checkpoint | None]
-# Flags that decide when the workers meet, or what they send each other.
-_IN_STEP = (
-    *("steps", "epochs", "grad_accum", "reduce", "place", "xla", "stop_after", "reshard"),
-    *("eval_every", "log_every", "best_metric", "best_mode", "patience", "trace_steps"),
-)
 
 
 def check(strategy: Strategy, config: Config, own: dict[str, Any]) -> None:
     """Refuses, on every worker, if any worker's flags, code or data differ from the chief's."""
     if strategy.workers == 1:
         return
-    flags = {name: values.spell(getattr(config, name)) for name in _IN_STEP}
+    flags = {name: values.spell(getattr(config, name)) for name in having(FLAGS, Trait.AGREED)}
     flags |= {
         "towers": str(len(strategy.devices)),
         "model (its file's hash)": str(own["model_sha256"])[:12],

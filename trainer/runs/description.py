@@ -6,28 +6,19 @@ from typing import Any
 
 from trainer import console
 from trainer.config import values
-from trainer.config.schema import Config
+from trainer.config.flag import Trait, having
+from trainer.config.schema import FLAGS, Config
 from trainer.data import DataSpec
 from trainer.engine.schedule import Schedule
 from trainer.errors import UsageError
 from trainer.input import fingerprint
 from trainer.input.loading import Data
-from trainer.runs import provenance
-from trainer.runs.folder import FLAGS, FORMAT_VERSION
-
-# The flags that decide the weights. Those that decide the data show in its fingerprint.
-_DECIDING = (
-    *("model", "model_args", "embeddings", "init_from", "augment", "resident_split", "batch_size"),
-    *("optimizer", "momentum", "nesterov", "learning_rate", "lr_schedule", "lr_final"),
-    *("lr_decay_factor", "weight_decay", "clip_norm", "ema", "label_smoothing", "seed"),
-    *("precision", "loss_scale", "validation_split", "test_split", "split_seed"),
-)
-_MOVABLE = ("model", "optimizer", "embeddings", "init_from", "dataset")  # files may change folder
+from trainer.runs import folder, provenance
 
 
 def describe(config: Config, data: Data, devices: list[str]) -> dict[str, Any]:
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": folder.FORMAT_VERSION,
         "experiment": _experiment(config, data),
         "data": {
             "name": data.dataset.name or config.dataset,
@@ -70,13 +61,13 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return lines
 
 
-def refuse_another_experiment(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
+def refuse_another_experiment(before: dict[str, Any], now: dict[str, Any], path: Path) -> None:
     if lines := differences(before, now):
         remedy = (
-            f"To resume it, pass --config={folder / FLAGS}. For a new experiment, use another "
-            f"--run_dir (with --init_from={folder} to start from its weights)."
+            f"To resume it, pass --config={path / folder.FLAGS}. For a new experiment, use another "
+            f"--run_dir (with --init_from={path} to start from its weights)."
         )
-        raise UsageError("\n".join([f"{folder} holds a different experiment:", *lines, remedy]))
+        raise UsageError("\n".join([f"{path} holds a different experiment:", *lines, remedy]))
 
 
 def warn_of_edits(before: dict[str, Any], now: dict[str, Any]) -> None:
@@ -87,7 +78,7 @@ def warn_of_edits(before: dict[str, Any], now: dict[str, Any]) -> None:
 
 
 def _experiment(config: Config, data: Data) -> dict[str, str]:
-    found = {name: getattr(config, name) for name in _DECIDING}
+    found = {name: getattr(config, name) for name in having(FLAGS, Trait.WEIGHTS)}
     schedule = Schedule.of(config, data.examples)
     found["warmup_steps"] = schedule.warmup
     if schedule.kind in ("cosine", "linear"):  # otherwise a run may be made longer
@@ -97,8 +88,8 @@ def _experiment(config: Config, data: Data) -> dict[str, str]:
     if data.examples is None:
         found |= {"dataset": config.dataset, "dataset_args": config.dataset_args}
     for name, value in found.items():
-        if name in _MOVABLE and value:
+        if Trait.PATH in FLAGS[name].traits and value:  # a file may change folder
             found[name] = Path(value).name
-        elif name.endswith("_args"):
+        elif FLAGS[name].parse is values.keywords:
             found[name] = dict(sorted(value.items()))
     return {name: "" if value is None else values.spell(value) for name, value in found.items()}

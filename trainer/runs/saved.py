@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.config import flagfile, layers, schema, values
-from trainer.config.flag import flag, parse_all
+from trainer.config import flagfile, layers, values
+from trainer.config.flag import Trait, flag, having, parse_all
 from trainer.config.schema import FLAGS, Config
 from trainer.errors import UsageError
 from trainer.runs import folder
@@ -39,18 +39,10 @@ def find(
         raise UsageError("Name one run folder, as in --run_dir=runs/mlp-20260101-120000.")
     path = Path(named[0]).expanduser()
     description = folder.read_description(path)
-    kept = {
-        name: value
-        for name, value in layers.read_flagfile(path / folder.FLAGS).items()
-        if name in ("seed", "precision", "batch_size")
-        or (
-            name in FLAGS
-            and FLAGS[name].group in (schema.MODEL, schema.DATA)
-            and name != "init_from"
-        )
-    }
+    held = layers.read_flagfile(path / folder.FLAGS)
+    kept = {name: held[name] for name in having(FLAGS, Trait.REOPENS) if name in held}
     if flagfile.absolute("dataset", flags.get("dataset", kept["dataset"])) != kept["dataset"]:
-        kept = {name: value for name, value in kept.items() if name not in layers.OF_A_DATASET}
+        kept = layers.for_other_data(FLAGS, kept)
     if flags.get("strategy") == "multi_worker":
         raise UsageError(
             "A saved model runs in one process. Use --towers in place of --strategy=multi_worker."
@@ -59,5 +51,5 @@ def find(
     placement = {"strategy": "towers", "place": (), "grad_accum": 1} | (
         {} if "devices" in flags else {"towers": 1}
     )
-    asked = layers.overlay(parse_all(FLAGS, kept), placement | dict(flags), merge=True)
+    asked = layers.overlay(FLAGS, parse_all(FLAGS, kept), placement | dict(flags), merge=True)
     return SavedRun(path, description, Config(**asked), options)

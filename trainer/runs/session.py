@@ -7,7 +7,8 @@ from typing import Any
 
 from trainer import console
 from trainer.config import rules
-from trainer.config.schema import Config
+from trainer.config.flag import Trait, having
+from trainer.config.schema import FLAGS, Config
 from trainer.engine.experiment import Experiment, open_site
 from trainer.errors import RunError, UsageError
 from trainer.input.loading import Data
@@ -137,7 +138,7 @@ def _check_metric_flags(experiment: Experiment) -> None:
 
 def _check_evaluation_flags(config: Config, data: Data) -> None:
     if not data.held_out():
-        for name in ("eval_every", "eval_batch_size", "best_metric", "patience", "target_accuracy"):
+        for name in having(FLAGS, Trait.HELD_OUT):
             rules.refuse_if_given(
                 config,
                 name,
