@@ -1,9 +1,12 @@
 import dataclasses
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support import ROOT
 from trainer import Config, UsageError
 from trainer.cli.main import load_command
 from trainer.config import flagfile, layers, values
@@ -127,3 +130,11 @@ def test_a_released_flag_stays():
     for line in (Path(__file__).parent / "released_flags.txt").read_text().splitlines():
         command, *names = line.split()
         assert set(names) <= load_command(command).declared().keys()
+
+
+def test_a_config_is_resolved_without_the_rest_of_the_project():
+    code = "import sys, trainer; trainer.Config(config='cifar86'); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    packages = {name.split(".")[1] for name in loaded if name.startswith("trainer.")}
+    assert packages <= {"config", "console", "devices", "errors", "user_code"}
+    assert "mlp" in layers.BUILT_IN_MODELS and not {"text", "__init__"} & {*layers.BUILT_IN_MODELS}

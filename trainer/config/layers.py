@@ -1,7 +1,7 @@
 """Resolves a run's flags: defaults, then the model's recipe, then `--config`, then the caller's."""
 
 import ast
-import importlib
+import importlib.util
 import inspect
 import os
 import re
@@ -12,10 +12,17 @@ from typing import Any
 from trainer import user_code
 from trainer.config.flag import Flag, Trait, alternatives, parse_all
 from trainer.errors import UsageError, suggest
-from trainer.models import BUILT_IN
 
-PRESETS = Path(inspect.getfile(importlib.import_module("trainer.configs"))).parent
-BUILT_IN_MODELS = tuple(sorted(BUILT_IN))
+
+def _folder_of(package: str) -> Path:
+    """Where a package's files are, found without running any of them."""
+    spec = importlib.util.find_spec(package)
+    assert spec and spec.origin
+    return Path(spec.origin).parent
+
+
+PRESETS, _MODELS = _folder_of("trainer.configs"), _folder_of("trainer.models")
+BUILT_IN_MODELS = tuple(sorted(path.stem for path in _MODELS.glob("[!_.]*.py")))
 
 
 def resolve(
@@ -138,7 +145,8 @@ def _recipe(model: str, passed: Any) -> Mapping[str, Any]:
     """The literal dict RECIPE in the model's file, read without importing TensorFlow."""
     if callable(passed):
         return getattr(passed, "__globals__", {}).get("RECIPE", {})
-    path = user_code.source_file(model_reference(model), "model")
+    built_in = model in BUILT_IN_MODELS
+    path = _MODELS / f"{model}.py" if built_in else user_code.source_file(model, "model")
     for node in ast.parse(path.read_bytes(), str(path)).body if path else []:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
