@@ -1,11 +1,9 @@
 """Writes a config back as flags."""
 
-import glob
 import re
-from pathlib import Path
 from typing import Any
 
-from trainer.config import values
+from trainer.config import layers, values
 from trainer.config.flag import Trait
 from trainer.config.schema import FLAGS, Config
 
@@ -18,15 +16,19 @@ def applicable(config: Config) -> dict[str, Any]:
         unset = value is None or (
             not value and value == flag.default and not isinstance(value, int | float)
         )
-        if Trait.ONE_START in flag.traits or unset or (flag.only and not flag.only.holds(config)):
+        if unset or not _kept(config, name):
             continue
-        found[name] = absolute(name, value) if Trait.PATH in flag.traits else value
+        found[name] = layers.absolute(flag, value) if Trait.PATH in flag.traits else value
     return found
 
 
 def text(config: Config) -> str:
-    lines = []
-    for name, value in applicable(config).items():
+    """A flagfile that resolves to this config again, whatever the model's recipe says."""
+    # An empty list is written too, or the recipe's list would take its place.
+    empty = {name: () for name, flag in FLAGS.items() if flag.default == () and _kept(config, name)}
+    flags, lines = empty | applicable(config), []
+    for name in filter(flags.__contains__, FLAGS):
+        value = flags[name]
         spelled = values.spell(value)
         if not name.endswith("_args") and re.search(r"\s(--|#|$)|^[\s'\"]", spelled):
             spelled = f'"{spelled}"'  # or it would read as two flags, or as a comment
@@ -34,11 +36,6 @@ def text(config: Config) -> str:
     return "".join(lines)
 
 
-def absolute(name: str, value: str) -> str:
-    place, colon, function = value.rpartition(":")
-    if colon and place.endswith(".py"):
-        return f"{Path(place).expanduser().absolute()}:{function}"
-    path = Path(value).expanduser()
-    if Trait.CODE not in FLAGS[name].traits and (path.exists() or glob.glob(str(path))):
-        return str(path.absolute())
-    return value
+def _kept(config: Config, name: str) -> bool:
+    flag = FLAGS[name]
+    return Trait.ONE_START not in flag.traits and (not flag.only or flag.only.holds(config))

@@ -1,6 +1,7 @@
 """Resolves a run's flags: defaults, then the model's recipe, then `--config`, then the caller's."""
 
 import ast
+import glob
 import importlib.util
 import inspect
 import os
@@ -75,6 +76,17 @@ def overlay(
 def for_other_data(declared: Mapping[str, Flag], flags: Mapping[str, Any]) -> dict[str, Any]:
     """`flags` without those that describe their data set, which say nothing about another."""
     return {name: v for name, v in flags.items() if Trait.OF_DATASET not in declared[name].traits}
+
+
+def absolute(flag: Flag, value: str) -> str:
+    """A flag's value with any path in it made absolute. A name stays as it is."""
+    place, colon, function = value.rpartition(":")
+    if colon and place.endswith(".py"):
+        return f"{Path(place).expanduser().absolute()}:{function}"
+    path = Path(value).expanduser()
+    if Trait.CODE not in flag.traits and (path.exists() or glob.glob(str(path))):
+        return str(path.absolute())
+    return value
 
 
 def model_reference(model: str) -> str:

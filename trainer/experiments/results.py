@@ -107,7 +107,9 @@ def _summary(path: Path) -> dict[str, Any]:
 
 def _of_run(path: Path, entry: dict[str, Any]) -> Run:
     description, summary = folder.read_description(path), _summary(path)
-    flags = {name: str(v) for name, v in layers.read_flagfile(path / folder.FLAGS).items()}
+    held = layers.read_flagfile(path / folder.FLAGS)
+    # Older folders leave an empty flag out, and must still be pooled with newer ones.
+    flags = {name: str(value) for name, value in held.items() if value != ""}
     run = Run(path, flags, summary.get("status", "unfinished"), description, summary)
     run.records, run.side_by_side = records.read(path), entry.get("side_by_side", False)
     if run.records and run.records[-1]["step"] > summary.get("step", 0):

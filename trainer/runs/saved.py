@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.config import flagfile, layers, values
+from trainer.config import layers, values
 from trainer.config.flag import Trait, flag, having, parse_all
 from trainer.config.schema import FLAGS, Config
 from trainer.errors import UsageError
@@ -41,7 +41,7 @@ def find(
     description = folder.read_description(path)
     held = layers.read_flagfile(path / folder.FLAGS)
     kept = {name: held[name] for name in having(FLAGS, Trait.REOPENS) if name in held}
-    if flagfile.absolute("dataset", flags.get("dataset", kept["dataset"])) != kept["dataset"]:
+    if layers.absolute(FLAGS["dataset"], flags.get("dataset", kept["dataset"])) != kept["dataset"]:
         kept = layers.for_other_data(FLAGS, kept)
     if flags.get("strategy") == "multi_worker":
         raise UsageError(
