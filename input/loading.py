@@ -9,7 +9,7 @@ import numpy as np
 
 from trainer import console
 from trainer.config import rules
-from trainer.config.schema import Config
+from trainer.config.schema import FLAGS, Config
 from trainer.data import Dataset, DataSpec, Examples, Generated, Split
 from trainer.devices.startup import load_tensorflow
 from trainer.errors import UsageError
@@ -17,6 +17,7 @@ from trainer.errors import UsageError
 from . import generators, sources
 from .fingerprint import Fingerprinted, digest, spread
 from .sources import holdout
+from .sources.request import notify
 
 FALLBACK = "fashion_sample"
 _FALLBACK_MOST_STEPS = 600
@@ -111,12 +112,24 @@ def _open(config: Config) -> tuple[Config, Dataset]:
     splits = {f"{name}_split": name for name in ("test", "validation")}
     offered = [flag for flag in splits if getattr(config, flag) and not rules.chosen(config, flag)]
     if not offered:
-        return config, sources.open_dataset(request_of(config), passed)
+        return config, _read(config, request_of(config), passed)
     # A recipe's hold-out gives way to a split that the data has, and to a generator.
     whole = dataclasses.replace(request_of(config), test_split=0, validation_split=0)
-    dataset = sources.open_dataset(whole, passed)
+    dataset = _read(config, whole, passed)
     for flag in offered:
         if getattr(dataset, splits[flag]) is not None or isinstance(dataset.train, Generated):
             config = config.replace(**{flag: 0})
     holdout.check(request_of(config))
     return config, holdout.hold_out(dataset, request_of(config))
+
+
+def _read(config: Config, request: sources.Request, passed: Any) -> Dataset:
+    """A recipe's flag gives way to a source that has no use for it. The user's own is refused."""
+    try:
+        return sources.open_dataset(request, passed)
+    except sources.DoesNotApply as error:
+        if not rules.as_in_recipe(config, error.flag):
+            raise
+        notify(f"the recipe's {error.reason}, so it is not used.")
+        request = dataclasses.replace(request, **{error.flag: FLAGS[error.flag].default})
+    return _read(config, request, passed)

@@ -8,9 +8,9 @@ from trainer.errors import UsageError
 from . import assemble, functions, holdout, labels
 from .detect import is_reference, read
 from .parts import ColumnSplit, Part, RawDataset
-from .request import Layout, Request, Unavailable, notify
+from .request import DoesNotApply, Layout, Request, Unavailable, notify
 
-__all__ = ["Request", "Unavailable", "layout", "open_dataset", "open_inputs"]
+__all__ = ["DoesNotApply", "Request", "Unavailable", "layout", "open_dataset", "open_inputs"]
 
 _MAX_IMAGE_SIZE = 8192
 

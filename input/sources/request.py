@@ -17,6 +17,14 @@ class Unavailable(UsageError):
     """A public data set that is neither on this machine nor within reach."""
 
 
+class DoesNotApply(UsageError):
+    """A flag that this kind of source has no use for."""
+
+    def __init__(self, flag: str, reason: str) -> None:
+        super().__init__(f"{reason}. Leave it out.")
+        self.flag, self.reason = flag, reason
+
+
 @dataclass(frozen=True)
 class Request:
     """The flags that choose the data, under their own names."""
@@ -49,7 +57,7 @@ class Request:
             ):
                 continue
             shown = ",".join(value) if isinstance(value, tuple) else value
-            raise UsageError(f"--{name}={shown} does not apply to {source}. Leave it out.")
+            raise DoesNotApply(name, f"--{name}={shown} does not apply to {source}")
         for key in self.dataset_args:
             if args is not None and key not in args:
                 hint = suggest(key, args) if args else "It takes none."

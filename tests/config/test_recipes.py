@@ -3,8 +3,9 @@
 import itertools
 
 import pytest
+from trainer.input.loading import open_data
 
-from trainer import Config
+from trainer import Config, UsageError
 from trainer.config import flagfile
 from trainer.config.schema import FLAGS
 
@@ -43,3 +44,27 @@ def test_flags_cfg_keeps_whatever_overrode_the_recipe(model, in_tmp):
         replayed = Config(config=in_tmp)
         differing = [name for name in FLAGS if getattr(replayed, name) != getattr(config, name)]
         assert differing == ["config"], pairs
+
+
+def test_a_recipe_s_data_flags_stay_with_its_data_set(model, in_tmp):
+    def data_flags(recipe, **flags):
+        config = Config(model=model(recipe), **flags)
+        return config.label_column, config.input_columns, dict(config.dataset_args)
+
+    (in_tmp / "own.csv").touch()
+    (in_tmp / "other.cfg").write_text("--dataset=mnist")
+    own = ("y", ("a", "b"), {"header": True})
+    assert data_flags(RECIPE) == data_flags(RECIPE, dataset=in_tmp / "own.csv") == own
+    assert data_flags(RECIPE, dataset="mnist") == (None, (), {})
+    assert data_flags(RECIPE, config="other.cfg", label_column="z") == ("z", (), {})
+    assert data_flags({"label_column": "y"}, dataset="any.csv")[0] == "y"
+
+
+def test_a_source_refuses_the_user_s_flag_and_drops_the_recipe_s(model, in_tmp, capsys):
+    config = Config(model=model({"image_size": 8, "label_column": "y"}), dataset="fashion_sample")
+    (in_tmp / "flags.cfg").write_text(flagfile.text(config))
+    for each in (config, Config(config=in_tmp)):
+        assert open_data(each)[1].spec.input_shape[:2] == (28, 28)
+        assert "the recipe's --image_size=8 does not apply" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="--image_size=9 does not apply.*Leave it out"):
+        open_data(config.replace(image_size=9))

@@ -28,8 +28,8 @@ BUILT_IN_MODELS = tuple(sorted(path.stem for path in _MODELS.glob("[!_.]*.py")))
 
 def resolve(
     declared: Mapping[str, Flag], given: Mapping[str, Any]
-) -> tuple[dict[str, Any], frozenset[str]]:
-    """Every flag's value, and the names of those that the caller or the preset set."""
+) -> tuple[dict[str, Any], frozenset[str], dict[str, Any]]:
+    """Every flag's value, the names of those that the caller or the preset set, and the recipe."""
     top = parse_all(declared, {name: _reference(name, value) for name, value in given.items()})
     preset: dict[str, Any] = {}
     if "config" in top:
@@ -42,17 +42,20 @@ def resolve(
         preset = parse_all(declared, held, f"{path}: ")
         if "config" in preset:
             raise UsageError(f"{path}: a flagfile cannot set --config. Include it with --flagfile.")
-        if "dataset" in top and top["dataset"] != preset.get("dataset"):
+        if _names_other_data(declared, top, preset):
             preset = for_other_data(declared, preset)
     chosen = overlay(declared, preset, top, merge=True)
     model = chosen.get("model", declared["model"].default)
     recipe = parse_all(declared, _recipe(model, given.get("model")), f"RECIPE of {model}: ")
+    # A recipe that names no data set is meant for whichever is given.
+    if "dataset" in recipe and _names_other_data(declared, chosen, recipe):
+        recipe = for_other_data(declared, recipe)
 
     said = overlay(declared, recipe, chosen, merge=True)
     resolved = {name: flag.default for name, flag in declared.items()} | said
     if "steps" in said and "epochs" not in said:
         resolved["epochs"] = None
-    return resolved, frozenset(chosen)
+    return resolved, frozenset(chosen), recipe
 
 
 def overlay(
@@ -131,6 +134,14 @@ def read_flagfile(path: Path, including: tuple[Path, ...] = ()) -> dict[str, Any
         else:
             flags[name.removeprefix("no")] = not name.startswith("no")
     return flags
+
+
+def _names_other_data(
+    declared: Mapping[str, Flag], upper: Mapping[str, Any], lower: Mapping[str, Any]
+) -> bool:
+    if "dataset" not in upper or "dataset" not in lower:
+        return "dataset" in upper
+    return len({absolute(declared["dataset"], layer["dataset"]) for layer in (upper, lower)}) > 1
 
 
 def _reference(name: str, value: Any) -> Any:

@@ -29,6 +29,11 @@ def chosen(config: "Config", name: str) -> bool:
     return name in config._chosen
 
 
+def as_in_recipe(config: "Config", name: str) -> bool:
+    """Whether this flag has the recipe's value, which it keeps when flags.cfg is read back."""
+    return name in config._recipe and config._recipe[name] == getattr(config, name)
+
+
 def passed_object(config: "Config", name: str) -> Any:
     """The function or data set that Python code passed in place of a name."""
     value = config._given.get(name)

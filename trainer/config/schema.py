@@ -247,14 +247,15 @@ class Config:
         "Print where the run is after this long with no progress.", RUN)
     # fmt: on
 
-    # What the caller passed, and the flags that the caller or `config` set.
+    # What the caller passed, the flags that the caller or `config` set, and the model's recipe.
     _given: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     _chosen: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    _recipe: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __init__(self, **flags: Any) -> None:
         given = {name: value for name, value in flags.items() if value is not None}
-        resolved, chosen = layers.resolve(FLAGS, given)
-        vars(self).update(resolved, _given=given, _chosen=chosen)
+        resolved, chosen, recipe = layers.resolve(FLAGS, given)
+        vars(self).update(resolved, _given=given, _chosen=chosen, _recipe=recipe)
         for name, declared in FLAGS.items():
             if declared.only and not declared.only.holds(self):
                 rules.refuse_if_given(self, name, f"it needs {declared.only.words}")
