@@ -23,6 +23,8 @@ class Trait(enum.Flag):
     # It decides the weights, so run.json records it and a resume must keep it. The flags of the
     # data and of the schedule's length do not need it: the fingerprint and the steps stand in.
     WEIGHTS = enum.auto()
+    # It changes the rounding, so a resume may change it, and warns if it does.
+    ROUNDING = enum.auto()
     # It may name a file. flags.cfg holds its absolute path, and a resume lets the file move.
     PATH = enum.auto()
     # It is a built-in name or a reference to a function, even if a file has the same name.

@@ -110,7 +110,7 @@ class Config:
         PLACEMENT, _when("strategy", "replicated"))
     reduce_dtype: str | None = flag(None, v.choice("float16", "bfloat16"),
         "Send gradients in half precision. This changes the rounding.",
-        PLACEMENT, _when("strategy", "replicated"))
+        PLACEMENT, _when("strategy", "replicated"), traits=T.ROUNDING)
     place: tuple[str, ...] = flag((), names.rules,
         "PATTERN=DEVICE,... pins layers by name. * and ? are wildcards.", PLACEMENT,
         traits=T.AGREED)
@@ -199,7 +199,7 @@ class Config:
         EXECUTION, _when("precision", "mixed_float16"), traits=T.WEIGHTS)
     tf32: str = flag("auto", v.choice("auto", "on", "off"),
         "Let a GPU multiply float32 as TensorFloat-32: faster, with 10 bits of mantissa. auto: "
-        "under mixed precision only.", EXECUTION)
+        "under mixed precision only.", EXECUTION, traits=T.ROUNDING)
     xla: str = flag("auto", v.choice("auto", "on", "off"),
         "Compile the step. auto: where that is faster.", EXECUTION, traits=T.AGREED)
     steps_per_loop: int | None = flag(None, v.integer(1, 1_000_000),

@@ -1,10 +1,14 @@
 """Goes on from a checkpoint, perhaps on other devices, without changing the experiment."""
 
+from pathlib import Path
+
 from trainer import console
-from trainer.config import rules
-from trainer.config.schema import Config
+from trainer.config import layers, rules
+from trainer.config.flag import Trait, having
+from trainer.config.schema import FLAGS, Config
 from trainer.engine.experiment import Experiment
 from trainer.errors import UsageError
+from trainer.runs import folder
 from trainer.runs.checkpoints import Checkpoint
 
 
@@ -19,6 +23,22 @@ def keep_shards(config: Config, checkpoint: Checkpoint, replicas: int) -> Config
         )
         return config.replace(grad_accum=shards // replicas)
     return config
+
+
+def warn_of_other_rounding(config: Config, run: Path) -> None:
+    """Compares with flags.cfg, which every release writes anew at each start."""
+    try:
+        held = layers.read_flagfile(run / folder.FLAGS)
+    except UsageError:  # a run resumes without that file
+        return
+    for name in having(FLAGS, Trait.ROUNDING):
+        before, now = held.get(name, FLAGS[name].default), getattr(config, name)
+        if before != now:
+            console.warn(
+                f"--{name} was {before or 'not set'} at the last start and is {now or 'not set'} "
+                "now. That changes the rounding, so the run may not match an unbroken one. Use "
+                "the earlier setting to keep it."
+            )
 
 
 def restore(experiment: Experiment, checkpoint: Checkpoint) -> None:

@@ -104,6 +104,7 @@ def _open_folder(
         return path, None, None
     description.refuse_another_experiment(before, now, path)
     description.warn_of_edits(before, now)
+    resume.warn_of_other_rounding(config, path)
     return path, before, checkpoint
 
 
