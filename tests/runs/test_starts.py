@@ -14,3 +14,27 @@ def test_a_change_of_reduce_dtype_on_a_resume_is_told(tmp_path, capsys):
     half = {"strategy": "replicated", "reduce_dtype": "float16"}
     assert "--reduce_dtype" not in warnings(1, **half) + warnings(2, **half)
     assert "--reduce_dtype was float16 at the last start and is not set now" in warnings(3)
+
+
+def test_run_json_keeps_every_start(tmp_path, monkeypatch):
+    train(Config(**FLAGS, run_dir=tmp_path, stop_after=1))
+    first = json.loads((tmp_path / "run.json").read_text())
+    monkeypatch.setattr("trainer.__version__", "9.9")
+    monkeypatch.setattr("trainer.runs.provenance._git", lambda folder: {"commit": "later"})
+    train(Config(**FLAGS, run_dir=tmp_path, towers=2))
+    described = json.loads((tmp_path / "run.json").read_text())
+    one, two = described.pop("starts")
+    assert [one] == first.pop("starts") and described == first
+    assert (one["step"], one["devices"], one["git"]) == (0, ["CPU:0"], first["git"])
+    assert (two["step"], two["devices"], two["git"]) == (1, ["CPU:0", "CPU:1"], {"commit": "later"})
+    assert two["versions"] == one["versions"] | {"trainer": "9.9"}
+
+
+def test_a_released_folder_gains_its_starts_and_is_told_what_changed(tmp_path, capsys):
+    run = shutil.copytree(ROOT / "tests" / "runs" / "format_1" / "run", tmp_path / "run")
+    first = json.loads((run / "run.json").read_text())
+    train(Config(config=run, run_dir=run, strategy="replicated", reduce_dtype="float16"))
+    assert "--reduce_dtype was not set at the last start and is float16" in capsys.readouterr().err
+    described = json.loads((run / "run.json").read_text())
+    one, two = described.pop("starts")
+    assert described == first and (one["step"], one["git"], two["step"]) == (0, first["git"], 5)

@@ -102,7 +102,8 @@ def _of_sameness(comparison: Comparison) -> Iterator[str]:
         {run.summary.get("stands_in_for") or "" for run in comparison.runs} - {""}
     ):
         yield f"{missing} could not be had, and a small sample stood in for it. See --data_dir."
-    versions = [run.description.get("versions", {}) for run in comparison.runs if run.done]
+    described = [run.description for run in comparison.runs if run.done]
+    versions = [start.get("versions") or {} for d in described for start in d.get("starts", [d])]
     for name in versions[0] if versions else ():
         if len(seen := sorted({found.get(name, "unknown") for found in versions})) > 1:
             yield f"These runs used different versions of {name}: {', '.join(seen)}."

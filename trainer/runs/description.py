@@ -33,6 +33,13 @@ def describe(config: Config, data: Data, devices: list[str]) -> dict[str, Any]:
     }
 
 
+def with_start(before: dict[str, Any] | None, now: dict[str, Any], step: int) -> dict[str, Any]:
+    """What run.json holds once the start `now` goes on from `step`. `before` is None at step 0."""
+    # A folder from before `starts` existed knows its first start only.
+    earlier = (before.get("starts") or [_start(before, 0)]) if before else []
+    return (before or now) | {"starts": [*earlier, _start(now, step)]}
+
+
 def spec_in(description: dict[str, Any]) -> DataSpec:
     def tuples(value: Any) -> Any:
         if isinstance(value, dict):
@@ -75,6 +82,11 @@ def warn_of_edits(before: dict[str, Any], now: dict[str, Any]) -> None:
         console.warn(
             "The model's file has changed since this run began. It goes on with the new code."
         )
+
+
+def _start(description: dict[str, Any], step: int) -> dict[str, Any]:
+    facts = ("devices", "versions", "git", "model_sha256")
+    return {"step": step} | {key: description.get(key) for key in facts}
 
 
 def _experiment(config: Config, data: Data) -> dict[str, str]:

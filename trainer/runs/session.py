@@ -59,9 +59,8 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         display.opening(experiment, path)
         kinds, writer = _observer_kinds(experiment), None
         if site.strategy.worker == 0:
-            writer = RunWriter(
-                experiment, path, before if before and experiment.step else now, progress
-            )
+            described = description.with_start(before, now, experiment.step)
+            writer = RunWriter(experiment, path, described, progress)
             stack.callback(writer.close)
         observers = [
             stack.enter_context(contextlib.closing(kind(experiment, path))) for kind in kinds
