@@ -1,7 +1,12 @@
 """What each start of a run says, and what it adds to the folder."""
 
-from tests.support import toy
+import json
+import re
+import shutil
+
+from tests.support import ROOT, toy
 from trainer import Config, train
+from trainer.cli.main import main
 
 FLAGS = toy("plain", "plain_data", xla="off", steps=4)
 
@@ -38,3 +43,12 @@ def test_a_released_folder_gains_its_starts_and_is_told_what_changed(tmp_path, c
     described = json.loads((run / "run.json").read_text())
     one, two = described.pop("starts")
     assert described == first and (one["step"], one["git"], two["step"]) == (0, first["git"], 5)
+
+
+def test_a_run_goes_on_after_warning_of_flags_with_no_effect(tmp_path, capsys):
+    idle = {"variable_device": "balanced", "reshard": True, "stop_after": 5, "lr_decay_epochs": 9}
+    summary = train(Config(**FLAGS, **idle, lr_schedule="step", run_dir=tmp_path))
+    told = re.findall(r"warning: --(\w+)=\S+ has no", capsys.readouterr().err)
+    assert summary["status"] == "finished" and told == list(idle)
+    assert main(["eval", str(tmp_path), "--variable_device=balanced"]) == 0
+    assert "--variable_device=balanced has no" in capsys.readouterr().err

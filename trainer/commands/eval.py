@@ -7,7 +7,7 @@ import numpy as np
 
 from trainer import console
 from trainer.cli.command import Command, Invocation, groups
-from trainer.config import flagfile, layers, schema, values
+from trainer.config import flagfile, layers, no_effect, schema, values
 from trainer.config.flag import Trait, flag, having
 from trainer.data import Split
 from trainer.devices.startup import load_tensorflow
@@ -37,6 +37,7 @@ def _run(invocation: Invocation) -> int:
     from trainer.runs.trained import open_trained
 
     with open_trained(run) as trained:
+        no_effect.warn_of_replicas(config, trained.strategy.replicas)
         evaluator = Evaluator(trained.network, trained.spec, config, trained.strategy)
         figures = {
             name: evaluator.evaluate(trained.storer.split(s), name) for name, s in splits.items()

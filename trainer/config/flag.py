@@ -51,6 +51,8 @@ class Flag:
     traits: Trait = Trait.NONE
     # Flags that set the same thing are alternatives: one in a later layer takes back the others.
     sets: str = ""
+    # Whether a value is of use only with several replicas. Typed with one, it draws a warning.
+    needs_replicas: Callable[[Any], bool] | None = None
 
 
 def flag(
@@ -62,8 +64,9 @@ def flag(
     *,
     traits: Trait = Trait.NONE,
     sets: str = "",
+    needs_replicas: Callable[[Any], bool] | None = None,
 ) -> Any:
-    declared = Flag(default, parse, help, group, only, traits, sets)
+    declared = Flag(default, parse, help, group, only, traits, sets, needs_replicas)
     return dataclasses.field(default_factory=lambda: default, metadata={"flag": declared})
 
 

@@ -88,7 +88,7 @@ class Config:
         INPUT)
     resident_split: bool = flag(False, v.boolean,
         "Split resident data between replicas in place of copying it. This changes the order.",
-        INPUT, _when("input", "auto", "resident"), traits=T.WEIGHTS)
+        INPUT, _when("input", "auto", "resident"), traits=T.WEIGHTS, needs_replicas=bool)
     feed_workers: int = flag(0, v.integer(0, 256),
         "Processes that run a generator. 0: one background thread.",
         INPUT, _when("input", "auto", "feed"))
@@ -102,15 +102,17 @@ class Config:
         "The replicas' devices, such as GPU:0,GPU:1.", PLACEMENT, sets="replicas")
     variable_device: str | None = flag(None, _variable_device,
         "A device for the variables, or `balanced`. Default: the first tower's.",
-        PLACEMENT, _when("strategy", "towers", "multi_worker"))
+        PLACEMENT, _when("strategy", "towers", "multi_worker"),
+        needs_replicas=lambda device: device == "balanced")
     reduce: str = flag("auto", v.choice("auto", "add_n", "ring", "nccl", "hierarchical"),
-        "How gradients are summed. auto: nccl between whole GPUs.", PLACEMENT, traits=T.AGREED)
+        "How gradients are summed. auto: nccl between whole GPUs.", PLACEMENT, traits=T.AGREED,
+        needs_replicas=lambda way: way not in ("auto", "ordered"))
     pack_bytes: int = flag(0, v.integer(0),
         "Gradients smaller than this travel as one tensor.",
-        PLACEMENT, _when("strategy", "replicated"))
+        PLACEMENT, _when("strategy", "replicated"), needs_replicas=bool)
     reduce_dtype: str | None = flag(None, v.choice("float16", "bfloat16"),
         "Send gradients in half precision. This changes the rounding.",
-        PLACEMENT, _when("strategy", "replicated"), traits=T.ROUNDING)
+        PLACEMENT, _when("strategy", "replicated"), traits=T.ROUNDING, needs_replicas=bool)
     place: tuple[str, ...] = flag((), names.rules,
         "PATTERN=DEVICE,... pins layers by name. * and ? are wildcards.", PLACEMENT,
         traits=T.AGREED)

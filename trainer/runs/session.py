@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer import console
-from trainer.config import rules
+from trainer.config import no_effect, rules
 from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
 from trainer.engine.experiment import Experiment, open_site
@@ -56,6 +56,7 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         progress.train_seconds += time.perf_counter() - started
 
         _check_metric_flags(experiment)
+        _warn_of_idle_flags(experiment)
         display.opening(experiment, path)
         kinds, writer = _observer_kinds(experiment), None
         if site.strategy.worker == 0:
@@ -125,6 +126,12 @@ def _observer_kinds(experiment: Experiment) -> list[type[Observer]]:
         for kind, on in wanted.items()
         if on and (kind.on_every_worker or experiment.strategy.worker == 0)
     ]
+
+
+def _warn_of_idle_flags(experiment: Experiment) -> None:
+    config, schedule = experiment.config, experiment.schedule
+    no_effect.warn_of_replicas(config, experiment.strategy.replicas)
+    no_effect.warn_of_steps(config, experiment.step, schedule.steps, schedule.decay_steps)
 
 
 def _check_metric_flags(experiment: Experiment) -> None:
