@@ -77,8 +77,8 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
             "XLA ignores a pin inside a compiled function, so --place cannot go with --xla=on. "
             "Use --xla=auto or off."
         )
-    shards = (config.towers or len(config.devices) or 1) * config.grad_accum
-    check_shards(config.batch_size, shards * (len(config.workers) or config.local_workers or 1))
+    per_worker = (config.towers or len(config.devices) or 1) * config.grad_accum
+    check_shards(config.batch_size, per_worker * (len(config.workers) or config.local_workers or 1))
     if config.validation_split + config.test_split >= 1:
         raise UsageError(
             "--validation_split and --test_split leave nothing to train on. Lower them."
@@ -98,10 +98,9 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
         )
 
 
-def check_shards(batch_size: int, shards: int) -> None:
-    if batch_size < shards:
+def check_shards(batch_size: int, micro_batches: int) -> None:
+    if batch_size < micro_batches:
         raise UsageError(
-            f"--batch_size={batch_size} cannot be cut into {shards} shards (replicas x "
-            "grad_accum). "
-            f"Use --batch_size={shards} or more, or fewer shards."
+            f"--batch_size={batch_size} cannot be cut into {micro_batches} micro-batches (replicas "
+            f"x grad_accum). Use --batch_size={micro_batches} or more, or fewer micro-batches."
         )

@@ -145,7 +145,7 @@ class Config:
     batch_size: int = flag(128, _COUNT,
         "The global batch of one update.", TRAINING, traits=T.WEIGHTS | T.REOPENS)
     grad_accum: int = flag(1, v.integer(1, 1024),
-        "Shards that each replica runs in turn.", TRAINING, traits=T.AGREED)
+        "Micro-batches that each replica runs in turn.", TRAINING, traits=T.AGREED)
     steps: int | None = flag(None, _COUNT,
         "The schedule's length in steps.", TRAINING, traits=T.AGREED, sets="length")
     epochs: float | None = flag(5.0, v.positive,
@@ -215,7 +215,7 @@ class Config:
     stop_after: int | None = flag(None, _COUNT,
         "Stop at this step as if interrupted.", RUN, traits=T.ONE_START | T.AGREED)
     reshard: bool = flag(False, v.boolean,
-        "Resume with another number of shards though that changes the result.", RUN,
+        "Resume with another number of micro-batches though that changes the result.", RUN,
         traits=T.ONE_START | T.AGREED)
     log_every: int | None = flag(None, _COUNT,
         "Steps between records. Default: about 1% of the run.", RUN, traits=T.AGREED)

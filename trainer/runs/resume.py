@@ -12,16 +12,16 @@ from trainer.runs import folder
 from trainer.runs.checkpoints import Checkpoint
 
 
-def keep_shards(config: Config, checkpoint: Checkpoint, replicas: int) -> Config:
+def keep_micro_batches(config: Config, checkpoint: Checkpoint, replicas: int) -> Config:
     """Makes up for another number of replicas with --grad_accum, unless that flag was given."""
-    shards = checkpoint.progress["shards"]
+    count = checkpoint.progress["shards"]
     free = not rules.given(config, "grad_accum") and not config.reshard
-    if free and replicas * config.grad_accum != shards and shards % replicas == 0:
+    if free and replicas * config.grad_accum != count and count % replicas == 0:
         console.say(
-            f"resume   with --grad_accum={shards // replicas}, which keeps the run's "
-            f"{console.plural(shards, 'shard')}"
+            f"resume   with --grad_accum={count // replicas}, which keeps the run's "
+            f"{count:,} micro-batch{'' if count == 1 else 'es'}"
         )
-        return config.replace(grad_accum=shards // replicas)
+        return config.replace(grad_accum=count // replicas)
     return config
 
 
@@ -53,7 +53,7 @@ def restore(experiment: Experiment, checkpoint: Checkpoint) -> None:
             f"--stop_after={config.stop_after}: the run is already at step {checkpoint.step}. "
             "Raise it, or drop it."
         )
-    _check_shards(experiment, checkpoint)
+    _check_micro_batches(experiment, checkpoint)
     values = dict(checkpoint.values)
     if values["loop/metrics"].shape != store.copies["loop/metrics"][0].shape:
         values["loop/metrics"] = store.copies["loop/metrics"][
@@ -72,7 +72,7 @@ def restore(experiment: Experiment, checkpoint: Checkpoint) -> None:
     experiment.restore(values)
 
 
-def _check_shards(experiment: Experiment, checkpoint: Checkpoint) -> None:
+def _check_micro_batches(experiment: Experiment, checkpoint: Checkpoint) -> None:
     config, sharding, before = experiment.config, experiment.sharding, checkpoint.progress
     if config.resident_split and sharding.replicas != before["replicas"]:
         reason = f"--resident_split ties its order to its {before['replicas']} replicas"
@@ -82,12 +82,12 @@ def _check_shards(experiment: Experiment, checkpoint: Checkpoint) -> None:
         reason = "its batch statistics or random layers depend on their number"
     else:
         console.say(
-            f"resume   {before['shards']} shards become {sharding.count}; with no batch "
-            "statistics or random layers, that changes only rounding"
+            f"resume   micro-batches go from {before['shards']} to {sharding.count}; with no "
+            "batch statistics or random layers, that changes only rounding"
         )
         return
     counts = f"{before['shards']} to {sharding.count}"
-    change = f"The run's shards (replicas x grad_accum) would go from {counts}"
+    change = f"The run's micro-batches (replicas x grad_accum) would go from {counts}"
     if not config.reshard:
         raise UsageError(
             f"{change}; {reason}. Keep that with --towers and --grad_accum, or pass --reshard to "

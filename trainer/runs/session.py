@@ -36,7 +36,7 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
             site.strategy, lambda: _open_folder(config, now, stack)
         )
         if checkpoint:
-            config = resume.keep_shards(config, checkpoint, site.strategy.replicas)
+            config = resume.keep_micro_batches(config, checkpoint, site.strategy.replicas)
 
         started = time.perf_counter()
         watchdog.at("building the model and loading the data")
