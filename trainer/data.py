@@ -12,13 +12,18 @@ Arrays = Any
 
 
 class Examples(NamedTuple):
-    """Some rows of a data set. Class labels are int64 of shape (rows,); others are floats."""
+    """Some rows of a data set, in NumPy arrays that each have one row an example.
+
+    Attributes:
+        inputs: An array, or a flat dict of arrays by name. Text is an object array of `str`.
+        labels: int64 class numbers of shape (rows,), or float targets. None if there are none.
+    """
 
     inputs: Arrays
     labels: np.ndarray | None = None
 
     def map(self, function: Callable[[Any], Any]) -> "Examples":
-        """Applies `function` to every array."""
+        """Returns new examples, with `function` applied to each input array and to the labels."""
         if isinstance(self.inputs, dict):
             inputs = {name: function(array) for name, array in self.inputs.items()}
         else:
@@ -26,29 +31,46 @@ class Examples(NamedTuple):
         return Examples(inputs, None if self.labels is None else function(self.labels))
 
     def arrays(self) -> list[Any]:
-        """Every array: the inputs in order of name, then the labels."""
+        """Returns every array: the inputs in order of name, and then the labels if there are any."""
         named = isinstance(self.inputs, dict)
         inputs = [self.inputs[name] for name in sorted(self.inputs)] if named else [self.inputs]
         return inputs if self.labels is None else [*inputs, self.labels]
 
 
 class Split(ABC):
-    """Examples that can be read in any order, from several threads at once."""
+    """The training, validation or test examples of a data set, which can be read in any order.
+
+    Subclass it, with `__len__` and `take`, for data that does not fit in memory or has a format of
+    its own. The trainer shuffles and batches by choosing the rows to take, so a split does neither.
+    """
 
     @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """Returns the number of examples."""
 
     @abstractmethod
     def take(self, rows: np.ndarray) -> Examples:
-        """The examples at `rows`, in that order. Rows may repeat."""
+        """Reads some examples. It may be called from several threads at once.
+
+        A row must give the same example every time. Random changes belong in `Task.augment`.
+
+        Args:
+            rows: A one-dimensional integer array of positions, from 0. They may repeat.
+
+        Returns:
+            The examples at `rows`, in that order, with the same shapes and types at every call.
+        """
 
     def all_labels(self) -> np.ndarray | None:
-        """Every label. Override it where labels can be had without reading the inputs."""
+        """Returns the labels of all examples in order, or None if the split has no labels.
+
+        By default it reads the whole split. Override it if the labels can be had more cheaply.
+        """
         parts = [chunk.labels for chunk in self.chunks()]
         return None if parts[0] is None else np.concatenate(parts)  # type: ignore[arg-type]
 
     def chunks(self, rows: int = 4096) -> Iterator[Examples]:
-        """All examples in order, `rows` at a time."""
+        """Yields all examples in order, `rows` at a time. The last chunk may be smaller."""
         for start in range(0, len(self), rows):
             yield self.take(np.arange(start, min(start + rows, len(self))))
 
@@ -71,12 +93,17 @@ class ArraySplit(Split):
 
 @dataclass(frozen=True)
 class Generated:
-    """Training batches made on the fly by a generator function.
+    """Training data that a generator function makes on the fly, for use as `Dataset.train`.
 
-    `batches` yields `(inputs, labels)` or `inputs`, one global batch at a time. It is given those
-    of the keywords `batch_size`, `seed` and `steps` that it names. `steps` iterates over the
-    numbers of the steps to make batches for: a function that takes it resumes without a replay and
-    can run in several processes.
+    It has no epochs, so the run needs --steps. A generator that ends early is a `RunError`.
+
+    Attributes:
+        batches: A generator function that yields `(inputs, labels)` or `inputs`, one global batch
+            of exactly --batch_size rows at a time. It is called with those of the keywords
+            `batch_size`, `seed` and `steps` that it names. `steps` iterates over the numbers of
+            the steps, from 1, to make batches for. A function that takes it should make each batch
+            from the seed and that number alone; it then resumes at once and can run in several
+            processes (--feed_workers). Any other is run again from its start on a resume.
     """
 
     batches: Callable[..., Iterator[Any]]
@@ -84,7 +111,17 @@ class Generated:
 
 @dataclass(frozen=True)
 class Dataset:
-    """The splits of a data set. `class_names` is empty unless the labels are classes."""
+    """The splits of a data set. Return one from a data function, or pass it as `dataset`.
+
+    Attributes:
+        train: The examples to train on, as a `Split` or as `Generated` batches.
+        test: Examples to evaluate on, or None. Their results are recorded as `eval`.
+        validation: More examples to evaluate on, or None. If there are some, --best_metric and
+            --patience judge by them and not by `test`.
+        class_names: The name of each class, in the order of the labels' numbers. Their count is
+            `DataSpec.num_classes`. It is empty unless the labels are classes.
+        name: What messages and the run folder call the data. By default, the value of --dataset.
+    """
 
     train: Split | Generated
     test: Split | None = None
@@ -95,9 +132,18 @@ class Dataset:
 
 @dataclass(frozen=True)
 class DataSpec:
-    """What a model's function is told about the data. Shapes leave out the batch axis.
+    """What a model's function is told about the data, as its first argument.
 
-    With dict inputs, `input_shape` and `input_dtype` are dicts with the same keys.
+    It describes the raw examples, before `Task.encode` and `Task.prepare`. Shapes leave out the
+    batch axis, so `keras.Input(spec.input_shape)` suits a model of one array.
+
+    Attributes:
+        input_shape: The shape of one example, or a dict of shapes if the inputs are a dict.
+        num_classes: The number of classes, or None if the labels are not classes.
+        input_dtype: The name of the inputs' type, such as "uint8", "float32" or "string", or a
+            dict of names if the inputs are a dict.
+        label_shape: The shape of one label, which is () for a class. None if there are no labels.
+        class_names: The name of each class, in the order of the labels' numbers, or ().
     """
 
     input_shape: Any

@@ -5,11 +5,21 @@ from collections.abc import Iterable
 
 
 class UsageError(Exception):
-    """A mistake in flags or input: exit code 2. The message gives the cause and the remedy."""
+    """A mistake in the flags, the data or what a model's function returned.
+
+    `Config` and `train` raise it, with a message that gives the cause and the remedy. The command
+    line prints that message without a traceback, and exits with code 2. Raise it in your own model
+    or data function to have a refusal told in the same way.
+    """
 
 
 class RunError(Exception):
-    """A run that failed for a reason that we can name: exit code 1."""
+    """A run that failed for a known reason, such as a loss that is not finite or a full disk.
+
+    `train` raises it, with a message that gives the cause. Checkpoints that were saved before are
+    kept, so the run can be resumed. The command line prints the message without a traceback, and
+    exits with code 1. An error in your own code is not turned into one, and keeps its traceback.
+    """
 
 
 class Interrupted(KeyboardInterrupt):

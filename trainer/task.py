@@ -15,49 +15,122 @@ from trainer.engine.randomness import ExampleDraws
 
 @dataclass(frozen=True)
 class Batch:
-    """The rows of one shard, or of one evaluation batch."""
+    """The examples that a task's hooks work on: one micro-batch, or one evaluation batch.
 
-    inputs: Any  # a tensor, or a dict of them
+    A training step cuts its global batch into `replicas x grad_accum` micro-batches, and the hooks
+    see one at a time. Every tensor here has one row an example. The trainer makes the batch.
+
+    Attributes:
+        inputs: A tensor, or a dict of them, as `Task.prepare` returned it. In training, the hooks
+            that follow `Task.augment` see the augmented inputs.
+        labels: int64 class numbers or float targets. None if the data has no labels.
+        training: A Python bool: True in a training step and False in evaluation.
+        ids: Each example's row in its split, as int64.
+        epochs: The epoch in which each example was drawn, from 0, as int64. 0 in evaluation.
+        random: Random numbers that depend on the seed, the epoch and the example, and not on how
+            the batch was cut or where it runs. `uniform(shape, low, high)`, `normal(shape)` and
+            `integers(high, shape)` each return one array of `shape` for every example, and each
+            call draws anew. Use them in place of `tf.random`.
+        state: These rows of each array of `Task.row_state`, by name. Assign a tensor of the same
+            shape and type to an entry to keep it for the next step. It is empty in evaluation.
+    """
+
+    inputs: Any
     labels: tf.Tensor | None
     training: bool
-    ids: tf.Tensor  # each example's row in its split, int64
-    epochs: tf.Tensor  # the epoch in which it was drawn, from 0, int64
-    random: ExampleDraws  # uniform, normal and integers, by (seed, epoch, example)
-    state: dict[str, tf.Tensor]  # these rows of `Task.row_state`; assign to an entry to update it
+    ids: tf.Tensor
+    epochs: tf.Tensor
+    random: ExampleDraws
+    state: dict[str, tf.Tensor]
 
     def with_inputs(self, inputs: Any) -> "Batch":
+        """Returns a batch with these inputs, which shares every other field with this one."""
         return dataclasses.replace(self, inputs=inputs)
 
 
 @dataclass(frozen=True)
 class Group:
-    """Trainable variables with an update of their own. The first group that matches wins."""
+    """Trainable variables with an optimizer, learning rate or weight decay of their own.
 
-    match: str | Callable[[keras.Variable], bool]  # a pattern for the path, with * and ?, or a test
-    optimizer: Callable[..., keras.Optimizer] | None = None  # called with `learning_rate`
-    rate_scale: float = 1.0  # times the scheduled --learning_rate
-    decay_scale: float = 1.0  # times --weight_decay
+    Return groups from `Task.groups`, as in `[Group("*/bias", decay_scale=0)]`. A variable belongs
+    to the first group that matches it. One that matches none follows the run's flags.
+
+    Attributes:
+        match: A pattern for the variable's path, such as "logits/kernel", in which * and ? are
+            wildcards; or a function that takes a Keras variable and returns a bool. A pattern that
+            matches no variable left by the earlier groups is a `UsageError`.
+        optimizer: A Keras optimizer class, or a function that makes an optimizer, but not an
+            instance. It is called with the keyword `learning_rate`, which it must pass on, and may
+            be called many times. None means the run's --optimizer.
+        rate_scale: A factor on the scheduled --learning_rate.
+        decay_scale: A factor on --weight_decay. 0 turns the decay off for these variables.
+    """
+
+    match: str | Callable[[keras.Variable], bool]
+    optimizer: Callable[..., keras.Optimizer] | None = None
+    rate_scale: float = 1.0
+    decay_scale: float = 1.0
 
 
 class Task:
-    """A Keras model and how to train it. The defaults classify from logits; override what differs.
+    """A Keras model and how to train it. It takes the place of `compile` and `train_step`.
 
-    A batch passes through `prepare`, `augment`, `forward`, `loss` and `metrics`, in that order.
-    Those five are traced into the step, so they hold TensorFlow or Keras ops and no Python state.
+    A model's function may return a plain Keras model, which is trained as `Task(model)`: a
+    classifier that gives logits, with cross-entropy as its loss and accuracy as its metric. For
+    anything else, return a subclass that overrides the hooks that differ.
+
+    | When | Hooks |
+    |---|---|
+    | Before the first step | `encode`, `initialize`, `groups`, `row_state` |
+    | For each micro-batch | `prepare`, `augment`, `forward`, `loss`, `metrics`, in that order |
+    | For each evaluation | the same without `augment`, and then `summarize` |
+    | For each record, and at the end | `on_record`; `figures` |
+    | In `predict` and `export` | `encode`, `prepare`, `predict` |
+
+    The hooks of a micro-batch, and `predict`, are traced into a graph without AutoGraph. Their
+    Python code runs only while tracing, so they hold TensorFlow or Keras ops, keep no Python state
+    and do not branch on a tensor with `if`. A task never names a device.
+
+    Args:
+        model: A Keras model or layer. It must own every variable that is to be trained or saved.
+
+    Attributes:
+        model: That model.
+        label_smoothing: The value of --label_smoothing, which the default `loss` applies.
+        export_refusal: None, or a message that says why the task cannot be exported and what to
+            do. `export` then stops with that message.
     """
 
-    label_smoothing = 0.0  # set from --label_smoothing
-    export_refusal: str | None = None  # why `export` cannot work, and what to do
+    label_smoothing = 0.0
+    export_refusal: str | None = None
 
     def __init__(self, model: keras.Layer) -> None:
         self.model = model
 
     def encode(self, inputs: Any) -> Any:
-        """Raw inputs to stored ones, such as text to tokens. It runs once, on the host."""
+        """Turns raw inputs into the form in which they are stored, such as text into token ids.
+
+        It runs on the host, on many examples at a time, and not again in each epoch. So it must
+        draw no random numbers, and must give every example the same shape.
+
+        Args:
+            inputs: A tensor, or a dict of them, with one row an example.
+
+        Returns:
+            A tensor or array, or a dict of them, with the same rows. By default, `inputs`.
+        """
         return inputs
 
     def prepare(self, inputs: Any) -> Any:
-        """Stored inputs to the model's: uint8 images to floats from 0 to 1, the rest unchanged."""
+        """Turns stored inputs into the model's, for every batch in training and afterwards.
+
+        Args:
+            inputs: A batch of what `encode` returned, as tensors.
+
+        Returns:
+            What becomes `batch.inputs`. By default, uint8 images (tensors of three or more axes,
+            counting the batch's) become floats from 0 to 1, and the rest is unchanged.
+        """
 
         def scale(tensor: tf.Tensor) -> tf.Tensor:
             is_image = tensor.dtype == "uint8" and len(tensor.shape) > 2
@@ -66,14 +139,45 @@ class Task:
         return tf.nest.map_structure(scale, inputs)
 
     def augment(self, batch: Batch) -> Any:
-        """New inputs for a training batch, drawn from `batch.random`."""
+        """Changes a training batch's inputs at random. It runs before any --augment.
+
+        Args:
+            batch: A micro-batch with prepared inputs. Draw from `batch.random`, so that the result
+                is the same on any devices and after a resume.
+
+        Returns:
+            The new inputs, not a `Batch`. By default, `batch.inputs`.
+        """
         return batch.inputs
 
     def forward(self, batch: Batch) -> Any:
+        """Runs the model on a batch, in training and in evaluation.
+
+        Args:
+            batch: The batch. Pass `batch.training` on to the model.
+
+        Returns:
+            The `outputs` of `loss` and `metrics`: a tensor, or any nest of them. Half-precision
+            tensors are cast to float32 on the way. By default, the model's output for the inputs.
+        """
         return self.model(batch.inputs, training=batch.training)
 
     def loss(self, batch: Batch, outputs: Any) -> tf.Tensor:
-        """One loss an example, of shape (rows,). The step takes the mean and adds regularisers."""
+        """Computes each example's loss, in training and in evaluation.
+
+        Do not take the mean. The step divides the sum by the global batch size, and adds the
+        model's own `losses`, such as its regularisers, once.
+
+        Args:
+            batch: The batch, with its `labels`.
+            outputs: What `forward` returned.
+
+        Returns:
+            A tensor of shape (rows,); any other shape is a `UsageError`. By default, the
+            cross-entropy of logits against class labels, with `label_smoothing` in training. A
+            single logit is that of class 1 of two. Labels with more axes, as of a sequence, are
+            averaged within each example.
+        """
         logits = _two_or_more(outputs)
         if logits.dtype == tf.float64:  # the fused op has no GPU kernel for it
             chosen = tf.one_hot(batch.labels, logits.shape[-1], dtype=logits.dtype)
@@ -86,7 +190,19 @@ class Task:
         return _mean_by_example(losses)
 
     def metrics(self, batch: Batch, outputs: Any) -> Mapping[str, tf.Tensor]:
-        """Named values, one an example. In evaluation they may be of any shape, for `summarize`."""
+        """Computes what is reported beside the loss, in training and in evaluation.
+
+        Training records hold each metric's mean. An evaluation hands all values to `summarize`.
+
+        Args:
+            batch: The batch, with its `labels`.
+            outputs: What `forward` returned.
+
+        Returns:
+            Tensors of shape (rows,), under any names but "loss". In evaluation they may have more
+            axes after the first. By default, "accuracy" if the outputs are logits for integer
+            labels, and otherwise nothing.
+        """
         labels = batch.labels
         if labels is None or not labels.dtype.is_integer or not tf.is_tensor(outputs):
             return {}
@@ -96,28 +212,85 @@ class Task:
         return {"accuracy": _mean_by_example(tf.cast(right, outputs.dtype))}
 
     def summarize(self, values: Mapping[str, np.ndarray], split: str) -> Mapping[str, float]:
-        """An evaluation's figures, from `loss` and `metrics` of all of `validation` or `test`."""
+        """Turns the values of a whole evaluation into its results, in NumPy.
+
+        Override it for a score that is not a mean over examples, such as F1 or AUC.
+
+        Args:
+            values: "loss" and each of `metrics`, with one row for each example of the split.
+            split: "validation" or "test". In training, validation data is evaluated first.
+
+        Returns:
+            Numbers by name, which are recorded and which --best_metric can name. By default, the
+            mean of each array.
+        """
         return {name: float(np.mean(array, dtype=np.float64)) for name, array in values.items()}
 
     def predict(self, inputs: Any) -> Any:
-        """What `predict` and an export give for prepared inputs: a tensor or a dict of them."""
+        """Computes what the `predict` command writes and an exported model returns.
+
+        Args:
+            inputs: A batch of inputs, after `encode` and `prepare`.
+
+        Returns:
+            A tensor, or a dict of them, with one row an example. By default, the model's output
+            with `training=False`.
+        """
         return self.model(inputs, training=False)
 
     def groups(self) -> list[Group]:
+        """Says which variables are updated in a way of their own. It is called at each start.
+
+        Returns:
+            `Group`s, of which the first that matches a variable wins. By default, none.
+        """
         return []
 
     def row_state(self, batch_size: int) -> Mapping[str, np.ndarray]:
-        """The first value of any state that is kept for each row of the global batch."""
+        """Declares state that each row of the global batch keeps from one step to the next.
+
+        The persistent chains of an RBM are an example. The state belongs to a position in the
+        batch and not to an example. Hooks reach it as `batch.state`, and checkpoints hold it.
+
+        Args:
+            batch_size: The size of the global batch.
+
+        Returns:
+            The first values by name, each with `batch_size` rows. By default, none.
+        """
         return {}
 
     def initialize(self, train: Split) -> None:
-        """A hook that may assign weights from the encoded training data, before the first step."""
+        """May set weights from the data, as `adapt` does in Keras. By default it does nothing.
+
+        It runs eagerly at every start, when the model is built and the step is not yet traced.
+        The weights of a checkpoint or of --init_from are loaded after it, and so take precedence.
+
+        Args:
+            train: The training examples after `encode` and before `prepare`. For generated data,
+                it holds the first batch.
+        """
 
     def on_record(self, record: dict[str, Any]) -> None:
-        """A hook that sees each record of metrics.jsonl before it is written, and may add to it."""
+        """Sees each record before it is written to metrics.jsonl. By default it does nothing.
+
+        It runs in Python between steps, and in a cluster on the chief alone.
+
+        Args:
+            record: The step, the training means and any evaluation's results. Entries that are
+                added to it are written too, and must be values that JSON can hold.
+        """
 
     def figures(self) -> Mapping[str, np.ndarray]:
-        """Pictures for the report, by title: (height, width[, 3]), uint8 or floats from 0 to 1."""
+        """Draws pictures for the report, when the run ends or reaches --stop_after.
+
+        It runs eagerly on the chief, with the averaged weights if --ema is set. An error here
+        draws a warning and does not fail the run.
+
+        Returns:
+            Images by title, of shape (height, width) or (height, width, 3), as uint8 or as floats
+            from 0 to 1. By default, none.
+        """
         return {}
 
 

@@ -34,11 +34,26 @@ _COUNT = v.integer(1)
 
 @dataclass(frozen=True, init=False)
 class Config:
-    """The flags of a run, by the same names: `Config(model="mlp", towers=2)`.
+    """The flags of a run, to pass to `train`: `Config(model="mlp", towers=2)`.
 
-    Values are resolved as on the command line: defaults, then the model's recipe, then `config`,
-    then the arguments. `model` and `optimizer` may also be functions, and `dataset` may be
-    whatever a data function returns, such as `(x, y)` or a `Dataset`.
+    Every flag of `python -m trainer` is a keyword here and a read-only attribute of the result.
+    `python -m trainer --helpfull` and docs/flags.md describe each. Values are resolved as on the
+    command line, each source overriding the one before: the defaults, the model's `RECIPE`, the
+    preset or flagfile that `config` names, and the keywords. Making a config opens no data and
+    does not load TensorFlow.
+
+    Args:
+        **flags: Each value is either the command line's text or its Python form: `"flip,shift"` or
+            `["flip", "shift"]`, `"hidden=64"` or `{"hidden": 64}`, a string or a `Path`. None
+            counts as not given. Three flags also take objects, and their attributes then hold a
+            name for the object. `model` may be a function of a `DataSpec` that returns a Keras
+            model or a `Task`. `optimizer` may be a function of `learning_rate` that returns a
+            Keras optimizer. `dataset` may be whatever a data function returns, such as `(x, y)`
+            or a `Dataset`.
+
+    Raises:
+        UsageError: A flag is unknown, has a bad value, contradicts another, or needs a setting
+            that the run does not have, as `momentum` needs `optimizer="momentum"`.
     """
 
     # fmt: off
@@ -265,7 +280,11 @@ class Config:
         rules.check(self, FLAGS)
 
     def replace(self, **changes: Any) -> "Config":
-        """A config with these flags changed. None takes a flag back."""
+        """Returns a config that is resolved anew, with these keywords over this one's.
+
+        A keyword of None takes back the one that was given, so that the flag again comes from
+        the preset, the recipe or the default. Raises `UsageError` as the constructor does.
+        """
         return Config(**layers.overlay(FLAGS, self._given, changes))
 
 
