@@ -144,6 +144,7 @@ def test_a_failed_run_is_recorded_the_rest_go_on_and_it_is_tried_again(sweep):
         (["--vary=learning_rate=0.1|1e-1"], "the same run"),
         (["--vary=towers=1|8", "--batch_size=4"], "towers=8: --batch_size=4"),
         (["--vary=strategy=towers|replicated", "--reduce=ring"], "--skip_invalid"),
+        (["--vary=strategy=towers|replicated", "--reduce=ring"], "Or tie a flag"),
         (["--vary=optimizer=adam|momentum", "--momentum=0.5"], "optimizer=adam: --momentum"),
         (["--vary=devices=GPU:0|GPU:1", "--skip_invalid"], "needs a GPU"),
         ([RATES, "--learning_rate=1"], "both given"),

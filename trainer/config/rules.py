@@ -19,6 +19,10 @@ _REDUCTIONS = {
 }
 
 
+class Unsuited(UsageError):
+    """A flag that would be sound if another flag had another value."""
+
+
 def given(config: "Config", name: str) -> bool:
     """Whether the caller set this flag, as against a preset, a recipe or the default."""
     return name in config._given
@@ -43,7 +47,7 @@ def passed_object(config: "Config", name: str) -> Any:
 def refuse_if_given(config: "Config", name: str, reason: str) -> None:
     if given(config, name) and getattr(config, name) is not False and getattr(config, name) != ():
         spelled = values.spell(getattr(config, name))
-        raise UsageError(
+        raise Unsuited(
             f"--{name}={spelled} would have no effect: {reason}. Change that, or drop the flag."
         )
 
@@ -66,7 +70,7 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
     valid = _REDUCTIONS[config.strategy]
     if config.reduce not in ("auto", *valid):
         others = [name for name, has in _REDUCTIONS.items() if config.reduce in has]
-        raise UsageError(
+        raise Unsuited(
             f"--strategy={config.strategy} has no --reduce={config.reduce}. "
             f"Use --reduce={'|'.join(valid)}, or --strategy={'|'.join(others)}."
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.config import flagfile, values
+from trainer.config import flagfile, rules, values
 from trainer.config.flag import Trait, parse_all
 from trainer.config.schema import FLAGS, Config
 from trainer.console import plural
@@ -96,7 +96,7 @@ def make(
                 config = Config(**({"config": str(base)} if preset else {}) | flags)
                 check(config)
             except UsageError as error:
-                refused.append((point, str(error)))
+                refused.append((point, error))
                 continue
             flags.pop("seed", None)
             name = _name(f"{number:0{len(str(len(points)))}}", point, flags)
@@ -156,19 +156,19 @@ def _name(number: str, point: Point, flags: Mapping[str, Any]) -> str:
     return "-".join(words)[:80]
 
 
-def _refusal(refused: Sequence[tuple[Point, str]], total: int) -> str:
+def _refusal(refused: Sequence[tuple[Point, UsageError]], total: int) -> str:
     reasons: dict[str, list[Point]] = {}
-    for point, reason in refused:
-        reasons.setdefault(reason, []).append(point)
+    for point, error in refused:
+        reasons.setdefault(str(error), []).append(point)
     if len(refused) == total and len(reasons) == 1:
-        return refused[0][1]
+        return str(refused[0][1])
     lines = [f"{len(refused)} of {plural(total, 'point')} cannot run, so none was started:"]
     for reason, (first, *others) in list(reasons.items())[:5]:
         more = f", and {len(others)} more" if others else ""
         lines.append(f"  {space.label(first)}{more}: {reason}")
     if len(refused) < total:
         lines.append("Pass --skip_invalid to run the others.")
-        if any("no effect" in reason or "has no --" in reason for reason in reasons):
+        if any(isinstance(error, rules.Unsuited) for _, error in refused):
             lines[-1] += (
                 " Or tie a flag to the value that it suits, as in "
                 '--vary="strategy=towers|replicated&reduce=ring".'

@@ -31,11 +31,7 @@ def check(strategy: Strategy, config: Config, own: dict[str, Any]) -> None:
     message = files.to_json(own | {"experiment": own["experiment"] | flags})
     chief, *others = map(json.loads, strategy.exchange(message.encode()))
     for number, other in enumerate(others, 1):
-        if lines := description.differences(chief, other):
-            lines = [
-                line.replace(" there,", " on the chief,").replace(" here", f" on worker {number}")
-                for line in lines
-            ]
+        if lines := description.differences(chief, other, "on the chief", f"on worker {number}"):
             raise UsageError(
                 "\n".join(
                     [

@@ -49,21 +49,26 @@ def spec_in(description: dict[str, Any]) -> DataSpec:
     return DataSpec(**tuples(description["data"]["spec"]))
 
 
-def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """One line for each thing that makes two descriptions different experiments."""
+def differences(
+    before: dict[str, Any], now: dict[str, Any], there: str = "there", here: str = "here"
+) -> list[str]:
+    """One line for each thing that makes two descriptions different experiments.
+
+    `there` and `here` are the words for where each description comes from.
+    """
     old, new = before["experiment"], now["experiment"]
     lines = [
-        f"  --{name}: {old[name] or '(none)'} there, {new[name] or '(none)'} here"
+        f"  --{name}: {old[name] or '(none)'} {there}, {new[name] or '(none)'} {here}"
         for name in old
         if name in new and old[name] != new[name]
     ]
     if not fingerprint.same(before["data"]["fingerprint"], now["data"]["fingerprint"]):
-        there, here = (
+        first, second = (
             f"{d['data']['name']} ({d['data']['examples']} examples)" for d in (before, now)
         )
         lines.append(
-            f"  the data: {there} there, {here} here"
-            + (", with other contents" if there == here else "")
+            f"  the data: {first} {there}, {second} {here}"
+            + (", with other contents" if first == second else "")
         )
     return lines
 
