@@ -1,13 +1,12 @@
 """`report`: rebuilds report.html from a run folder, without TensorFlow."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from trainer import console
 from trainer.cli.command import Command, Invocation
 from trainer.config import values
 from trainer.config.flag import flag
-from trainer.errors import UsageError
+from trainer.runs import saved
 
 
 @dataclass(frozen=True)
@@ -18,10 +17,8 @@ class Options:
 def _run(invocation: Invocation) -> int:
     from trainer.report import page
 
-    named = [*invocation.arguments, *filter(None, [invocation.options.run_dir])]
-    if len(named) != 1:
-        raise UsageError("Name one run folder, as in `report runs/mlp-20260101-120000`.")
-    console.say(f"Wrote {page.write(Path(named[0]).expanduser())}")
+    run = saved.named_folder(invocation.arguments, invocation.options.run_dir)
+    console.say(f"Wrote {page.write(run)}")
     return 0
 
 

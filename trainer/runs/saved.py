@@ -31,13 +31,18 @@ class SavedRun:
     options: CheckpointOptions
 
 
+def named_folder(arguments: Sequence[str], run_dir: str | None) -> Path:
+    """The one run folder that a command was given, either bare or as --run_dir."""
+    named = [*arguments, *filter(None, [run_dir])]
+    if len(named) != 1:
+        raise UsageError("Name one run folder, as in --run_dir=runs/mlp-20260101-120000.")
+    return Path(named[0]).expanduser()
+
+
 def find(
     options: CheckpointOptions, arguments: Sequence[str], flags: Mapping[str, Any]
 ) -> SavedRun:
-    named = [*arguments, *filter(None, [options.run_dir])]
-    if len(named) != 1:
-        raise UsageError("Name one run folder, as in --run_dir=runs/mlp-20260101-120000.")
-    path = Path(named[0]).expanduser()
+    path = named_folder(arguments, options.run_dir)
     description = folder.read_description(path)
     held = layers.read_flagfile(path / folder.FLAGS)
     kept = {name: held[name] for name in having(FLAGS, Trait.REOPENS) if name in held}
