@@ -1,6 +1,7 @@
 """Opens a run's data and describes it. Most sources need no TensorFlow for that."""
 
 import dataclasses
+import functools
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -43,15 +44,15 @@ class Data:
 
     def fingerprint(self) -> dict[str, Any]:
         """Hashes of a sample of each split, and of all training data once it has all been read."""
-        found: dict[str, Any] = {
-            "train": digest(self.sample, self.examples) if self.examples else "generated"
-        }
-        found |= {
+        whole = getattr(self.dataset.train, "digest", None)
+        return self._sample_hashes | ({"all_train": whole} if whole else {})
+
+    @functools.cached_property
+    def _sample_hashes(self) -> dict[str, Any]:
+        train = digest(self.sample, self.examples) if self.examples else "generated"
+        return {"train": train} | {
             name: digest(spread(split), len(split)) for name, split in self.held_out().items()
         }
-        if whole := getattr(self.dataset.train, "digest", None):
-            found["all_train"] = whole
-        return found
 
 
 def request_of(config: Config) -> sources.Request:

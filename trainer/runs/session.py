@@ -12,7 +12,11 @@ from trainer.config.schema import FLAGS, Config
 from trainer.engine.experiment import Experiment, open_site
 from trainer.errors import RunError, UsageError
 from trainer.input.loading import Data
+from trainer.observe.auditor import Auditor
 from trainer.observe.observer import Observer
+from trainer.observe.reporter import Reporter
+from trainer.observe.tensorboard import TensorBoard
+from trainer.observe.tracing import Tracer
 from trainer.runs import agreement, description, display, folder, out_of_memory, resume
 from trainer.runs.checkpoints import Checkpoint, Checkpoints
 from trainer.runs.controller import Controller
@@ -58,13 +62,26 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         _check_metric_flags(experiment)
         _warn_of_idle_flags(experiment)
         display.opening(experiment, path)
-        kinds, writer = _observer_kinds(experiment), None
-        if site.strategy.worker == 0:
-            described = description.with_start(before, now, experiment.step)
+        described = description.with_start(before, now, experiment.step)
+        return _train(experiment, progress, path, described, watchdog)
+
+
+def _train(
+    experiment: Experiment,
+    progress: Progress,
+    path: Path,
+    described: dict[str, Any],
+    watchdog: Watchdog,
+) -> tuple[dict[str, Any], int]:
+    """Runs the controller with all that writes and watches. Nothing is written before this."""
+    with contextlib.ExitStack() as stack:
+        writer = None
+        if experiment.strategy.worker == 0:
             writer = RunWriter(experiment, path, described, progress)
             stack.callback(writer.close)
         observers = [
-            stack.enter_context(contextlib.closing(kind(experiment, path))) for kind in kinds
+            stack.enter_context(contextlib.closing(kind(experiment, path)))
+            for kind in _observer_kinds(experiment)
         ]
         shown = stack.enter_context(contextlib.closing(display.ProgressDisplay(experiment)))
         stop = stack.enter_context(stop_requests())
@@ -72,15 +89,11 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         try:
             summary = controller.run()
         except RunError as error:
-            kept = (
-                f" The checkpoint of step {controller.saved_step} is kept."
-                if controller.saved_step
-                else ""
-            )
+            saved = controller.saved_step
+            kept = f" The checkpoint of step {saved} is kept." if saved else ""
             raise RunError(f"{error}{kept}") from None
-        return summary | {"run_dir": str(path)}, stop.signal if summary[
-            "status"
-        ] == "interrupted" else 0
+        signal = stop.signal if summary["status"] == "interrupted" else 0
+        return summary | {"run_dir": str(path)}, signal
 
 
 def _open_folder(
@@ -109,11 +122,6 @@ def _open_folder(
 
 
 def _observer_kinds(experiment: Experiment) -> list[type[Observer]]:
-    from trainer.observe.auditor import Auditor
-    from trainer.observe.reporter import Reporter
-    from trainer.observe.tensorboard import TensorBoard
-    from trainer.observe.tracing import Tracer
-
     config = experiment.config
     wanted = {
         Tracer: config.trace_steps,
