@@ -31,7 +31,7 @@ class Examples(NamedTuple):
         return Examples(inputs, None if self.labels is None else function(self.labels))
 
     def arrays(self) -> list[Any]:
-        """Returns every array: the inputs in order of name, and then the labels if there are any."""
+        """Returns every array: the inputs in order of name, and then any labels."""
         named = isinstance(self.inputs, dict)
         inputs = [self.inputs[name] for name in sorted(self.inputs)] if named else [self.inputs]
         return inputs if self.labels is None else [*inputs, self.labels]
