@@ -17,18 +17,18 @@ from trainer.errors import UsageError
 from . import labels, naming, packed, pictures, tfds_download
 from .arrays import make_part
 from .cache import cached, progress
+from .column_files import ColumnWriter, open_columns
 from .columns import whole
-from .parts import Found
+from .parts import RawDataset
 from .record_files import records
 from .request import Layout, Request, Unavailable, listed, notify
-from .store import Writer, stored
 
 NAME = re.compile(r"(?P<name>\w+)(/(?P<config>[\w.-]+))?(:(?P<version>[\d*]+(\.[\d*]+){2}))?")
 INFO = "dataset_info.json"
 _SPLITS = ("train", "validation", "test")
 
 
-def read_named(request: Request, like: Layout | None, otherwise: str = "") -> Found:
+def read_named(request: Request, like: Layout | None, otherwise: str = "") -> RawDataset:
     """Reads a data set by name, downloading it if need be. `otherwise` is another remedy."""
     default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
     top = Path(request.data_dir or default).expanduser()
@@ -36,7 +36,9 @@ def read_named(request: Request, like: Layout | None, otherwise: str = "") -> Fo
         raise no_such_folder(request)
     if (folder := prepared(top, request.dataset)) is None:
         _accept(request, request.dataset)
-        tfds_download.download(request.dataset, top, otherwise)
+        tfds_download.download(
+            request.dataset, top, otherwise, lambda: prepared(top, request.dataset)
+        )
         if (folder := prepared(top, request.dataset)) is None:
             raise Unavailable(f"{request.dataset} is not in {top} after its download.")
     return read(folder, request, like)
@@ -67,7 +69,7 @@ def newest(folder: Path, version: str = "*.*.*") -> Path | None:
     return max(finished, key=lambda path: labels.natural(path.name), default=None)
 
 
-def read(folder: Path, request: Request, like: Layout | None) -> Found:
+def read(folder: Path, request: Request, like: Layout | None) -> RawDataset:
     _accept(request, str(folder))
     before = like if like and like.get("format") == "tfds" else {}
     present = [split["name"] for split in _json(folder / INFO).get("splits", [])]
@@ -93,7 +95,7 @@ def read(folder: Path, request: Request, like: Layout | None) -> Found:
     }
     files = sorted(path for path in folder.iterdir() if path.is_file())
     cache, entry = cached("tfds", files, options, lambda to: _unpack(folder, options, request, to))
-    columns, parts = stored(cache, entry["columns"]), {}
+    columns, parts = open_columns(cache, entry["columns"]), {}
     inputs, label = entry["layout"]["columns"], entry["layout"]["label"]
     for split, name in splits.items():
         own_inputs = {key: columns[f"{split}/{key}"] for key in inputs}
@@ -105,7 +107,7 @@ def read(folder: Path, request: Request, like: Layout | None) -> Found:
             targets = None
         only = own_inputs if len(inputs) > 1 else own_inputs[inputs[0]]
         parts[split] = make_part(only, targets, f"{folder}: {name}", f"{folder}: {name}", files)
-    return Found(parts, entry["layout"], tuple(entry["class_names"]))
+    return RawDataset(parts, entry["layout"], tuple(entry["class_names"]))
 
 
 def _accept(request: Request, source: str) -> None:
@@ -132,7 +134,7 @@ def _unpack(folder: Path, options: dict[str, Any], request: Request, to: Path) -
         )
     parser = tfds.core.example_parser.ExampleParserNp(info.features.get_serialized_info())
     like, shapes = options["like"] or {}, {}
-    with Writer(to) as writer:
+    with ColumnWriter(to) as writer:
         for split, name in options["splits"].items():
             count, number = info.splits[name].num_examples, 0
             for number, record in enumerate(
@@ -248,7 +250,7 @@ def _decoded(leaf: Any, value: Any, where: str) -> Any:
     )
 
 
-def _add(writer: Writer, name: str, value: Any, where: str) -> None:
+def _add(writer: ColumnWriter, name: str, value: Any, where: str) -> None:
     if isinstance(value, str):
         writer.add_texts(name, [value])
         return

@@ -1,7 +1,8 @@
 """Resolves a run's flags: defaults, then the model's recipe, then `--config`, then the caller's."""
 
 import ast
-import importlib
+import glob
+import importlib.util
 import inspect
 import os
 import re
@@ -10,30 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from trainer import user_code
-from trainer.config.flag import Flag, parse_all
+from trainer.config.flag import Flag, Trait, alternatives, parse_all
 from trainer.errors import UsageError, suggest
-from trainer.models import BUILT_IN
 
-PRESETS = Path(inspect.getfile(importlib.import_module("trainer.configs"))).parent
-BUILT_IN_MODELS = tuple(sorted(BUILT_IN))
 
-# Ways of saying one thing. Setting one in a later layer takes back the others.
-ALTERNATIVES = (
-    ("steps", "epochs"),
-    ("warmup_steps", "warmup_fraction"),
-    ("lr_decay_steps", "lr_decay_epochs"),
-    ("gpu_memory_growth", "gpu_memory_mb", "gpu_memory_fraction"),
-    ("towers", "devices"),
-    ("workers", "local_workers"),
-)
-# What was said about one data set says nothing about another.
-OF_A_DATASET = ("data_dir", "test_dataset", "input_columns", "label_column", "dataset_args")
+def _folder_of(package: str) -> Path:
+    """Where a package's files are, found without running any of them."""
+    spec = importlib.util.find_spec(package)
+    assert spec and spec.origin
+    return Path(spec.origin).parent
+
+
+PRESETS, _MODELS = _folder_of("trainer.configs"), _folder_of("trainer.models")
+BUILT_IN_MODELS = tuple(sorted(path.stem for path in _MODELS.glob("[!_.]*.py")))
 
 
 def resolve(
     declared: Mapping[str, Flag], given: Mapping[str, Any]
-) -> tuple[dict[str, Any], frozenset[str]]:
-    """Every flag's value, and the names of those that the caller or the preset set."""
+) -> tuple[dict[str, Any], frozenset[str], dict[str, Any]]:
+    """Every flag's value, the names of those that the caller or the preset set, and the recipe."""
     top = parse_all(declared, {name: _reference(name, value) for name, value in given.items()})
     preset: dict[str, Any] = {}
     if "config" in top:
@@ -46,25 +42,31 @@ def resolve(
         preset = parse_all(declared, held, f"{path}: ")
         if "config" in preset:
             raise UsageError(f"{path}: a flagfile cannot set --config. Include it with --flagfile.")
-        if "dataset" in top and top["dataset"] != preset.get("dataset"):
-            preset = {name: value for name, value in preset.items() if name not in OF_A_DATASET}
-    chosen = overlay(preset, top, merge=True)
+        if _names_other_data(declared, top, preset):
+            preset = for_other_data(declared, preset)
+    chosen = overlay(declared, preset, top, merge=True)
     model = chosen.get("model", declared["model"].default)
     recipe = parse_all(declared, _recipe(model, given.get("model")), f"RECIPE of {model}: ")
+    # A recipe that names no data set is meant for whichever is given.
+    if "dataset" in recipe and _names_other_data(declared, chosen, recipe):
+        recipe = for_other_data(declared, recipe)
 
-    said = overlay(recipe, chosen, merge=True)
+    said = overlay(declared, recipe, chosen, merge=True)
     resolved = {name: flag.default for name, flag in declared.items()} | said
     if "steps" in said and "epochs" not in said:
         resolved["epochs"] = None
-    return resolved, frozenset(chosen)
+    return resolved, frozenset(chosen), recipe
 
 
 def overlay(
-    lower: Mapping[str, Any], upper: Mapping[str, Any], merge: bool = False
+    declared: Mapping[str, Flag],
+    lower: Mapping[str, Any],
+    upper: Mapping[str, Any],
+    merge: bool = False,
 ) -> dict[str, Any]:
     """`upper` over `lower`. With `merge`, key=value flags are laid over each other key by key."""
     result = dict(lower)
-    for group in ALTERNATIVES:
+    for group in alternatives(declared):
         if any(upper.get(name) is not None for name in group):
             result = {name: value for name, value in result.items() if name not in group}
     for name, value in upper.items():
@@ -72,6 +74,22 @@ def overlay(
             value = type(value)({**result[name], **value})  # type: ignore[call-arg]
         result[name] = value
     return result
+
+
+def for_other_data(declared: Mapping[str, Flag], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """`flags` without those that describe their data set, which say nothing about another."""
+    return {name: v for name, v in flags.items() if Trait.OF_DATASET not in declared[name].traits}
+
+
+def absolute(flag: Flag, value: str) -> str:
+    """A flag's value with any path in it made absolute. A name stays as it is."""
+    place, colon, function = value.rpartition(":")
+    if colon and place.endswith(".py"):
+        return f"{Path(place).expanduser().absolute()}:{function}"
+    path = Path(value).expanduser()
+    if Trait.CODE not in flag.traits and (path.exists() or glob.glob(str(path))):
+        return str(path.absolute())
+    return value
 
 
 def model_reference(model: str) -> str:
@@ -118,6 +136,14 @@ def read_flagfile(path: Path, including: tuple[Path, ...] = ()) -> dict[str, Any
     return flags
 
 
+def _names_other_data(
+    declared: Mapping[str, Flag], upper: Mapping[str, Any], lower: Mapping[str, Any]
+) -> bool:
+    if "dataset" not in upper or "dataset" not in lower:
+        return "dataset" in upper
+    return len({absolute(declared["dataset"], layer["dataset"]) for layer in (upper, lower)}) > 1
+
+
 def _reference(name: str, value: Any) -> Any:
     """The text that stands for an object passed from Python."""
     if name == "dataset" and not isinstance(value, str | os.PathLike):
@@ -142,7 +168,8 @@ def _recipe(model: str, passed: Any) -> Mapping[str, Any]:
     """The literal dict RECIPE in the model's file, read without importing TensorFlow."""
     if callable(passed):
         return getattr(passed, "__globals__", {}).get("RECIPE", {})
-    path = user_code.source_file(model_reference(model), "model")
+    built_in = model in BUILT_IN_MODELS
+    path = _MODELS / f"{model}.py" if built_in else user_code.source_file(model, "model")
     for node in ast.parse(path.read_bytes(), str(path)).body if path else []:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target

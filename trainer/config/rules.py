@@ -1,9 +1,11 @@
 """Refuses flags that contradict each other or would have no effect, before TensorFlow loads."""
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from trainer.config import layers, values
+from trainer.config import values
+from trainer.config.flag import Flag, alternatives
 from trainer.errors import UsageError
 
 if TYPE_CHECKING:
@@ -17,6 +19,10 @@ _REDUCTIONS = {
 }
 
 
+class Unsuited(UsageError):
+    """A flag that would be sound if another flag had another value."""
+
+
 def given(config: "Config", name: str) -> bool:
     """Whether the caller set this flag, as against a preset, a recipe or the default."""
     return name in config._given
@@ -25,6 +31,11 @@ def given(config: "Config", name: str) -> bool:
 def chosen(config: "Config", name: str) -> bool:
     """Whether the caller or `--config` set this flag."""
     return name in config._chosen
+
+
+def as_in_recipe(config: "Config", name: str) -> bool:
+    """Whether this flag has the recipe's value, which it keeps when flags.cfg is read back."""
+    return name in config._recipe and config._recipe[name] == getattr(config, name)
 
 
 def passed_object(config: "Config", name: str) -> Any:
@@ -36,13 +47,13 @@ def passed_object(config: "Config", name: str) -> Any:
 def refuse_if_given(config: "Config", name: str, reason: str) -> None:
     if given(config, name) and getattr(config, name) is not False and getattr(config, name) != ():
         spelled = values.spell(getattr(config, name))
-        raise UsageError(
+        raise Unsuited(
             f"--{name}={spelled} would have no effect: {reason}. Change that, or drop the flag."
         )
 
 
-def check(config: "Config") -> None:
-    for group in layers.ALTERNATIVES:
+def check(config: "Config", declared: Mapping[str, Flag]) -> None:
+    for group in alternatives(declared):
         both = [f"--{name}" for name in group if getattr(config, name)]
         if len(both) > 1 and group != ("towers", "devices"):
             raise UsageError(f"{' and '.join(both)} exclude each other. Give one of them.")
@@ -59,7 +70,7 @@ def check(config: "Config") -> None:
     valid = _REDUCTIONS[config.strategy]
     if config.reduce not in ("auto", *valid):
         others = [name for name, has in _REDUCTIONS.items() if config.reduce in has]
-        raise UsageError(
+        raise Unsuited(
             f"--strategy={config.strategy} has no --reduce={config.reduce}. "
             f"Use --reduce={'|'.join(valid)}, or --strategy={'|'.join(others)}."
         )
@@ -70,8 +81,8 @@ def check(config: "Config") -> None:
             "XLA ignores a pin inside a compiled function, so --place cannot go with --xla=on. "
             "Use --xla=auto or off."
         )
-    shards = (config.towers or len(config.devices) or 1) * config.grad_accum
-    check_shards(config.batch_size, shards * (len(config.workers) or config.local_workers or 1))
+    per_worker = (config.towers or len(config.devices) or 1) * config.grad_accum
+    check_shards(config.batch_size, per_worker * (len(config.workers) or config.local_workers or 1))
     if config.validation_split + config.test_split >= 1:
         raise UsageError(
             "--validation_split and --test_split leave nothing to train on. Lower them."
@@ -91,10 +102,9 @@ def check(config: "Config") -> None:
         )
 
 
-def check_shards(batch_size: int, shards: int) -> None:
-    if batch_size < shards:
+def check_shards(batch_size: int, micro_batches: int) -> None:
+    if batch_size < micro_batches:
         raise UsageError(
-            f"--batch_size={batch_size} cannot be cut into {shards} shards (replicas x "
-            "grad_accum). "
-            f"Use --batch_size={shards} or more, or fewer shards."
+            f"--batch_size={batch_size} cannot be cut into {micro_batches} micro-batches (replicas "
+            f"x grad_accum). Use --batch_size={micro_batches} or more, or fewer micro-batches."
         )

@@ -6,28 +6,19 @@ from typing import Any
 
 from trainer import console
 from trainer.config import values
-from trainer.config.schema import Config
+from trainer.config.flag import Trait, having
+from trainer.config.schema import FLAGS, Config
 from trainer.data import DataSpec
 from trainer.engine.schedule import Schedule
 from trainer.errors import UsageError
 from trainer.input import fingerprint
 from trainer.input.loading import Data
-from trainer.runs import provenance
-from trainer.runs.folder import FLAGS, FORMAT_VERSION
-
-# The flags that decide the weights. Those that decide the data show in its fingerprint.
-_DECIDING = (
-    *("model", "model_args", "embeddings", "init_from", "augment", "resident_split", "batch_size"),
-    *("optimizer", "momentum", "nesterov", "learning_rate", "lr_schedule", "lr_final"),
-    *("lr_decay_factor", "weight_decay", "clip_norm", "ema", "label_smoothing", "seed"),
-    *("precision", "loss_scale", "validation_split", "test_split", "split_seed"),
-)
-_MOVABLE = ("model", "optimizer", "embeddings", "init_from", "dataset")  # files may change folder
+from trainer.runs import folder, provenance
 
 
 def describe(config: Config, data: Data, devices: list[str]) -> dict[str, Any]:
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": folder.FORMAT_VERSION,
         "experiment": _experiment(config, data),
         "data": {
             "name": data.dataset.name or config.dataset,
@@ -42,6 +33,13 @@ def describe(config: Config, data: Data, devices: list[str]) -> dict[str, Any]:
     }
 
 
+def with_start(before: dict[str, Any] | None, now: dict[str, Any], step: int) -> dict[str, Any]:
+    """What run.json holds once the start `now` goes on from `step`. `before` is None at step 0."""
+    # A folder from before `starts` existed knows its first start only.
+    earlier = (before.get("starts") or [_start(before, 0)]) if before else []
+    return (before or now) | {"starts": [*earlier, _start(now, step)]}
+
+
 def spec_in(description: dict[str, Any]) -> DataSpec:
     def tuples(value: Any) -> Any:
         if isinstance(value, dict):
@@ -51,32 +49,37 @@ def spec_in(description: dict[str, Any]) -> DataSpec:
     return DataSpec(**tuples(description["data"]["spec"]))
 
 
-def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """One line for each thing that makes two descriptions different experiments."""
+def differences(
+    before: dict[str, Any], now: dict[str, Any], there: str = "there", here: str = "here"
+) -> list[str]:
+    """One line for each thing that makes two descriptions different experiments.
+
+    `there` and `here` are the words for where each description comes from.
+    """
     old, new = before["experiment"], now["experiment"]
     lines = [
-        f"  --{name}: {old[name] or '(none)'} there, {new[name] or '(none)'} here"
+        f"  --{name}: {old[name] or '(none)'} {there}, {new[name] or '(none)'} {here}"
         for name in old
         if name in new and old[name] != new[name]
     ]
     if not fingerprint.same(before["data"]["fingerprint"], now["data"]["fingerprint"]):
-        there, here = (
+        first, second = (
             f"{d['data']['name']} ({d['data']['examples']} examples)" for d in (before, now)
         )
         lines.append(
-            f"  the data: {there} there, {here} here"
-            + (", with other contents" if there == here else "")
+            f"  the data: {first} {there}, {second} {here}"
+            + (", with other contents" if first == second else "")
         )
     return lines
 
 
-def refuse_another_experiment(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
+def refuse_another_experiment(before: dict[str, Any], now: dict[str, Any], path: Path) -> None:
     if lines := differences(before, now):
         remedy = (
-            f"To resume it, pass --config={folder / FLAGS}. For a new experiment, use another "
-            f"--run_dir (with --init_from={folder} to start from its weights)."
+            f"To resume it, pass --config={path / folder.FLAGS}. For a new experiment, use another "
+            f"--run_dir (with --init_from={path} to start from its weights)."
         )
-        raise UsageError("\n".join([f"{folder} holds a different experiment:", *lines, remedy]))
+        raise UsageError("\n".join([f"{path} holds a different experiment:", *lines, remedy]))
 
 
 def warn_of_edits(before: dict[str, Any], now: dict[str, Any]) -> None:
@@ -86,8 +89,13 @@ def warn_of_edits(before: dict[str, Any], now: dict[str, Any]) -> None:
         )
 
 
+def _start(description: dict[str, Any], step: int) -> dict[str, Any]:
+    facts = ("devices", "versions", "git", "model_sha256")
+    return {"step": step} | {key: description.get(key) for key in facts}
+
+
 def _experiment(config: Config, data: Data) -> dict[str, str]:
-    found = {name: getattr(config, name) for name in _DECIDING}
+    found = {name: getattr(config, name) for name in having(FLAGS, Trait.WEIGHTS)}
     schedule = Schedule.of(config, data.examples)
     found["warmup_steps"] = schedule.warmup
     if schedule.kind in ("cosine", "linear"):  # otherwise a run may be made longer
@@ -97,8 +105,8 @@ def _experiment(config: Config, data: Data) -> dict[str, str]:
     if data.examples is None:
         found |= {"dataset": config.dataset, "dataset_args": config.dataset_args}
     for name, value in found.items():
-        if name in _MOVABLE and value:
+        if Trait.PATH in FLAGS[name].traits and value:  # a file may change folder
             found[name] = Path(value).name
-        elif name.endswith("_args"):
+        elif FLAGS[name].parse is values.keywords:
             found[name] = dict(sorted(value.items()))
     return {name: "" if value is None else values.spell(value) for name, value in found.items()}

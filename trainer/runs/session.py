@@ -6,12 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from trainer import console
-from trainer.config import rules
-from trainer.config.schema import Config
+from trainer.config import no_effect, rules
+from trainer.config.flag import Trait, having
+from trainer.config.schema import FLAGS, Config
 from trainer.engine.experiment import Experiment, open_site
 from trainer.errors import RunError, UsageError
 from trainer.input.loading import Data
+from trainer.observe.auditor import Auditor
 from trainer.observe.observer import Observer
+from trainer.observe.reporter import Reporter
+from trainer.observe.tensorboard import TensorBoard
+from trainer.observe.tracing import Tracer
 from trainer.runs import agreement, description, display, folder, out_of_memory, resume
 from trainer.runs.checkpoints import Checkpoint, Checkpoints
 from trainer.runs.controller import Controller
@@ -35,7 +40,7 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
             site.strategy, lambda: _open_folder(config, now, stack)
         )
         if checkpoint:
-            config = resume.keep_shards(config, checkpoint, site.strategy.replicas)
+            config = resume.keep_micro_batches(config, checkpoint, site.strategy.replicas)
 
         started = time.perf_counter()
         watchdog.at("building the model and loading the data")
@@ -55,15 +60,28 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         progress.train_seconds += time.perf_counter() - started
 
         _check_metric_flags(experiment)
+        _warn_of_idle_flags(experiment)
         display.opening(experiment, path)
-        kinds, writer = _observer_kinds(experiment), None
-        if site.strategy.worker == 0:
-            writer = RunWriter(
-                experiment, path, before if before and experiment.step else now, progress
-            )
+        described = description.with_start(before, now, experiment.step)
+        return _train(experiment, progress, path, described, watchdog)
+
+
+def _train(
+    experiment: Experiment,
+    progress: Progress,
+    path: Path,
+    described: dict[str, Any],
+    watchdog: Watchdog,
+) -> tuple[dict[str, Any], int]:
+    """Runs the controller with all that writes and watches. Nothing is written before this."""
+    with contextlib.ExitStack() as stack:
+        writer = None
+        if experiment.strategy.worker == 0:
+            writer = RunWriter(experiment, path, described, progress)
             stack.callback(writer.close)
         observers = [
-            stack.enter_context(contextlib.closing(kind(experiment, path))) for kind in kinds
+            stack.enter_context(contextlib.closing(kind(experiment, path)))
+            for kind in _observer_kinds(experiment)
         ]
         shown = stack.enter_context(contextlib.closing(display.ProgressDisplay(experiment)))
         stop = stack.enter_context(stop_requests())
@@ -71,15 +89,11 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         try:
             summary = controller.run()
         except RunError as error:
-            kept = (
-                f" The checkpoint of step {controller.saved_step} is kept."
-                if controller.saved_step
-                else ""
-            )
+            saved = controller.saved_step
+            kept = f" The checkpoint of step {saved} is kept." if saved else ""
             raise RunError(f"{error}{kept}") from None
-        return summary | {"run_dir": str(path)}, stop.signal if summary[
-            "status"
-        ] == "interrupted" else 0
+        signal = stop.signal if summary["status"] == "interrupted" else 0
+        return summary | {"run_dir": str(path)}, signal
 
 
 def _open_folder(
@@ -103,15 +117,11 @@ def _open_folder(
         return path, None, None
     description.refuse_another_experiment(before, now, path)
     description.warn_of_edits(before, now)
+    resume.warn_of_other_rounding(config, path)
     return path, before, checkpoint
 
 
 def _observer_kinds(experiment: Experiment) -> list[type[Observer]]:
-    from trainer.observe.auditor import Auditor
-    from trainer.observe.reporter import Reporter
-    from trainer.observe.tensorboard import TensorBoard
-    from trainer.observe.tracing import Tracer
-
     config = experiment.config
     wanted = {
         Tracer: config.trace_steps,
@@ -126,6 +136,12 @@ def _observer_kinds(experiment: Experiment) -> list[type[Observer]]:
     ]
 
 
+def _warn_of_idle_flags(experiment: Experiment) -> None:
+    config, schedule = experiment.config, experiment.schedule
+    no_effect.warn_of_replicas(config, experiment.strategy.replicas)
+    no_effect.warn_of_steps(config, experiment.step, schedule.steps, schedule.decay_steps)
+
+
 def _check_metric_flags(experiment: Experiment) -> None:
     """A misspelt metric is told now, and not at the first evaluation, which may be hours away."""
     config = experiment.config
@@ -137,7 +153,7 @@ def _check_metric_flags(experiment: Experiment) -> None:
 
 def _check_evaluation_flags(config: Config, data: Data) -> None:
     if not data.held_out():
-        for name in ("eval_every", "eval_batch_size", "best_metric", "patience", "target_accuracy"):
+        for name in having(FLAGS, Trait.HELD_OUT):
             rules.refuse_if_given(
                 config,
                 name,
