@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras.src.backend.tensorflow import random as keras_random
 from tensorflow.compiler.xla.service import hlo_pb2
 from tensorflow.python.distribute import collective_all_reduce_strategy
+from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
@@ -49,6 +50,12 @@ def parse_hlo(raw: bytes) -> Any:
 def check_peer(task: str, seconds: float) -> None:
     """Raises an `OpError` unless this worker of the cluster answers in time."""
     context.context().check_collective_ops_peer_health(task, timeout_in_ms=int(seconds * 1000))
+
+
+def slurm_nodes(hosts: str, tasks: str) -> list[tuple[str, int]]:
+    """Pairs Slurm's `gpu[8-10]` with its `2(x2),1`. The public resolver sorts the names as text."""
+    expanded = slurm_cluster_resolver.expand_hostlist(hosts)
+    return list(zip(expanded, slurm_cluster_resolver.expand_tasks_per_node(tasks), strict=True))
 
 
 def rehome(variable: keras.Variable, storage: tf.Variable) -> None:
