@@ -13,7 +13,8 @@ def load_tensorflow(verbose: bool = False) -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     if verbose:
         os.environ["TF_CPP_MIN_LOG_LEVEL"] = "0"
-    verbose = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0"
+    # Level 2 keeps errors: cuDNN and CUDA give their causes only in the log, not in the exception.
+    verbose = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2") == "0"
     if not verbose:
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # The first lines are written before the log level is read, so only the descriptor stops them.
