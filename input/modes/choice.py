@@ -8,7 +8,7 @@ import psutil
 from trainer.config import rules
 from trainer.console import size
 from trainer.data import Generated
-from trainer.devices import names, nvml
+from trainer.devices import cards, names
 from trainer.errors import UsageError
 
 from .. import generators, stored
@@ -72,7 +72,7 @@ def free_bytes(place: str, supply: Supply) -> int | None:
         return min(psutil.virtual_memory().available, _container_room())
     if limit := supply.config.gpu_memory_mb:
         return limit << 20
-    card = nvml.card(names.index(place))  # TensorFlow already holds what NVML would call free
+    card = cards.behind(place)  # TensorFlow already holds what NVML would call free
     return int((card.total_mb << 20) * (supply.config.gpu_memory_fraction or 0.9)) if card else None
 
 

@@ -7,6 +7,7 @@ from trainer.cli.main import main
 from trainer.devices import driver, inventory, nvml
 from trainer.devices.driver import Driver, Package
 
+SECOND_CARD = tf.config.PhysicalDevice("/physical_device:GPU:1", "GPU")
 WORKING = Driver("12.8", 2, None)
 NO_DEVICE = Driver("12.8", 0, "CUDA_ERROR_NO_DEVICE")
 HEALTHY = inventory.Machine(
@@ -28,9 +29,9 @@ def test_it_lists_the_logical_devices_of_a_run_and_says_why_there_is_no_gpu(caps
 
 def test_a_card_and_its_parts(capsys, monkeypatch):
     details = {"device_name": "Some Card", "compute_capability": (8, 6)}
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a card"])
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [SECOND_CARD])
     monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda device: details)
-    monkeypatch.setattr(nvml, "card", lambda index: nvml.Card(8000, 7000, 0))
+    monkeypatch.setattr(nvml, "card", {1: nvml.Card(8000, 7000, 0)}.get)
     assert main(["devices", "--strategy=mirrored", "--towers=2", "--gpu_memory_fraction=0.5"]) == 0
     said = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "GPU:0 Some Card 8,000 MB 7,000 MB 8.6" in said
@@ -59,6 +60,28 @@ def test_why_there_is_no_gpu(change, codes, words):
     reasons = inventory.why_no_gpu(HEALTHY._replace(**change))
     assert [reason.code for reason in reasons] == codes
     assert words in reasons[0].cause + reasons[0].remedy
+
+
+@pytest.mark.parametrize(
+    ("capability", "cudnn", "warned"),
+    [
+        ((7, 0), "9.11.0.98", True),
+        ((6, 0), "9.17.1.4", True),
+        ((7, 0), "9.10.2.21", False),
+        ((7, 0), None, False),
+        ((7, 5), "9.17.1.4", False),
+        ((12, 0), "9.17.1.4", False),
+    ],
+)
+def test_a_card_that_cudnn_has_dropped(capsys, monkeypatch, capability, cudnn, warned):
+    details = {"device_name": "Some Card", "compute_capability": capability}
+    packages = {"nvidia-cudnn-cu12": Package("9.10.2.21", cudnn)}
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [SECOND_CARD])
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda device: details)
+    monkeypatch.setattr(driver, "cuda_packages", lambda: packages)
+    assert main(["devices"]) == 0
+    remedy = "Remedy: pip install 'nvidia-cudnn-cu12>=9.10.2.21,<9.11'"
+    assert (remedy in capsys.readouterr().out) == warned
 
 
 def test_the_cuda_packages_are_those_that_tensorflow_asks_for(monkeypatch):

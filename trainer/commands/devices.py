@@ -48,6 +48,7 @@ def _describe(found: Mapping[str, Any]) -> str:
         parts[-1] += "\nA card's memory comes from NVML: pip install nvidia-ml-py"
     parts.append(f"{console.table(logical)}\n({found['note']})")
     parts += [f"No GPU. {r['cause']}\nRemedy: {r['remedy']}" for r in found["no_gpu"]]
+    parts += [f"Warning: {r['cause']}\nRemedy: {r['remedy']}" for r in found["warnings"]]
     return "\n\n".join(parts)
 
 

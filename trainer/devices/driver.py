@@ -3,6 +3,7 @@
 import ctypes
 import importlib.metadata
 import re
+import uuid as uuids
 from typing import NamedTuple
 
 
@@ -14,9 +15,7 @@ class Driver(NamedTuple):
 
 def driver() -> Driver | None:
     """None if its library cannot be loaded. It takes no GPU memory."""
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    if (library := _library()) is None:
         return None
     version, cards, name = ctypes.c_int(), ctypes.c_int(), ctypes.c_char_p()
     library.cuDriverGetVersion(ctypes.byref(version))
@@ -25,6 +24,26 @@ def driver() -> Driver | None:
         library.cuGetErrorName(status, ctypes.byref(name))
     error = (name.value or b"").decode() or (f"error {status}" if status else None)
     return Driver(f"{version.value // 1000}.{version.value % 1000 // 10}", cards.value, error)
+
+
+def uuid(ordinal: int, of_slice: bool = True) -> str | None:
+    """Of the device with this CUDA ordinal, or, unless `of_slice`, of a MIG slice's whole card."""
+    if (library := _library()) is None:
+        return None
+    device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+    read = library.cuDeviceGetUuid
+    if of_slice:
+        read = getattr(library, "cuDeviceGetUuid_v2", read)  # which an old driver lacks
+    if library.cuInit(0) or library.cuDeviceGet(ctypes.byref(device), ordinal) or read(raw, device):
+        return None
+    return str(uuids.UUID(bytes=raw.raw))
+
+
+def _library() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
 
 
 class Package(NamedTuple):

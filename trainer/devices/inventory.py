@@ -3,7 +3,7 @@
 import os
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import psutil
@@ -13,9 +13,11 @@ from trainer.config.schema import Config
 from trainer.console import plural
 from trainer.devices import driver as cuda
 from trainer.devices import layout as layouts
-from trainer.devices import nvml
+from trainer.devices import names, nvml
 
 _INSTALL = "pip install 'tensorflow[and-cuda]'"
+# cuDNN 9.11 dropped Maxwell, Pascal and Volta, which are the cards below compute capability 7.5.
+_NARROWER_CUDNN, _ITS_OLDEST_CARD = (9, 11), (7, 5)
 
 
 class Machine(NamedTuple):
@@ -56,6 +58,7 @@ def inventory(config: Config) -> dict[str, Any]:
         "note": layout.note,
         "versions": _versions(machine),
         "no_gpu": [] if gpus else [reason._asdict() for reason in why_no_gpu(machine)],
+        "warnings": [reason._asdict() for reason in cudnn_warnings(machine, physical[1:])],
     }
 
 
@@ -104,6 +107,29 @@ def why_no_gpu(machine: Machine) -> list[Reason]:
                 )
             )
     return reasons or [_driver_fault(machine)]
+
+
+def cudnn_warnings(machine: Machine, cards: Sequence[Mapping[str, Any]]) -> list[Reason]:
+    """TensorFlow lists a card that its cuDNN has dropped, and fails at the first convolution."""
+    old = [
+        f"{card['name']} ({card['description']})"
+        for card in cards
+        if card["compute_capability"] and _numbers(card["compute_capability"]) < _ITS_OLDEST_CARD
+    ]
+    return [
+        Reason(
+            "cudnn_too_new",
+            f"cuDNN {package.installed} cannot run on {', '.join(old)}: 9.11 and later dropped the "
+            "cards below compute capability 7.5, such as V100 and P100.",
+            f"pip install '{name}>={package.least},<9.11'",
+        )
+        for name, package in machine.packages.items()
+        if old and "cudnn" in name and _numbers(package.installed or "") >= _NARROWER_CUDNN
+    ]
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
 
 
 def _driver_fault(machine: Machine) -> Reason:
@@ -168,7 +194,8 @@ def _cpu() -> dict[str, Any]:
 
 
 def _gpu(index: int, device: Any) -> dict[str, Any]:
-    details, card = tf.config.experimental.get_device_details(device), nvml.card(index)
+    details = tf.config.experimental.get_device_details(device)
+    card = nvml.card(names.index(device.name))
     return {
         "name": f"GPU:{index}",
         "description": details.get("device_name", "unknown"),

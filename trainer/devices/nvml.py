@@ -1,8 +1,9 @@
 """What NVIDIA's management library says of the cards that TensorFlow can see, where it answers."""
 
 import functools
-import os
 from typing import Any, NamedTuple
+
+from trainer.devices import driver
 
 
 class Card(NamedTuple):
@@ -11,18 +12,19 @@ class Card(NamedTuple):
     utilization: int | None  # percent
 
 
-def card(index: int) -> Card | None:
-    """The physical GPU with this number in TensorFlow. None with no `gpu` extra or no driver."""
+def card(ordinal: int) -> Card | None:
+    """The GPU with this CUDA ordinal. None with no `gpu` extra, no driver or no such card."""
     nvml = _library()
-    if nvml is None:
+    # NVML counts all cards in the order of the bus; CUDA counts the visible ones, fastest first.
+    if nvml is None or (uuid := driver.uuid(ordinal)) is None:
         return None
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     try:
-        name = visible.split(",")[index].strip() if visible else str(index)
-        by_name = nvml.nvmlDeviceGetHandleByUUID
-        handle = nvml.nvmlDeviceGetHandleByIndex(int(name)) if name.isdigit() else by_name(name)
+        try:
+            handle = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+        except nvml.NVMLError:
+            handle = nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
-    except (nvml.NVMLError, IndexError):
+    except nvml.NVMLError:
         return None
     try:
         utilization = nvml.nvmlDeviceGetUtilizationRates(handle).gpu

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.devices import names, nvml
+from trainer.devices import cards, names
 
 
 def usage(devices: Sequence[str]) -> dict[str, Any]:
@@ -18,8 +18,7 @@ def usage(devices: Sequence[str]) -> dict[str, Any]:
     if gpus := sorted({device for device in devices if names.kind(device) == "GPU"}):
         peaks = {gpu: tf.config.experimental.get_memory_info(gpu)["peak"] for gpu in gpus}
         found["gpu_peak_memory_mb"] = {gpu: round(peak / 1e6, 1) for gpu, peak in peaks.items()}
-        cards = {f"GPU:{i}": nvml.card(i) for i in range(len(tf.config.get_visible_devices("GPU")))}
-        busy = {name: card.utilization for name, card in cards.items() if card and name in gpus}
+        busy = {gpu: card.utilization for gpu in gpus if (card := cards.behind(gpu))}
         if any(percent is not None for percent in busy.values()):
             found["gpu_utilization"] = busy
     return found
