@@ -34,12 +34,33 @@ def find(config: Config) -> Cluster:
         )
     if os.environ.get("TF_CONFIG"):
         return _from_tf_config(os.environ["TF_CONFIG"])
-    if "SLURM_STEP_NODELIST" in os.environ:
-        return _from_slurm()
+    if _under_srun():
+        from trainer.cluster import slurm  # which loads TensorFlow
+
+        return Cluster(*slurm.addresses())
     raise UsageError(
         "--strategy=multi_worker finds no cluster. Give --workers=HOST:PORT,... "
         "with --worker_index, set TF_CONFIG, start it with srun, or try --local_workers=2."
     )
+
+
+def card_sharers(config: Config, visible: int) -> tuple[int, int]:
+    """This worker's place among those that were given the same `visible` cards, and their number.
+
+    Workers that are started by hand get their cards by hand.
+    """
+    if config.local_workers:
+        return find(config).own, config.local_workers
+    by_hand = config.workers or os.environ.get("TF_CONFIG")
+    if config.strategy == "multi_worker" and _under_srun() and not by_hand:
+        from trainer.cluster import slurm
+
+        return slurm.card_sharers(visible)
+    return 0, 1
+
+
+def _under_srun() -> bool:
+    return "SLURM_STEP_NODELIST" in os.environ
 
 
 def _from_tf_config(text: str) -> Cluster:
@@ -59,22 +80,4 @@ def _from_tf_config(text: str) -> Cluster:
         raise UsageError(
             f"TF_CONFIG cannot be used ({type(error).__name__}: {error}). "
             f"Its form is {_TF_CONFIG_FORM}."
-        ) from None
-
-
-def _from_slurm() -> Cluster:
-    import tensorflow as tf
-
-    try:
-        # A port of the job's own, so that two jobs can share a node.
-        port = 20000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 150 * 64
-        # Slurm hands out the GPUs. These counts only keep the resolver from asking for them.
-        resolver = tf.distribute.cluster_resolver.SlurmClusterResolver(
-            port_base=port, gpus_per_node=64, gpus_per_task=1, auto_set_gpu=False
-        )
-        return Cluster(tuple(resolver.cluster_spec().job_tasks("worker")), resolver.task_id)
-    except (RuntimeError, ValueError) as error:
-        raise UsageError(
-            f"Slurm's environment cannot be used: {error}. Start the run with srun, or give "
-            "--workers and --worker_index."
         ) from None

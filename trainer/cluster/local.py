@@ -14,7 +14,6 @@ from typing import IO, Any
 
 import trainer
 from trainer.cluster.discovery import LAUNCHED, Cluster
-from trainer.devices import nvml
 
 # After one worker has ended, the others have this long to say why before they are killed.
 _GRACE_SECONDS = 10.0
@@ -90,11 +89,4 @@ def _environment(cluster: Cluster) -> dict[str, str]:
     root = Path(trainer.__file__).parent.parent
     if (root / "pyproject.toml").exists():  # a checkout, which may not be installed
         found["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), found.get("PYTHONPATH")]))
-    named = found.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(64)))).split(",")
-    cards = [name for index, name in enumerate(named) if nvml.card(index)]
-    if len(cards) >= len(cluster.addresses):
-        each = len(cards) // len(cluster.addresses)
-        found["CUDA_VISIBLE_DEVICES"] = ",".join(cards[cluster.own * each :][:each])
-    else:  # or the first worker would take all of a card that they share
-        found.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     return found

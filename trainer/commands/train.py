@@ -34,9 +34,11 @@ def _train(config: Config, only_run: bool = False) -> tuple[dict[str, Any], int]
 
     config, data = open_data(config)  # first, so that bad data is told without a wait
     load_tensorflow(verbose=config.log_device_placement)
-    from trainer.devices import setup
+    from trainer.devices import cards, setup
     from trainer.runs import display, session
 
+    setup.take_share_of_gpus(config, *discovery.card_sharers(config, len(cards.visible())))
+    setup.check_tf32(config)
     if only_run:
         setup.hide_unused_gpus(config)
     summary, signal = session.run(config, data)

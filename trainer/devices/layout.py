@@ -82,6 +82,15 @@ def plan(config: Config, cards: Sequence[int | None]) -> Layout:
     return layout
 
 
+def share(config: Config, cards: int, place: int, sharers: int) -> range:
+    """The cards of one of several workers on a machine. With too few, they take them in turn."""
+    each = max(cards // sharers, 1)
+    if any(names.kind(d) == "GPU" and names.index(d) >= each for d in named_devices(config)):
+        return range(cards)  # the flags count the machine's cards, and not the share's
+    first = place * each % cards
+    return range(first, first + each)
+
+
 def named_devices(config: Config) -> dict[str, str]:
     """Each device that a flag names, with that flag."""
     named = {names.rule(rule).device: "place" for rule in config.place}

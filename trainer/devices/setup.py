@@ -1,13 +1,15 @@
 """Gives TensorFlow the devices, threads and memory options that a run needs."""
 
 import dataclasses
+import os
 
 import tensorflow as tf
 
 from trainer import internals
+from trainer.config import rules
 from trainer.config.schema import Config
+from trainer.devices import cards, names, nvml
 from trainer.devices import layout as layouts
-from trainer.devices import names, nvml
 from trainer.devices.layout import Layout
 from trainer.errors import UsageError
 
@@ -20,6 +22,17 @@ _TOO_LATE = (
 )
 
 
+def take_share_of_gpus(config: Config, place: int, sharers: int) -> None:
+    """Leaves one of several workers that see the same cards its own, numbered from GPU:0."""
+    gpus = tf.config.get_visible_devices("GPU")
+    if not gpus or sharers == 1 or internals.runtime_started():
+        return
+    own = layouts.share(config, len(gpus), place, sharers)
+    tf.config.set_visible_devices([gpus[index] for index in own], "GPU")
+    if len(own) * sharers > len(gpus):  # or the first worker would take all of a shared card
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+
 def hide_unused_gpus(config: Config) -> None:
     """For a process with one run, which would take every card's memory. GPU:n keeps its number."""
     gpus = tf.config.get_visible_devices("GPU")
@@ -29,9 +42,19 @@ def hide_unused_gpus(config: Config) -> None:
         tf.config.set_visible_devices(gpus[:count], "GPU")
 
 
+def check_tf32(config: Config) -> None:
+    """Refuses a `--tf32=on` that would change nothing in this training run."""
+    if config.tf32 != "on":
+        return
+    if config.precision == "float64":
+        rules.refuse_if_given(config, "tf32", "--precision=float64 multiplies no float32")
+    if "GPU" not in map(names.kind, _plan(config).towers):
+        rules.refuse_if_given(config, "tf32", "only a GPU has it, and no tower is on one")
+
+
 def _plan(config: Config) -> Layout:
-    cards = [nvml.card(index) for index in range(len(tf.config.get_visible_devices("GPU")))]
-    return layouts.plan(config, [card.total_mb if card else None for card in cards])
+    found = [nvml.card(ordinal) for ordinal in cards.visible()]
+    return layouts.plan(config, [card.total_mb if card else None for card in found])
 
 
 def configure(config: Config) -> Layout:
