@@ -1,6 +1,5 @@
 """Real processes, on loopback."""
 
-import contextlib
 import json
 import signal
 import time
@@ -8,9 +7,9 @@ import time
 import psutil
 import pytest
 
+from tests.cluster.processes import wait_for, workers
 from tests.support import as_argv, largest_difference, records, saved_weights, start, toy
-from trainer import Config, UsageError, train
-from trainer.cluster import discovery, local
+from trainer import Config, train
 from trainer.runs.checkpoints import Checkpoints
 
 CLUSTER = "--strategy=multi_worker"
@@ -23,37 +22,6 @@ LONG = toy(
     checkpoint_every=20,
     steps_per_loop=5,
 )
-
-
-@contextlib.contextmanager
-def workers(*argvs, count=None):
-    addresses = local.free_addresses(count or len(argvs))
-    processes = [
-        start(
-            CLUSTER,
-            *argv,
-            env={
-                "TF_CONFIG": discovery.Cluster(addresses, index).tf_config(),
-                "no_grpc_proxy": "127.0.0.1",
-            },
-        )
-        for index, argv in enumerate(argvs)
-    ]
-    try:
-        yield processes, addresses
-    finally:
-        for process in processes:
-            process.kill()
-            process.communicate()
-
-
-def wait_for(process, text):
-    seen = []
-    for line in process.stdout:
-        seen.append(line)
-        if text in line:
-            return
-    pytest.fail("".join(seen))
 
 
 def test_two_workers_with_two_devices_give_the_weights_of_four_towers(tmp_path):
@@ -90,11 +58,15 @@ def test_two_workers_with_two_devices_give_the_weights_of_four_towers(tmp_path):
     )
     assert [record["step"] for record in records(tmp_path / "cluster")] == [2, 4, 5, 6, 8, 10]
     assert len(list((tmp_path / "cluster" / "timeline").rglob("step_000005.json"))) == 2
+    # The five dense gradients travel as one, as do batch norm's statistics; metrics are float64.
+    collectives = json.loads((tmp_path / "cluster" / "audit.json").read_text())["collectives"]
+    sums = sorted(each["bytes"] for each in collectives if each["op"] == "CollectiveReduceV2")
+    assert sums == [2 * 8, 2 * 8 * 4, (18 * 8 + 2 * 8 + 8 * 3 + 3) * 4]
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_dead_or_frozen_worker_is_named_and_the_run_resumes_without_it(tmp_path, fault):
-    argv = [*as_argv(LONG), f"--run_dir={tmp_path}", "--worker_timeout=12"]
+    argv = [CLUSTER, *as_argv(LONG), f"--run_dir={tmp_path}", "--worker_timeout=12"]
     with workers(argv, argv) as ((chief, other), addresses):
         wait_for(chief, " 45/")
         other.send_signal(fault)
@@ -109,10 +81,8 @@ def test_a_dead_or_frozen_worker_is_named_and_the_run_resumes_without_it(tmp_pat
 
 
 def test_a_missing_worker_is_named(tmp_path):
-    with workers([*as_argv(LONG), f"--run_dir={tmp_path}", "--worker_timeout=2"], count=2) as (
-        (chief,),
-        addresses,
-    ):
+    argv = [CLUSTER, *as_argv(LONG), f"--run_dir={tmp_path}", "--worker_timeout=2"]
+    with workers(argv, count=2) as ((chief,), addresses):
         output = chief.communicate(timeout=120)[0]
     assert (
         chief.returncode == 1
@@ -121,7 +91,7 @@ def test_a_missing_worker_is_named(tmp_path):
 
 
 def test_workers_that_differ_are_all_refused(tmp_path):
-    argv = [*as_argv(toy()), f"--run_dir={tmp_path}/run"]
+    argv = [CLUSTER, *as_argv(toy()), f"--run_dir={tmp_path}/run"]
     with workers(argv, [*argv, "--seed=1", "--dataset_args=seed=1"]) as (processes, _):
         for process in processes:
             output = process.communicate(timeout=120)[0]
@@ -137,41 +107,3 @@ def test_a_killed_launcher_leaves_no_worker_behind(tmp_path):
     launcher.kill()
     launcher.communicate(timeout=120)  # the pipe closes when the last process that holds it ends
     assert len(children) == 2
-
-
-def test_the_cluster_comes_from_flags_then_tf_config_then_slurm(monkeypatch):
-    config = Config(strategy="multi_worker")
-    monkeypatch.delenv("TF_CONFIG", raising=False)
-    with pytest.raises(UsageError, match="finds no cluster"):
-        discovery.find(config)
-    slurm = {
-        "JOB_ID": "151",
-        "PROCID": "2",
-        "STEP_NUM_TASKS": "3",
-        "STEP_NODELIST": "n[08-09]",
-        "STEP_TASKS_PER_NODE": "2,1",
-    }
-    for name, value in slurm.items():
-        monkeypatch.setenv(f"SLURM_{name}", value)
-    assert discovery.find(config) == (("n08:20064", "n08:20065", "n09:20064"), 2)
-    jobs = {"worker": ["b:1", "c:1"], "chief": ["a:1"]}
-    monkeypatch.setenv(
-        "TF_CONFIG", json.dumps({"cluster": jobs, "task": {"type": "worker", "index": 0}})
-    )
-    assert discovery.find(config) == (("a:1", "b:1", "c:1"), 1)
-    assert discovery.find(config.replace(workers="x:1,y:2", worker_index=0)) == (("x:1", "y:2"), 0)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "{",
-        "[]",
-        '{"cluster": {"worker": ["a:1"]}, "task": {"type": "worker", "index": 1}}',
-        '{"cluster": {"ps": ["a:1"]}, "task": {}}',
-    ],
-)
-def test_a_bad_tf_config_is_refused(monkeypatch, text):
-    monkeypatch.setenv("TF_CONFIG", text)
-    with pytest.raises(UsageError, match="TF_CONFIG"):
-        discovery.find(Config(strategy="multi_worker"))

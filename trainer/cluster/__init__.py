@@ -1,1 +1,1 @@
-"""Finding the workers of a cluster, and starting some on this machine."""
+"""The workers of a cluster: finding and starting them, what they send, and their health."""

@@ -1,0 +1,32 @@
+"""Starts this worker's TensorFlow server, through which all collectives and pings travel."""
+
+import tensorflow as tf
+
+from trainer import internals
+from trainer.cluster.discovery import Cluster
+from trainer.errors import UsageError
+
+
+def start(cluster: Cluster) -> None:
+    """Returns without waiting for the peers. The server lives as long as the process."""
+    if internals.runtime_started():
+        raise UsageError(
+            "--strategy=multi_worker must join its cluster before TensorFlow runs any op. "
+            "Use a new process for each run."
+        )
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": list(cluster.addresses)}),
+        task_type="worker",
+        task_id=cluster.own,
+        num_accelerators={"GPU": 0},
+        rpc_layer="grpc",
+    )
+    try:
+        with internals.no_cluster_supervision():
+            # Making this strategy is the only public way to enable collectives between processes.
+            tf.distribute.MultiWorkerMirroredStrategy(resolver)
+    except tf.errors.OpError as error:
+        raise UsageError(
+            f"Worker {cluster.own} cannot listen on {cluster.addresses[cluster.own]}: "
+            f"{error.message.rstrip('.')}. Choose a free port."
+        ) from None
