@@ -1,0 +1,1 @@
+"""Programs that maintain and check the project. They are not installed."""
