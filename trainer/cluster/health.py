@@ -7,6 +7,7 @@ so a long step, call or compilation is safe as long as the workers share it.
 
 import contextlib
 import os
+import re
 import sys
 import threading
 import time
@@ -26,6 +27,7 @@ _PING_SECONDS = 1.5
 _RETRY_SECONDS = 0.1
 # The step's marks may be on a GPU, so they are read only after this long without a message.
 _QUIET_SECONDS = 8.0
+_NO_CAUSE = re.compile(r"$|\s|:|Additional GRPC error|The error could be from")
 _BROKEN_CONNECTION = (
     tf.errors.UnavailableError,
     tf.errors.DeadlineExceededError,
@@ -138,6 +140,6 @@ class _Unchanged:
 
 
 def _cause(error: tf.errors.OpError) -> str:
-    """The message without the indented lines, which list the stack that traced the op."""
-    lines = [line for line in error.message.splitlines() if line[:1].strip()]
+    """The message, without the stack that traced the op and the route by which the error came."""
+    lines = [line for line in error.message.splitlines() if not _NO_CAUSE.match(line)]
     return f"TensorFlow's {type(error).__name__}: {' '.join(lines)}"
