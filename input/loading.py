@@ -129,8 +129,11 @@ def _read(config: Config, request: sources.Request, passed: Any) -> Dataset:
     try:
         return sources.open_dataset(request, passed)
     except sources.DoesNotApply as error:
-        if not rules.as_in_recipe(config, error.flag):
+        if not rules.as_in_recipe(config, error.flag, error.key):
             raise
         notify(f"the recipe's {error.reason}, so it is not used.")
-        request = dataclasses.replace(request, **{error.flag: FLAGS[error.flag].default})
+        rest = FLAGS[error.flag].default
+        if error.key:
+            rest = {key: v for key, v in getattr(request, error.flag).items() if key != error.key}
+        request = dataclasses.replace(request, **{error.flag: rest})
     return _read(config, request, passed)

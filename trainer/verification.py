@@ -111,7 +111,7 @@ class Verifier:
         return done
 
     def _layout_of(self, way: str) -> Layout:
-        return setup._plan(self._config.replace(**self.ways[way]))
+        return setup.plan(self._config.replace(**self.ways[way]))
 
     def check(self, way: str) -> Outcome:
         own = self._config.precision

@@ -20,9 +20,10 @@ class Unavailable(UsageError):
 class DoesNotApply(UsageError):
     """A flag that this kind of source has no use for."""
 
-    def __init__(self, flag: str, reason: str) -> None:
-        super().__init__(f"{reason}. Leave it out.")
-        self.flag, self.reason = flag, reason
+    def __init__(self, flag: str, reason: str, remedy: str = "Leave it out.", key: str = "") -> None:
+        """`key` is set if only that key of a key=value flag is meant."""
+        super().__init__(f"{reason}. {remedy}")
+        self.flag, self.reason, self.key = flag, reason, key
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Request:
         for key in self.dataset_args:
             if args is not None and key not in args:
                 hint = suggest(key, args) if args else "It takes none."
-                raise UsageError(f"--dataset_args: {key!r} does not apply to {source}. {hint}")
+                reason = f"--dataset_args: {key!r} does not apply to {source}"
+                raise DoesNotApply("dataset_args", reason, hint, key)
 
     def choice(self, key: str, valid: Collection[str]) -> str | None:
         """One of the `dataset_args` that is a word from a list."""

@@ -46,18 +46,14 @@ def test_flags_cfg_keeps_whatever_overrode_the_recipe(model, in_tmp):
         assert differing == ["config"], pairs
 
 
-def test_a_recipe_s_data_flags_stay_with_its_data_set(model, in_tmp):
-    def data_flags(recipe, **flags):
-        config = Config(model=model(recipe), **flags)
-        return config.label_column, config.input_columns, dict(config.dataset_args)
-
-    (in_tmp / "own.csv").touch()
-    (in_tmp / "other.cfg").write_text("--dataset=mnist")
-    own = ("y", ("a", "b"), {"header": True})
-    assert data_flags(RECIPE) == data_flags(RECIPE, dataset=in_tmp / "own.csv") == own
-    assert data_flags(RECIPE, dataset="mnist") == (None, (), {})
-    assert data_flags(RECIPE, config="other.cfg", label_column="z") == ("z", (), {})
-    assert data_flags({"label_column": "y"}, dataset="any.csv")[0] == "y"
+def test_a_recipe_s_data_flags_serve_other_data_where_they_apply(model, in_tmp, capsys):
+    (in_tmp / "other.csv").write_text("y,a,b,c\n" + "0,1,2,3\n1,4,5,7\n" * 5)
+    spec = open_data(Config(model=model(RECIPE), dataset="other.csv"))[1].spec
+    assert (spec.input_shape, spec.class_names) == ((2,), ("0", "1"))
+    spec = open_data(Config(model=model(RECIPE), dataset="fashion_sample"))[1].spec
+    assert spec.num_classes == 10 and "recipe's --dataset_args: 'header'" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="'shape' does not apply"):
+        open_data(Config(model=model(RECIPE), dataset="fashion_sample", dataset_args="shape=2"))
 
 
 def test_a_source_refuses_the_user_s_flag_and_drops_the_recipe_s(model, in_tmp, capsys):

@@ -35,6 +35,10 @@ def install() -> None:
     # Fusing makes ops that only a real card can run. It moves nothing between devices.
     tf.config.optimizer.set_experimental_options({"remapping": False})
 
+    # NCCL between workers needs real cards. A ring gives the same sums, by way of the host.
+    for name in ("CollectiveReduceV2", "CollectiveGatherV2"):
+        setattr(tf.raw_ops, name, functools.partial(_by_ring, getattr(tf.raw_ops, name)))
+
     compiler_ir = context.Context.get_compiler_ir
 
     def ir_for_host(*args: Any, **kwargs: Any) -> Any:
@@ -61,6 +65,10 @@ def take() -> Counts:
             counts.copies[source, destination] += int(count)
             counts.bytes[source, destination] += int(size)
     return counts
+
+
+def _by_ring(collective: Any, **arguments: Any) -> Any:
+    return collective(**arguments | {"communication_hint": "ring"})
 
 
 @functools.cache

@@ -47,9 +47,6 @@ def resolve(
     chosen = overlay(declared, preset, top, merge=True)
     model = chosen.get("model", declared["model"].default)
     recipe = parse_all(declared, _recipe(model, given.get("model")), f"RECIPE of {model}: ")
-    # A recipe that names no data set is meant for whichever is given.
-    if "dataset" in recipe and _names_other_data(declared, chosen, recipe):
-        recipe = for_other_data(declared, recipe)
 
     said = overlay(declared, recipe, chosen, merge=True)
     resolved = {name: flag.default for name, flag in declared.items()} | said

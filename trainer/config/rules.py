@@ -33,9 +33,12 @@ def chosen(config: "Config", name: str) -> bool:
     return name in config._chosen
 
 
-def as_in_recipe(config: "Config", name: str) -> bool:
-    """Whether this flag has the recipe's value, which it keeps when flags.cfg is read back."""
-    return name in config._recipe and config._recipe[name] == getattr(config, name)
+def as_in_recipe(config: "Config", name: str, key: str = "") -> bool:
+    """Whether this flag, or this key of it, has the recipe's value, as it does in flags.cfg too."""
+    recipe, own = config._recipe, {name: getattr(config, name)}
+    if key:
+        recipe, own, name = recipe.get(name, {}), own[name], key
+    return name in recipe and recipe[name] == own[name]
 
 
 def passed_object(config: "Config", name: str) -> Any:

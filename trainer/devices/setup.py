@@ -37,7 +37,7 @@ def hide_unused_gpus(config: Config) -> None:
     """For a process with one run, which would take every card's memory. GPU:n keeps its number."""
     gpus = tf.config.get_visible_devices("GPU")
     if gpus and not internals.runtime_started():
-        used = [*_plan(config).towers, *layouts.named_devices(config)]
+        used = [*plan(config).towers, *layouts.named_devices(config)]
         count = 1 + max((names.index(d) for d in used if names.kind(d) == "GPU"), default=-1)
         tf.config.set_visible_devices(gpus[:count], "GPU")
 
@@ -48,17 +48,18 @@ def check_tf32(config: Config) -> None:
         return
     if config.precision == "float64":
         rules.refuse_if_given(config, "tf32", "--precision=float64 multiplies no float32")
-    if "GPU" not in map(names.kind, _plan(config).towers):
+    if "GPU" not in map(names.kind, plan(config).towers):
         rules.refuse_if_given(config, "tf32", "only a GPU has it, and no tower is on one")
 
 
-def _plan(config: Config) -> Layout:
+def plan(config: Config) -> Layout:
+    """The layout that a run would get. It starts no runtime."""
     found = [nvml.card(ordinal) for ordinal in cards.visible()]
     return layouts.plan(config, [card.total_mb if card else None for card in found])
 
 
 def configure(config: Config) -> Layout:
-    gpus, layout = tf.config.get_visible_devices("GPU"), _plan(config)
+    gpus, layout = tf.config.get_visible_devices("GPU"), plan(config)
     # By default a recent GPU multiplies float32 with 10 bits of mantissa, unlike any other device.
     by_default = config.tf32 == "auto" and config.precision.startswith("mixed")
     tf.config.experimental.enable_tensor_float_32_execution(by_default or config.tf32 == "on")
