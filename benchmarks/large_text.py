@@ -33,14 +33,18 @@ def measure(path: Path, flags: dict[str, str]) -> tuple[list[float], float]:
     """Seconds to read the file, to encode it into resident data, and for a step; and peak MB."""
     os.environ["TRAINER_CACHE"] = str(path.with_suffix(".cache"))
     load_tensorflow()
-    from trainer.engine.experiment import Experiment, open_site
+    from trainer.engine.experiment import Experiment
+    from trainer.engine.runtime import open_runtime
 
     config = Config(model="text_classifier", dataset=str(path), input="resident", **flags)
     marks = [time.perf_counter()]
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         config, data = open_data(config)
         marks.append(time.perf_counter())
-        with open_site(config) as site, contextlib.closing(Experiment(config, data, site)) as run:
+        with (
+            open_runtime(config) as site,
+            contextlib.closing(Experiment(config, data, site)) as run,
+        ):
             for split in run.held_out.values():
                 next(split.chunks(1))  # held-out texts would wait for the first evaluation
             marks.append(time.perf_counter())

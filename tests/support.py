@@ -10,6 +10,7 @@ import numpy as np
 
 from trainer import Config
 from trainer.engine.experiment import open_experiment
+from trainer.engine.state import homes
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED_DATA = ROOT.parent / "shared" / "data"
@@ -33,6 +34,11 @@ def trained_weights(**flags):
     with open_experiment(Config(**flags)) as experiment:
         experiment.advance(experiment.schedule.steps)
         return experiment.network.values()
+
+
+def homes_by_key(experiment):
+    """The devices of each variable's copies, by its key in a checkpoint."""
+    return {key: list(homes(copies)) for key, copies in experiment.state.variables().items()}
 
 
 def largest_difference(left, right):

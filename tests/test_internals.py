@@ -88,6 +88,21 @@ def test_a_function_knows_the_variables_that_it_reads():
     assert len(seen) == 1 and seen[0] is variable
 
 
+def test_a_function_can_be_told_of_a_variable():
+    variable = tf.Variable(1.0)
+    (known,) = tf.function(lambda: internals.note_read(variable)).get_concrete_function().variables
+    assert known is variable
+
+
+def test_deterministic_kernels_are_turned_off_again():
+    def draws_with_no_seed():  # which deterministic kernels refuse
+        return tf.raw_ops.RandomUniform(shape=[1], dtype=tf.float32)
+
+    with internals.deterministic_kernels(), pytest.raises(tf.errors.InvalidArgumentError):
+        draws_with_no_seed()
+    assert draws_with_no_seed().shape == (1,)
+
+
 def test_a_peer_check_fails_outside_a_cluster():
     """tests/strategies/test_multi_worker.py has it, and `no_cluster_supervision`, in a cluster."""
     with pytest.raises((ValueError, tf.errors.OpError)):

@@ -36,7 +36,8 @@ def size(count: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    ending = "" if count == 1 else "es" if noun.endswith("ch") and noun != "epoch" else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -13,7 +13,7 @@ from tensorflow.compiler.xla.service import hlo_pb2
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context
-from tensorflow.python.framework import kernels
+from tensorflow.python.framework import config, kernels
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 
@@ -31,6 +31,18 @@ def placed_graphs() -> Iterator[list[Any]]:
         graphs.extend(context.export_run_metadata().function_graphs)
     finally:
         context.disable_graph_collection()  # `disable_run_metadata` leaves it on
+
+
+@contextlib.contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """TensorFlow has a public way to turn them on, and none to turn them off again."""
+    before = config.is_op_determinism_enabled()
+    tf.config.experimental.enable_op_determinism()
+    try:
+        yield
+    finally:
+        if not before:
+            config.disable_op_determinism()
 
 
 def registered_kernels(op_type: str) -> list[Any]:
@@ -100,6 +112,11 @@ def keras_sees_gpu() -> Iterator[None]:
         yield
     finally:
         keras_rnn._is_gpu_available = before
+
+
+def note_read(variable: tf.Variable) -> None:
+    """Lists a variable among those of the function being traced, which has only its handle."""
+    tf.compat.v1.get_default_graph().watch_variable(variable)
 
 
 def variables_read(graph: tf.Graph) -> list[tf.Variable]:

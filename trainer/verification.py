@@ -15,7 +15,8 @@ from trainer.config import flagfile
 from trainer.config.schema import Config
 from trainer.devices import names, setup
 from trainer.devices.layout import Layout
-from trainer.engine.experiment import Experiment, open_site
+from trainer.engine.experiment import Experiment
+from trainer.engine.runtime import open_runtime
 from trainer.errors import RunError, UsageError
 from trainer.input.loading import Data
 from trainer.runs.checkpoints import Checkpoints
@@ -86,7 +87,7 @@ class Verifier:
         self._done_first = self._run_before_taking_gpus(only or self.ways)
         widest = self._config.replace(**self.ways["towers"])
         setup.hide_unused_gpus(widest)
-        with open_site(widest):  # makes enough devices
+        with open_runtime(widest):  # makes enough devices
             pass
 
     def _run_before_taking_gpus(
@@ -182,18 +183,16 @@ class Verifier:
         total = config.steps or 1
         for stop in [total // 2, total] if resumed and total > 1 else [total]:
             with (
-                open_site(config) as site,
-                contextlib.closing(Experiment(config, self._data, site)) as experiment,
+                open_runtime(config) as runtime,
+                contextlib.closing(Experiment(config, self._data, runtime)) as experiment,
             ):
-                self.unseeded = experiment.shards.unseeded
+                self.unseeded = experiment.facts.unseeded
                 if state:
                     experiment.restore(state)
                 while experiment.step < stop:
                     experiment.advance(1)
                     yield _numeric(experiment.network.values())
-                state = {
-                    key: variable.numpy() for key, variable in experiment.store.under("").items()
-                }
+                state = experiment.state.values()
 
 
 def _steps_in_processes(config: Config) -> Iterator[Weights]:
@@ -212,7 +211,7 @@ def _steps_in_processes(config: Config) -> Iterator[Weights]:
             raise (UsageError if code == 2 else RunError)(f"{config.strategy}: {told[-2000:]}")
         checkpoints = Checkpoints(run_dir)
         for step in checkpoints.steps():
-            yield _numeric(checkpoints.open(str(step)).under("weights/"))
+            yield _numeric(checkpoints.open(str(step)).weights)
 
 
 def _numeric(weights: Mapping[str, Any]) -> Weights:

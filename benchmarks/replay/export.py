@@ -26,7 +26,7 @@ from trainer.input.loading import open_data  # noqa: E402
 
 from trainer.audit import hlo  # noqa: E402
 from trainer.data import Split  # noqa: E402
-from trainer.engine import update  # noqa: E402
+from trainer.engine import groups as parameter_groups  # noqa: E402
 from trainer.engine.experiment import Experiment, open_experiment  # noqa: E402
 from trainer.engine.randomness import ExampleDraws  # noqa: E402
 
@@ -75,15 +75,16 @@ def program_of(experiment: Experiment) -> Program:
             "Write that part of the model with other ops."
         )
     window, window_steps = experiment.inputs.window(0)
+    window = window._replace(position=None)
     with tf.device(experiment.strategy.home):
         handles = experiment.loop.step_function.get_concrete_function(window).captured_inputs
-    arguments = stablehlo.arguments(text)[len(tf.nest.flatten(window)) :]
+    arguments = stablehlo.arguments(text)[len(tf.nest.flatten([window.first, window.replicas])) :]
     state = [
         np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
         for handle, (_, dtype) in zip(handles, arguments, strict=True)
     ]
     places = {id(handle): place for place, handle in enumerate(handles)}
-    weights = {path: places[id(v.handle)] for path, v in experiment.store.under("weights/").items()}
+    weights = {path: places[id(own[0].handle)] for path, own in experiment.state.weights.items()}
     config = experiment.config
     return Program(config.precision, config.input, text, window_steps, state, weights)
 
@@ -91,7 +92,7 @@ def program_of(experiment: Experiment) -> Program:
 def recipe_of(experiment: Experiment, ids: np.ndarray, epochs: np.ndarray) -> dict[str, Any]:
     """Read from the live model, so that PyTorch follows a change to the preset."""
     config, layer = experiment.config, experiment.task.model.get_layer
-    groups = update.assign_groups(experiment.network, config)
+    groups = parameter_groups.assign(experiment.network)
     shift = config.model_args["shift"]
     draws = ExampleDraws(config.seed, tf.constant(epochs.ravel()), tf.constant(ids.ravel()))
     return {

@@ -13,7 +13,7 @@ from trainer.errors import UsageError
 
 from .. import generators, stored
 from .feed import Feed
-from .mode import InputMode, Supply
+from .mode import InputMode, InputPlan
 from .resident import Resident
 from .stream import Stream
 
@@ -22,14 +22,14 @@ _AUTO_SHARE, _FORCED_SHARE = 0.5, 0.9
 _SMALLEST_CARD = 4 << 30  # assumed where NVML cannot say
 
 
-def open_mode(supply: Supply) -> tuple[InputMode, str]:
+def open_mode(plan: InputPlan) -> tuple[InputMode, str]:
     """The mode, and why it was chosen."""
-    config = supply.config
-    if isinstance(supply.source, Generated):
+    config = plan.config
+    if isinstance(plan.source, Generated):
         if config.input == "resident" or config.resident_split:
             raise UsageError("A generator's batches cannot be resident. Use --input=feed.")
-        generators.check_workers(supply.source, config)
-        return (Stream if config.input == "stream" else Feed)(supply), "the data is generated"
+        generators.check_workers(plan.source, config)
+        return (Stream if config.input == "stream" else Feed)(plan), "the data is generated"
     if config.feed_workers:
         rules.refuse_if_given(
             config, "feed_workers", "it is for a generator. --input=stream reads files in parallel"
@@ -38,7 +38,7 @@ def open_mode(supply: Supply) -> tuple[InputMode, str]:
     name, why = config.input, "as asked"
     if name in ("auto", "resident"):
         forced = name == "resident" or config.resident_split
-        place, need, free = _tightest(supply, len(supply.source))
+        place, need, free = _tightest(plan, len(plan.source))
         fits = need <= (_FORCED_SHARE if forced else _AUTO_SHARE) * (
             free or (need * 2 if forced else _SMALLEST_CARD)
         )
@@ -48,32 +48,32 @@ def open_mode(supply: Supply) -> tuple[InputMode, str]:
             other = "" if config.resident_split else ", or --resident_split over several devices"
             raise UsageError(f"The data cannot be resident: {why}. Use --input=stream{other}.")
         name = "resident" if fits else "stream"
-    if name != "resident" and supply.store.encodes:
-        next(supply.source.chunks(1))  # encode now, once, and not in each reading thread
-    return (Resident if name == "resident" else Stream if name == "stream" else Feed)(supply), why
+    if name != "resident" and plan.storer.encodes:
+        next(plan.source.chunks(1))  # encode now, once, and not in each reading thread
+    return (Resident if name == "resident" else Stream if name == "stream" else Feed)(plan), why
 
 
-def _tightest(supply: Supply, examples: int) -> tuple[str, float, int | None]:
+def _tightest(plan: InputPlan, examples: int) -> tuple[str, float, int | None]:
     """The memory that resident data would fill most: its name, the bytes needed, and those free."""
-    copy = stored.bytes_per_example(supply.sample) * examples
-    devices = list(supply.devices.values())
-    if supply.config.resident_split:
-        copy /= supply.sharding.replicas
+    copy = stored.bytes_per_example(plan.sample) * examples
+    devices = list(plan.devices.values())
+    if plan.config.resident_split:
+        copy /= plan.split.replicas
     else:
         devices = list(dict.fromkeys(devices))
     # Logical CPUs all take from the host's memory.
     copies = collections.Counter(d if names.kind(d) == "GPU" else "the host" for d in devices)
-    uses = [(place, count * copy, free_bytes(place, supply)) for place, count in copies.items()]
+    uses = [(place, count * copy, free_bytes(place, plan)) for place, count in copies.items()]
     return max(uses, key=lambda use: use[1] / (use[2] or _SMALLEST_CARD))
 
 
-def free_bytes(place: str, supply: Supply) -> int | None:
+def free_bytes(place: str, plan: InputPlan) -> int | None:
     if place == "the host":
         return min(psutil.virtual_memory().available, _container_room())
-    if limit := supply.config.gpu_memory_mb:
+    if limit := plan.config.gpu_memory_mb:
         return limit << 20
     card = cards.behind(place)  # TensorFlow already holds what NVML would call free
-    return int((card.total_mb << 20) * (supply.config.gpu_memory_fraction or 0.9)) if card else None
+    return int((card.total_mb << 20) * (plan.config.gpu_memory_fraction or 0.9)) if card else None
 
 
 def _container_room() -> int:

@@ -8,9 +8,9 @@ from collections.abc import Generator
 
 import tensorflow as tf
 
-from trainer.engine.passes import Rows
+from trainer.batching import Rows
 
-from .mode import InputMode, Supply, Window, home_of
+from .mode import Cursor, InputMode, InputPlan, Window, home_of
 from .reading import Block, Reader
 
 _QUEUED_WINDOWS = 2
@@ -20,9 +20,9 @@ _POLL_SECONDS = 0.1
 class Feed(InputMode):
     name = "feed"
 
-    def __init__(self, supply: Supply) -> None:
-        super().__init__(supply)
-        self.reader = Reader(supply)
+    def __init__(self, plan: InputPlan) -> None:
+        super().__init__(plan)
+        self.reader = Reader(plan)
         self.clock = self.reader.clock
         self._queue: queue.Queue[tuple[range, Window] | BaseException] = queue.Queue(
             _QUEUED_WINDOWS
@@ -62,20 +62,12 @@ class Feed(InputMode):
         steps, window = self._current
         return window._replace(position=tf.constant(done - steps.start)), steps.stop - done
 
-    def rows(self, window: Window, done: tf.Tensor, replica: int) -> Rows:
-        index = done - window.first
-
+    def rows(self, batches: Rows, cursor: Cursor, replica: int) -> Rows:
         def of_step(tensor: tf.Tensor) -> tf.Tensor:
-            with tf.device(home_of(tensor, list(self.supply.devices.values())[replica])):
-                # A GPU's own kernels can only slice these types, from a start that the host knows.
-                # XLA can gather them, and would compile a slice anew for each value of its start.
-                narrow = tensor.dtype.is_integer and tensor.dtype not in (tf.int32, tf.int64)
-                if narrow and window.position is not None:
-                    return tensor[window.position]
-                return tf.gather(tensor, index)
+            with tf.device(home_of(tensor, list(self.plan.devices.values())[replica])):
+                return cursor.take(tensor)
 
-        with tf.name_scope("input"):
-            return window.replicas[replica].map(of_step)
+        return batches.map(of_step)
 
     def close(self) -> None:
         self._closed.set()
@@ -104,7 +96,7 @@ class Feed(InputMode):
 
     def _on_devices(self, block: Block, done: int) -> Window:
         def part(replica: int, device: str) -> Rows:
-            rows = self.supply.sharding.rows_of(replica)
+            rows = self.plan.split.rows_of(replica)
             start = rows.start - self.reader.columns.start
 
             def copy(array: tf.Tensor) -> tf.Tensor:
@@ -113,5 +105,5 @@ class Feed(InputMode):
 
             return block.rows.map(copy)
 
-        parts = tuple(part(*replica) for replica in self.supply.devices.items())
+        parts = tuple(part(*replica) for replica in self.plan.devices.items())
         return Window(tf.constant(done, tf.int64), parts)

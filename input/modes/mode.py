@@ -7,14 +7,28 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from trainer.batching import BatchSplit, Rows
 from trainer.config.schema import Config
 from trainer.data import Examples, Generated, Split
 from trainer.devices.names import HOST
-from trainer.engine.passes import Rows
-from trainer.engine.sharding import Sharding
 from trainer.timeline.input_wait import ReadClock
 
 from ..stored import Storer
+
+
+class Cursor(NamedTuple):
+    """A place along the first axis of some tensors."""
+
+    index: tf.Tensor  # int64, on the device
+    position: tf.Tensor | None  # the same as an int32, which a GPU keeps on the host; not in XLA
+
+    def take(self, tensor: tf.Tensor) -> tf.Tensor:
+        # A GPU's own kernels can only slice these types, from a start that the host knows. XLA can
+        # gather them, and would compile a slice anew for each value of its start.
+        narrow = tensor.dtype.is_integer and tensor.dtype not in (tf.int32, tf.int64)
+        if narrow and self.position is not None:
+            return tensor[self.position]
+        return tf.gather(tensor, self.index)
 
 
 class Window(NamedTuple):
@@ -22,20 +36,22 @@ class Window(NamedTuple):
 
     first: tf.Tensor  # the steps done before it
     replicas: tuple[Any, ...]  # for each local replica, tensors with a row a step, on its device
-    # The row of the next step, as an int32, which a GPU keeps in host memory. None inside XLA.
-    position: tf.Tensor | None = None
+    position: tf.Tensor | None = None  # of the next step, for a Cursor
+
+    def cursor(self, done: tf.Tensor) -> Cursor:
+        return Cursor(done - self.first, self.position)
 
 
 @dataclass(frozen=True)
-class Supply:
+class InputPlan:
     """The training data, and who needs which rows of each batch."""
 
     config: Config
     source: Split | Generated  # a split is already stored; a generator's batches are still raw
-    store: Storer
+    storer: Storer
     sample: Examples  # stored
     seconds_per_example: float
-    sharding: Sharding
+    split: BatchSplit
     devices: dict[int, str]  # of this process's replicas, by their numbers in the cluster
     steps: int
 
@@ -45,8 +61,8 @@ class InputMode(ABC):
     clock: ReadClock | None = None  # of a mode that reads on the host
     compiled = False  # whether `rows` is traced into an XLA program
 
-    def __init__(self, supply: Supply) -> None:
-        self.supply = supply
+    def __init__(self, plan: InputPlan) -> None:
+        self.plan = plan
         self.waited = 0.0  # seconds for which steps had no batch
 
     @abstractmethod
@@ -54,8 +70,8 @@ class InputMode(ABC):
         """The window with the step after `done` steps, and how many steps it has left."""
 
     @abstractmethod
-    def rows(self, window: Window, done: tf.Tensor, replica: int) -> Rows:
-        """In the step: a local replica's rows."""
+    def rows(self, batches: Any, cursor: Cursor, replica: int) -> Rows:
+        """In the step: a local replica's rows, from its own entry in the window."""
 
     def ready(self, done: int, timeout: float) -> bool:
         """Waits a while for the next window, and says whether `window` would return at once."""

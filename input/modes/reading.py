@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer.batching import Rows
 from trainer.data import Examples, Generated, Split
-from trainer.engine.passes import Rows
 from trainer.errors import UsageError
 from trainer.timeline.input_wait import ReadClock
 
 from .. import generators, order, stored
-from .mode import Supply
+from .mode import InputPlan
 
 # A window is large enough to make a call's overhead small, and small enough to come soon.
 _WINDOW_BYTES, _WINDOW_SECONDS, _WINDOW_STEPS = 4 << 20, 0.05, 100
@@ -25,33 +25,31 @@ class Block(NamedTuple):
 
 
 class Reader:
-    def __init__(self, supply: Supply) -> None:
-        self._supply = supply
+    def __init__(self, plan: InputPlan) -> None:
+        self._plan = plan
         self.clock = ReadClock()
-        first, last = min(supply.devices), max(supply.devices)
-        self.columns = range(
-            supply.sharding.rows_of(first).start, supply.sharding.rows_of(last).stop
-        )
-        step_bytes = stored.bytes_per_example(supply.sample) * len(self.columns)
-        step_seconds = max(supply.seconds_per_example * len(self.columns), 1e-9)
+        first, last = min(plan.devices), max(plan.devices)
+        self.columns = range(plan.split.rows_of(first).start, plan.split.rows_of(last).stop)
+        step_bytes = stored.bytes_per_example(plan.sample) * len(self.columns)
+        step_seconds = max(plan.seconds_per_example * len(self.columns), 1e-9)
         steps = min(_WINDOW_BYTES / step_bytes, _WINDOW_SECONDS / step_seconds, _WINDOW_STEPS)
-        if supply.config.steps_per_loop:
-            steps = min(supply.config.steps_per_loop, _LARGEST_WINDOW_BYTES / step_bytes)
-        self.steps = min(max(int(steps), 1), supply.steps)
+        if plan.config.steps_per_loop:
+            steps = min(plan.config.steps_per_loop, _LARGEST_WINDOW_BYTES / step_bytes)
+        self.steps = min(max(int(steps), 1), plan.steps)
 
     def blocks(self, done: int) -> Generator[Block, None, None]:
         """Every block from step `done` + 1 to the end of the run."""
-        if isinstance(self._supply.source, Generated):
-            yield from self._generated(self._supply.source, done)
+        if isinstance(self._plan.source, Generated):
+            yield from self._generated(self._plan.source, done)
         else:
-            yield from map(self.block, range(done, self._supply.steps, self.steps))
+            yield from map(self.block, range(done, self._plan.steps, self.steps))
 
     def block(self, done: int) -> Block:
         """One block of a split. Threads may ask for blocks in any order."""
-        split, count = self._supply.source, min(self.steps, self._supply.steps - done)
+        split, count = self._plan.source, min(self.steps, self._plan.steps - done)
         assert isinstance(split, Split)
         ids, epochs = order.examples_at(
-            self._positions(done, count), len(split), self._supply.config.seed
+            self._positions(done, count), len(split), self._plan.config.seed
         )
         with self.clock.timing() as reading:
             examples = split.take(ids.ravel()).map(
@@ -63,12 +61,12 @@ class Reader:
     def _generated(self, source: Generated, done: int) -> Generator[Block, None, None]:
         made = generators.batches(
             source,
-            self._supply.config,
-            range(done + 1, self._supply.steps + 1),
+            self._plan.config,
+            range(done + 1, self._plan.steps + 1),
             self.clock.note_worker,
         )
         try:
-            while done < self._supply.steps:
+            while done < self._plan.steps:
                 batches: list[Examples] = []
                 failure = None
                 try:
@@ -88,11 +86,11 @@ class Reader:
             made.close()
 
     def _own_rows(self, batch: Examples, step: int) -> Examples:
-        batch = self._supply.store(
+        batch = self._plan.storer(
             batch.map(lambda array: array[self.columns.start : self.columns.stop])
         )
         found, first = (
-            e.map(lambda a: f"{a.dtype}{list(a.shape[1:])}") for e in (batch, self._supply.sample)
+            e.map(lambda a: f"{a.dtype}{list(a.shape[1:])}") for e in (batch, self._plan.sample)
         )
         if found != first:
             raise UsageError(
@@ -102,7 +100,7 @@ class Reader:
         return batch
 
     def _positions(self, done: int, count: int) -> np.ndarray:
-        starts = np.arange(done, done + count, dtype=np.int64) * self._supply.config.batch_size
+        starts = np.arange(done, done + count, dtype=np.int64) * self._plan.config.batch_size
         return starts[:, None] + np.asarray(self.columns, np.int64)
 
     def _padded(self, rows: Rows) -> Block:

@@ -7,37 +7,38 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
+from trainer.batching import Rows
 from trainer.data import Examples, Split
-from trainer.engine.passes import Rows
 from trainer.errors import UsageError
 
 from .. import order, stored
-from .mode import InputMode, Supply, Window, home_of
+from .mode import Cursor, InputMode, InputPlan, Window, home_of
 
 # The order is worked out for this many examples at once. Step by step, its arithmetic would take
 # a third of a small model's step.
 _WINDOW_EXAMPLES = 1 << 16
+VARIABLE_NAME = "resident_data"
 
 
 class Resident(InputMode):
     name = "resident"
 
-    def __init__(self, supply: Supply) -> None:
-        super().__init__(supply)
-        assert isinstance(supply.source, Split)
-        config = supply.config
-        self._size = len(supply.source)
-        self._parts = supply.sharding.replicas if config.resident_split else 1
+    def __init__(self, plan: InputPlan) -> None:
+        super().__init__(plan)
+        assert isinstance(plan.source, Split)
+        config = plan.config
+        self._size = len(plan.source)
+        self._parts = plan.split.replicas if config.resident_split else 1
         if self._size < self._parts:
             raise UsageError(
                 f"--resident_split: {self._size} examples cannot be split between {self._parts} "
                 "replicas. Drop the flag."
             )
-        self._replicas = list(supply.devices.items())
-        self._variables = self._load(supply.source)
+        self._replicas = list(plan.devices.items())
+        self._variables = self._load(plan.source)
         self._steps = config.steps_per_loop or max(_WINDOW_EXAMPLES // config.batch_size, 1)
         self._steps = min(
-            self._steps, supply.steps, max(64 * _WINDOW_EXAMPLES // config.batch_size, 1)
+            self._steps, plan.steps, max(64 * _WINDOW_EXAMPLES // config.batch_size, 1)
         )
         self._current: tuple[range, Window] | None = None
 
@@ -45,11 +46,9 @@ class Resident(InputMode):
         if self._current is None or done not in self._current[0]:
             orders = []
             for replica, device in self._replicas:
-                rows, part = self.supply.sharding.rows_of(replica), replica % self._parts
+                rows, part = self.plan.split.rows_of(replica), replica % self._parts
                 start, stride = (
-                    (0, len(rows))
-                    if self._parts > 1
-                    else (rows.start, self.supply.config.batch_size)
+                    (0, len(rows)) if self._parts > 1 else (rows.start, self.plan.config.batch_size)
                 )
                 with tf.device(device):
                     orders.append(
@@ -64,25 +63,21 @@ class Resident(InputMode):
         steps, window = self._current
         return window, steps.stop - done
 
-    def rows(self, window: Window, done: tf.Tensor, replica: int) -> Rows:
+    def rows(self, batches: Any, cursor: Cursor, replica: int) -> Rows:
         number, device = self._replicas[replica]
-        part = number % self._parts
-        with tf.name_scope("input"):
-            ids, epochs = (
-                tf.gather(tensor, done - window.first) for tensor in window.replicas[replica]
-            )
+        part, (ids, epochs) = number % self._parts, map(cursor.take, batches)
 
-            def gather(variable: tf.Variable) -> tf.Tensor:
-                with tf.device(variable.device):
-                    return tf.gather(variable, ids)
+        def gather(variable: tf.Variable) -> tf.Tensor:
+            with tf.device(variable.device):
+                return tf.gather(variable, ids)
 
-            examples = self._variables[device, part].map(gather)
-            return Rows(examples, ids * self._parts + part if self._parts > 1 else ids, epochs)
+        examples = self._variables[device, part].map(gather)
+        return Rows(examples, ids * self._parts + part if self._parts > 1 else ids, epochs)
 
     @functools.cached_property
     def _order(self) -> Any:
         # Compiling it saves a small model 3% of its time, which only a long run earns back.
-        worth_it = self.compiled and self.supply.steps > 100 * self._steps
+        worth_it = self.compiled and self.plan.steps > 100 * self._steps
         return tf.function(self._order_of, jit_compile=worth_it, autograph=False)
 
     def _order_of(
@@ -91,7 +86,7 @@ class Resident(InputMode):
         steps = tf.range(self._steps, dtype=tf.int64)[:, None]
         positions = start + steps * stride + tf.range(rows, dtype=tf.int64)
         return order.examples_at(
-            positions, self._size_of(part), self.supply.config.seed + part * 0x632BE5AB
+            positions, self._size_of(part), self.plan.config.seed + part * 0x632BE5AB
         )
 
     def _size_of(self, part: int) -> int:
@@ -99,7 +94,7 @@ class Resident(InputMode):
 
     def _load(self, split: Split) -> dict[tuple[str, int], Examples]:
         """Chunk by chunk, so that the host never holds a second copy."""
-        sample = self.supply.sample
+        sample = self.plan.sample
         variables = {}
         for replica, device in self._replicas:
             part = replica % self._parts
@@ -134,5 +129,5 @@ def _empty(like: np.ndarray, rows: int, device: str) -> tf.Variable:
     dtype = tf.string if like.dtype == object else like.dtype
     with tf.device(home_of(like, device)):
         return tf.Variable(
-            tf.zeros((rows, *like.shape[1:]), dtype), trainable=False, name="resident_data"
+            tf.zeros((rows, *like.shape[1:]), dtype), trainable=False, name=VARIABLE_NAME
         )

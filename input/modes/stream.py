@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from trainer.batching import Rows
 from trainer.data import Split
 from trainer.devices.names import HOST
-from trainer.engine.passes import Rows
 
 from .feed import Feed
 from .reading import Block
@@ -22,10 +22,10 @@ class Stream(Feed):
     name = "stream"
 
     def blocks(self, done: int) -> Generator[Block, None, None]:
-        reader, in_any_order = self.reader, isinstance(self.supply.source, Split)
+        reader, in_any_order = self.reader, isinstance(self.plan.source, Split)
         in_order = reader.blocks(done)
         read: Callable[[int], Block] = reader.block if in_any_order else lambda _: next(in_order)
-        like = Rows(self.supply.sample, np.zeros(1, np.int64), np.zeros(1, np.int64))
+        like = Rows(self.plan.sample, np.zeros(1, np.int64), np.zeros(1, np.int64))
         like = like.map(lambda array: array[:0])
         empty = [array for array in tf.nest.flatten(like) if array is not None]
         failures: dict[int, BaseException] = {}
@@ -53,7 +53,7 @@ class Stream(Feed):
         with tf.device(HOST):
             # The step after the last gives a failure too, for a generator that failed mid-block.
             starts = tf.data.Dataset.range(
-                done, self.supply.steps + (0 if in_any_order else reader.steps), reader.steps
+                done, self.plan.steps + (0 if in_any_order else reader.steps), reader.steps
             )
             call = tf.autograph.experimental.do_not_convert(
                 lambda start: tuple(tf.numpy_function(guarded, [start], types))

@@ -20,7 +20,9 @@ class Unavailable(UsageError):
 class DoesNotApply(UsageError):
     """A flag that this kind of source has no use for."""
 
-    def __init__(self, flag: str, reason: str, remedy: str = "Leave it out.", key: str = "") -> None:
+    def __init__(
+        self, flag: str, reason: str, remedy: str = "Leave it out.", key: str = ""
+    ) -> None:
         """`key` is set if only that key of a key=value flag is meant."""
         super().__init__(f"{reason}. {remedy}")
         self.flag, self.reason, self.key = flag, reason, key

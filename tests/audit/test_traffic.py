@@ -44,7 +44,7 @@ def test_towers_exchange_weights_and_gradients_and_no_activation(measure, xla):
 
     home, other = audit["devices"]
     assert home["variable_bytes_by_role"]["weights"] == ALL_WEIGHTS
-    assert home["variable_bytes_by_role"]["optimizer"] == ALL_WEIGHTS + 4 * 8  # and four counters
+    assert home["variable_bytes_by_role"]["optimizer"] == ALL_WEIGHTS  # the velocities
     assert (other["name"], other["variable_bytes"]) == ("CPU:1", DATA)
     assert 10 < other["ops"] < home["ops"]
 

@@ -37,7 +37,7 @@ from trainer.cli.main import main
         ("--optimizer=sgd --momentum=0.5", "needs --optimizer=momentum"),
         ("--optimizer=sgd --momentum=0", "needs --optimizer=momentum"),
         ("--worker_index=0", "needs --strategy=multi_worker"),
-        ("--place=a=CPU:0 --xla=on", "XLA ignores a pin"),
+        ("--reduce=ordered --resident_split", "depend on the replicas"),
         ("--gpu_memory_growth --gpu_memory_mb=100", "exclude each other"),
         ("--gpu_memory_fraction=0.5 --dataset=fashion_sample", "needs a GPU"),
         ("--trace_steps=0", "count from 1"),

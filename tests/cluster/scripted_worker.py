@@ -20,7 +20,7 @@ TIMEOUT = 4
 
 
 def total(strategy, value):
-    return strategy.sum([{"value": value}], lambda key: [strategy.home])["value"][0]
+    return strategy.add([value])
 
 
 def steps(strategy, count, seconds="0"):

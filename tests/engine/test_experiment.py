@@ -5,11 +5,12 @@ import tensorflow as tf
 from keras import layers
 
 from tests import toys
-from tests.support import largest_difference, toy, trained_weights
+from tests.support import homes_by_key, largest_difference, toy, trained_weights
 from trainer import Config, Task, UsageError
+from trainer.batching import BatchSplit
 from trainer.engine import scopes
 from trainer.engine.experiment import open_experiment
-from trainer.engine.sharding import Sharding
+from trainer.engine.step import Step
 
 
 def with_model(model, **flags):
@@ -20,15 +21,18 @@ def stack(*made):
     return keras.Sequential([keras.Input((6,)), *made], name="s")
 
 
-def test_shards_cover_the_batch_once_and_the_first_are_longer():
+def test_micro_batches_cover_the_batch_once_and_the_first_are_longer():
     random = np.random.default_rng(0)
-    for replicas, accum, spare in random.integers(1, 9, (200, 3)):
-        sharding = Sharding(replicas * accum + spare * spare - 1, replicas, accum)
-        shards = [shard for replica in range(replicas) for shard in sharding.shards_of(replica)]
-        expected = np.array_split(np.arange(sharding.batch_size), sharding.count)
-        assert [list(range(s.start, s.start + s.rows)) for s in shards] == [
-            list(e) for e in expected
+    for replicas, accum, spare in random.integers(1, 9, (200, 3)).tolist():
+        split = BatchSplit(replicas * accum + spare * spare - 1, replicas, accum)
+        rows = [
+            list(range(each.start + index * each.rows, each.start + (index + 1) * each.rows))
+            for replica in range(replicas)
+            for each in split.micro_batches_of(replica)
+            for index in range(len(each.numbers))
         ]
+        expected = np.array_split(np.arange(split.batch_size), split.micro_batches)
+        assert rows == [list(part) for part in expected]
 
 
 @pytest.mark.parametrize(
@@ -50,19 +54,39 @@ def test_evaluation_counts_each_example_once(flags):
     )
 
 
-def test_tracing_does_not_grow_with_the_run_or_the_towers():
-    with open_experiment(
-        Config(**toy("plain", "plain_data", towers=4, steps=500, xla="off"))
-    ) as experiment:
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"towers": 4, "xla": "off"},
+        {"towers": 2, "grad_accum": 2, "xla": "on"},
+        {"towers": 2, "grad_accum": 2, "place": "hidden=CPU:2"},
+    ],
+    ids=str,
+)
+def test_tracing_does_not_grow_with_the_run_the_towers_or_the_pins(flags, monkeypatch):
+    steps, forwards = [], []
+    step, forward = Step.__call__, Task.forward
+    monkeypatch.setattr(Step, "__call__", lambda *given: steps.append(1) or step(*given))
+    monkeypatch.setattr(Task, "forward", lambda *given: forwards.append(1) or forward(*given))
+    with open_experiment(Config(**toy("plain", "plain_data", steps=500, **flags))) as experiment:
         for count in (1, 7, 200, 33):
             experiment.advance(count)
-        assert (experiment.loop.traces, experiment.shards.traces) == (
-            1,
-            2,
-        )  # shards of 4 and 3 rows
+    assert (len(steps), len(forwards)) == (1, 2)  # micro-batches of 4 and 3 rows
 
 
-def test_the_data_is_in_variables_and_not_in_the_graph_or_the_store():
+@pytest.mark.parametrize("reduce", ["auto", "ordered"])
+def test_the_graph_does_not_grow_with_accumulation(reduce):
+    def products(accum):
+        flags = toy("plain", "plain_data", batch_size=64, xla="off", reduce=reduce)
+        with open_experiment(Config(**flags, grad_accum=accum)) as experiment:
+            experiment.compile()
+        parts = experiment.loop.placed[-1].partition_graphs
+        return sum("MatMul" in node.op for part in parts for node in part.node)
+
+    assert products(32) == products(1) == 5
+
+
+def test_the_data_is_in_variables_and_not_in_the_graph_or_the_state():
     flags = toy("plain", "image_data", dataset_args="rows=3000", towers=2, xla="off")
     with open_experiment(Config(**flags)) as experiment:
         experiment.compile()
@@ -73,7 +97,7 @@ def test_the_data_is_in_variables_and_not_in_the_graph_or_the_store():
             (tf.uint8, False, "CPU:1"),
         ]
         assert experiment.loop.function.graph.as_graph_def().ByteSize() < 3000 * 8 * 8 * 3 / 2
-        assert all(3000 not in copies[0].shape for copies in experiment.store.copies.values())
+        assert all(3000 not in copies[0].shape for copies in experiment.state.variables().values())
 
 
 def test_balanced_variables_go_largest_first_to_the_emptiest_device():
@@ -81,10 +105,11 @@ def test_balanced_variables_go_largest_first_to_the_emptiest_device():
         Config(**toy("plain", "plain_data", towers=2, variable_device="balanced", xla="off"))
     ) as experiment:
         homes = {
-            path: experiment.store.homes(f"weights/{path}") for path in experiment.network.variables
+            path: homes_by_key(experiment)[f"weights/{path}"]
+            for path in experiment.network.variables
         }
         assert homes.pop("hidden/kernel") == ["CPU:0"] and list(homes.values()) == [["CPU:1"]] * 3
-        assert experiment.store.homes("optimizer/logits/kernel/1") == ["CPU:1"]
+        assert homes_by_key(experiment)["optimizer/logits/kernel/1"] == ["CPU:1"]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +117,7 @@ def test_balanced_variables_go_largest_first_to_the_emptiest_device():
     [
         (toy("plain", "plain_data"), "loop"),
         (toy("plain", "plain_data", towers=2), "shard"),
-        (toy("plain", "plain_data", place="hidden=CPU:0"), "off"),
+        (toy("plain", "plain_data", place="hidden=CPU:0"), "shard"),
         (toy(data="image_data") | {"model": "cifar_cnn"}, "off"),
     ],
 )
@@ -133,7 +158,7 @@ def test_the_loss_scale_doubles_after_enough_finite_steps():
         learning_rate=0.001,
     )
     with open_experiment(Config(**flags)) as experiment:
-        scale = experiment.store.copies["loop/loss_scale"][0]
+        scale = experiment.state.variables()["loop/loss_scale"][0]
         experiment.advance(1999)
         assert scale.numpy() == 8
         experiment.advance(1)
@@ -201,7 +226,7 @@ class MeanLoss(Task):
         ),
         (lambda spec: MeanLoss(stack(layers.Dense(3))), {}, "one loss an example"),
         (
-            lambda spec: MeanLoss(stack(layers.Dense(3))),
+            lambda spec: toys.OutputIsLoss(stack(layers.Dense(3))),
             {"label_smoothing": 0.1},
             "loss of its own",
         ),

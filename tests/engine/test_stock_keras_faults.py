@@ -38,7 +38,7 @@ def opened(layers, *batches, task=OutputIsLoss, **flags):
 
 
 def copies(experiment, key):
-    return np.array([variable.numpy() for variable in experiment.store.copies[key]])
+    return np.array([variable.numpy() for variable in experiment.state.variables()[key]])
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "lazy_adam", "keras.optimizers:Adam"])

@@ -31,15 +31,15 @@ def predicted(flags):
 
 def copies_in(audit, but=None):
     """The count and the bytes of a step's copies, by route. Batches come before the step does."""
-    copies, sizes = collections.Counter(), collections.Counter()
+    numbers, sizes = collections.defaultdict(set), collections.Counter()
     for transfer in audit["transfers"]:
         is_batch = transfer["tensor"].startswith("the batch's")
         if transfer["bytes"] and transfer["kind"] != but and not is_batch:
             ends = transfer["source"], transfer["destination"]
             route = tuple("host" if end.startswith("CPU") else end for end in ends)
-            copies[route] += 1
+            numbers[route].add(transfer["copy"])
             sizes[route] += transfer["bytes"]
-    return copies, sizes
+    return {route: len(copies) for route, copies in numbers.items()}, sizes
 
 
 def collectives_in(audit):

@@ -44,7 +44,7 @@ def training(flags, evaluate=True):
 def traced_ops(flags):
     """The types of the ops in the traced step, which is not run."""
     with open_experiment(Config(**flags)) as experiment:
-        return {kind for _, kind in experiment.shards.operations}
+        return experiment.facts.op_types
 
 
 def command(argv):

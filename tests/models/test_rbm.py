@@ -179,7 +179,7 @@ def test_a_resume_takes_up_the_chains(tmp_path):
     resumed = saved_weights(tmp_path / "run")
     with open_experiment(Config(**given)) as experiment:
         experiment.advance(5)
-        at_stop = {key: value.numpy() for key, value in experiment.store.under("").items()}
+        at_stop = experiment.state.values()
         experiment.advance(7)
         assert largest_difference(resumed, experiment.network.values()) == 0
         experiment.restore(at_stop | {"rows/chains": 0 * at_stop["rows/chains"]})

@@ -22,7 +22,7 @@ def source(tmp_path_factory):
 
 def first_values(**flags):
     with open_experiment(Config(**PLAIN | flags)) as experiment:
-        return {key: variable.numpy() for key, variable in experiment.store.under("").items()}
+        return experiment.state.values()
 
 
 def under(prefix, values):

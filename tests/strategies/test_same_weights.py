@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from tests.support import largest_difference, toy, trained_weights
+from tests.support import homes_by_key, largest_difference, toy, trained_weights
 from trainer import Config
 from trainer.engine.experiment import open_experiment
 
@@ -92,10 +92,10 @@ def test_copies_stay_identical_with_half_precision_transfer(flags):
     with open_experiment(config) as experiment:
         experiment.advance(10)
         replicated = {
-            key: copies for key, copies in experiment.store.copies.items() if len(copies) > 1
+            key: copies for key, copies in experiment.state.variables().items() if len(copies) > 1
         }
         assert {"weights/norm/moving_mean", "optimizer/hidden/kernel/1"} <= replicated.keys()
         for key, copies in replicated.items():
-            assert experiment.store.homes(key) == ["CPU:0", "CPU:1", "CPU:2"]
+            assert homes_by_key(experiment)[key] == ["CPU:0", "CPU:1", "CPU:2"]
             assert all(np.array_equal(copy.numpy(), copies[0].numpy()) for copy in copies)
         assert 1e-6 < largest_difference(experiment.network.values(), accumulated(3)) < 5e-3

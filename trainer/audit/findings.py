@@ -126,7 +126,7 @@ def _callbacks(step: PlacedStep) -> Iterator[Finding]:
 def _not_compiled(step: PlacedStep, explained: set[str | None]) -> Iterator[Finding]:
     """`explained` has the layers whose findings already say why XLA fails."""
     kind = names.kind(step.towers[0])
-    gave_up = "cannot compile" in step.experiment.xla.reason
+    gave_up = step.experiment.xla.gave_up
 
     def stops_xla(op: Op) -> bool:
         if gave_up:  # cuDNN's recurrent layers are meant to run outside XLA

@@ -8,11 +8,11 @@ from trainer.errors import UsageError
 
 def check_compiled(experiment: Experiment) -> None:
     """Refuses a step that is not one XLA program."""
-    level, reason = experiment.xla
+    level, reason = experiment.xla.level, experiment.xla.reason
     if level == "shard":
         raise UsageError(
-            "--dump_hlo needs the step to be one XLA program, and here each shard is compiled by "
-            "itself. Use one device and dense gradients; --grad_accum gives the same shards."
+            "--dump_hlo needs the step to be one XLA program, and here it is several"
+            f"{f' ({reason})' if reason else ''}. Use one device, with no pins and dense gradients."
         )
     if level == "off":
         raise UsageError(
@@ -26,6 +26,6 @@ def stablehlo(experiment: Experiment) -> str:
     The module's `mhlo.input_output_alias` says which output replaces which variable.
     """
     check_compiled(experiment)
-    window, _ = experiment.inputs.window(experiment.step)
+    window = experiment.inputs.window(experiment.step)[0]._replace(position=None)
     with tf.device(experiment.strategy.home):
         return experiment.loop.step_function.experimental_get_compiler_ir(window)(stage="stablehlo")

@@ -8,6 +8,7 @@ from trainer.audit import findings, kernels, retracing, traffic
 from trainer.audit.ops import CALLBACKS, Op
 from trainer.audit.step import PlacedStep
 from trainer.devices import names
+from trainer.engine import scopes
 from trainer.engine.experiment import Experiment
 
 FORMAT_VERSION = 1
@@ -87,6 +88,7 @@ def _transfer(transfer: traffic.Transfer) -> dict[str, Any]:
         "layer": transfer.layer,
         "kind": transfer.kind,
         "expected": transfer.expected,
+        "copy": transfer.copy,
         "bytes": transfer.spec.bytes,
         "dtype": transfer.spec.dtype.name,
         "shape": None if transfer.spec.shape is None else list(transfer.spec.shape),
@@ -97,7 +99,7 @@ def _collective(step: PlacedStep, op: Op) -> dict[str, Any]:
     return {
         "device": step.placement.devices[op],
         "op": op.type,
-        "tensor": op.origin.variable or op.label,
+        "tensor": scopes.bucket_in(op.name) or op.origin.variable or op.label,
         "bytes": op.inputs[0].spec.bytes,
     }
 

@@ -34,7 +34,8 @@ def in_graph(program: Program) -> list[Retraced]:
         # A SavedModel gives the functions of all its layers one name.
         if (match := _TRACED_NAME.fullmatch(call.function)) and not call.name.startswith(loaded):
             origin = scopes.origin(call.name)
-            versions[match[1], origin.layer, origin.tower, call.specs].add(call.function)
+            if origin.phase:  # the engine's own calls are outside the phases
+                versions[match[1], origin.layer, origin.tower, call.specs].add(call.function)
     most: dict[tuple[str, str | None], int] = {}
     for (name, layer, *_), functions in versions.items():
         most[name, layer] = max(most.get((name, layer), 0), len(functions))
@@ -45,7 +46,7 @@ class Watch:
     """Counts the traces made while steps run, as by a Python callback or a generator."""
 
     def __init__(self, experiment: Experiment) -> None:
-        owners = [(layer, layer.name) for layer in experiment.network.layers.values()]
+        owners = [(layer, path) for path, layer in experiment.network.layers.items()]
         self._of_model = {
             function: name
             for owner, name in [(experiment.task, None), *owners]
@@ -54,7 +55,7 @@ class Watch:
         self._in_steps: collections.Counter[Any] = collections.Counter()
         train = experiment.data.dataset.train
         # A generator runs between the calls too, so all of its traces count.
-        found = _named_in(train.batches) if isinstance(train, Generated) else ()
+        found = _in_reach_of(train.batches) if isinstance(train, Generated) else ()
         self._of_generator = {function: _traces(function) for function in found}
 
     @contextlib.contextmanager
@@ -82,23 +83,20 @@ def _is_traced(value: Any) -> bool:
 
 
 def _of_object(owner: Any) -> Iterator[Any]:
-    """Its attributes and methods that are `tf.function`s, and those that its methods name."""
+    """Its attributes and methods that are `tf.function`s, and those in its methods' reach."""
     yield from filter(_is_traced, vars(owner).values())
     own = (kind for kind in type(owner).__mro__ if kind.__module__.split(".")[0] not in _LIBRARIES)
     for kind in own:
         for name, member in vars(kind).items():
-            yield from [getattr(owner, name)] if _is_traced(member) else _named_in(member)
+            yield from [getattr(owner, name)] if _is_traced(member) else _in_reach_of(member)
 
 
-def _named_in(function: Any) -> Iterator[Any]:
-    """The `tf.function`s among the globals and the closure that a Python function uses."""
+def _in_reach_of(function: Any) -> Iterator[Any]:
+    """The `tf.function`s in a Python function's module and in its closure."""
     function = getattr(function, "func", function)
     if not isinstance(function, types.FunctionType):
         return
-    codes = [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-        yield from filter(_is_traced, map(function.__globals__.get, code.co_names))
+    yield from filter(_is_traced, list(function.__globals__.values()))
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # an empty cell
             yield from filter(_is_traced, [cell.cell_contents])

@@ -11,7 +11,8 @@ from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.devices import layout as layouts
 from trainer.devices import names, setup
-from trainer.engine.experiment import Experiment, open_site
+from trainer.engine.experiment import Experiment
+from trainer.engine.runtime import open_runtime
 from trainer.errors import UsageError
 from trainer.input.loading import Data
 
@@ -47,8 +48,8 @@ def open_for_gpus(config: Config, data: Data) -> Iterator[tuple[Experiment, list
         stands_for={cpu: gpu for gpu, cpu in stand_in.items()},
     )
     with (
-        open_site(config, layout) as site,
-        contextlib.closing(Experiment(config, data, site)) as experiment,
+        open_runtime(config, layout) as runtime,
+        contextlib.closing(Experiment(config, data, runtime)) as experiment,
     ):
         notes = []
         if config.input == "auto" and data.examples:

@@ -21,12 +21,13 @@ class PlacedStep:
     def __init__(self, experiment: Experiment) -> None:
         self.experiment, stands_for = experiment, experiment.layout.stands_for
         self.predicted = bool(stands_for)
+        self.buckets = {bucket.name: bucket for bucket in experiment.buckets}
         level, home = experiment.xla.level, experiment.strategy.home
         if self.predicted:  # traced and never run, so it may hold ops that only a GPU has
             window, _ = experiment.inputs.window(experiment.step)
             with tf.device(home):
                 function = experiment.loop.step_function.get_concrete_function(
-                    window._replace(position=None) if level in ("step", "loop") else window
+                    window._replace(position=None) if experiment.xla.step_in_xla else window
                 )
         else:
             experiment.compile()
@@ -45,7 +46,7 @@ class PlacedStep:
         compiled = level == "loop" or (level == "step" and self.predicted)
         self.program = Program(function, devices, home, compiled, stands_for)
         self.window = set(self.program.arguments[1 : 1 + len(self.rows)])
-        self.variables = Variables(experiment, function, self.program)
+        self.variables = Variables(experiment.network, experiment.state, function, self.program)
         if self.predicted:
             self._keep_text_on_host()
             self.placement = predicted.place(self.program, self.variables)
@@ -72,11 +73,12 @@ class PlacedStep:
         if predicted.is_gpu(self.placement.devices[op]) or predicted.is_gpu(op.asked):
             return False
         network = self.experiment.network
-        pinned = (scopes.layer(network.layers[path].name) for path in network.layer_pins)
+        pinned = (scopes.layer(path) for path in network.layer_pins)
         return (
             all(map(predicted.is_gpu, self.towers))
             and op.origin.phase in ("input", "forward")
             and not (op.origin.variable or self.variables.of(op.handle()) or _picks_text(op))
+            and not scopes.bucket_in(op.name)
             and not any(mark in op.name for mark in pinned)
         )
 

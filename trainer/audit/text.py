@@ -63,12 +63,12 @@ def _expected(audit: Mapping[str, Any]) -> str:
     for collective in audit["collectives"]:
         groups[collective["device"], "all", collective["op"]].append(collective)
     rows = [
-        (*key, len(group), _bytes(group))
+        (*key, len(group), _copies(group), _bytes(group))
         for key, group in sorted(groups.items(), key=lambda g: -sum(t["bytes"] for t in g[1]))
     ]
     if not rows and not audit["transfers"]:
         return "No tensor crosses devices."
-    return _titled("Expected traffic", ("from", "to", "kind", "tensors", "a step"), rows)
+    return _titled("Expected traffic", ("from", "to", "kind", "tensors", "copies", "a step"), rows)
 
 
 def _unexpected(transfers: Sequence[Mapping[str, Any]]) -> str:
@@ -77,6 +77,12 @@ def _unexpected(transfers: Sequence[Mapping[str, Any]]) -> str:
         for t in transfers
     ]
     return _titled("Other traffic", ("from", "to", "kind", "layer", "a step", "tensor"), rows)
+
+
+def _copies(transfers: Sequence[Mapping[str, Any]]) -> int:
+    """The members of a bucket share one."""
+    numbers = [transfer.get("copy") for transfer in transfers]
+    return len(set(numbers) - {None}) + numbers.count(None)
 
 
 def _bytes(transfers: Sequence[Mapping[str, Any]]) -> str:

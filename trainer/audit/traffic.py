@@ -6,6 +6,9 @@ from trainer.audit.ops import ARGUMENT, Crossing, Op, Spec, Tensor
 from trainer.audit.predicted import is_gpu
 from trainer.audit.step import PlacedStep
 from trainer.devices.names import HOST
+from trainer.engine import scopes
+from trainer.engine.state import homes
+from trainer.strategies.buckets import GRADIENTS, WEIGHTS, Bucket
 
 _LARGEST_CONTROL = 64  # bytes: a counter, a rate, a flag or a shape
 _KIND_OF_ROLE = {"data": "input", "loop": "control", "optimizer": "state"}
@@ -24,12 +27,19 @@ class Transfer(NamedTuple):
     spec: Spec
     ends: tuple[Op, ...] = ()  # the op that makes it, then those that take it
     each_step: bool = True
+    copy: int | None = (
+        None  # the number of the copy that carries it, which a bucket's members share
+    )
 
 
 def transfers(step: PlacedStep) -> list[Transfer]:
     """The largest first."""
     moved = {op for op in step.moved() if not _beside_table(step, op)}
-    found = [_describe(step, crossing, moved) for crossing in step.placement.crossings]
+    found = [
+        transfer._replace(copy=number)
+        for number, crossing in enumerate(step.placement.crossings)
+        for transfer in _opened(step, _describe(step, crossing, moved))
+    ]
     found += [
         Transfer(HOST, device, f"the batch's {spec}", None, "input", True, spec)
         for spec, device in step.fed()
@@ -47,7 +57,34 @@ def host_bytes(step: PlacedStep, found: list[Transfer]) -> int:
 
 def host_waits(found: list[Transfer]) -> int:
     """The copies from a GPU to the host in a step. The host queues no more work until each ends."""
-    return sum(t.each_step and is_gpu(t.source) and not is_gpu(t.destination) for t in found)
+    down = (t for t in found if t.each_step and is_gpu(t.source) and not is_gpu(t.destination))
+    return len({transfer.copy for transfer in down})
+
+
+def _opened(step: PlacedStep, transfer: Transfer) -> list[Transfer]:
+    """A whole bucket as its members. A piece of one, as a ring sends, keeps the name of its op."""
+    named = filter(None, (scopes.bucket_in(op.name) for op in transfer.ends))
+    bucket: Bucket | None = step.buckets.get(next(named, ""))
+    if bucket is None or not transfer.spec.dtype.is_floating:
+        return [transfer]
+    network, dtype = step.experiment.network, transfer.spec.dtype
+
+    def kind_of(name: str) -> str:
+        is_trained = bucket.kind in (WEIGHTS, GRADIENTS) and name in network.trainable
+        return bucket.kind if is_trained else "state"
+
+    whole = transfer._replace(expected=True, kind=kind_of(bucket.first.name))
+    if transfer.spec.shape != tuple(bucket.spec.shape):
+        return [whole]
+    return [
+        whole._replace(
+            name=member.name,
+            layer=network.layer_of(member.name),
+            kind=kind_of(member.name),
+            spec=Spec(dtype, tuple(member.spec.shape)),
+        )
+        for member in bucket.members
+    ]
 
 
 def _describe(step: PlacedStep, crossing: Crossing, moved: set[Op]) -> Transfer:
@@ -107,7 +144,7 @@ def _kind(step: PlacedStep, tensor: Tensor, users: list[Op]) -> str:
         trainable = step.experiment.network.trainable
         for_weights = any(end.origin.variable in trainable for end in (op, *users))
         return "gradients" if for_weights or _sums_gradients(op) else "state"
-    if op.origin.phase == "input" and op.origin.variable:  # a shard's rows of the row state
+    if op.origin.phase == "input" and op.origin.variable:  # a replica's rows of the row state
         return "state"
     is_scalar_or_shape = spec.shape == () or (small and op.type in ("Shape", "ShapeN", "Pack"))
     if (small and op.origin.phase is None) or (is_scalar_or_shape and not spec.dtype.is_floating):
@@ -132,11 +169,11 @@ def _pinned_devices(step: PlacedStep) -> set[str]:
     """Those that --place names, and those of the tables that are read where they live."""
     experiment = step.experiment
     devices = set(experiment.network.layer_pins.values())
-    for path in experiment.shards.in_place:
-        devices.update(experiment.store.homes(f"weights/{path}"))
+    for path in experiment.in_place:
+        devices.update(homes(experiment.state.weights[path]))
     return {experiment.layout.stands_for.get(device, device) for device in devices}
 
 
 def _beside_table(step: PlacedStep, op: Op) -> bool:
     variable = step.variables.of(op.handle())
-    return variable is not None and variable.name in step.experiment.shards.in_place
+    return variable is not None and variable.name in step.experiment.in_place

@@ -1,41 +1,51 @@
 """Which variable is behind each handle that a step captured, and what it is for."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import tensorflow as tf
 
 from trainer.audit.ops import Op, Spec
 from trainer.audit.program import Program, spec_of
-from trainer.engine.experiment import Experiment
+from trainer.engine.network import Network
+from trainer.engine.state import TrainState
+from trainer.input.modes.resident import VARIABLE_NAME
 
 
 class Variable(NamedTuple):
     name: str
     role: str  # weights, state, optimizer, data, loop or other
+    layer: str | None
     spec: Spec
-
-    @property
-    def layer(self) -> str | None:
-        return self.name.split("/")[-2] if self.role != "loop" and "/" in self.name else None
 
 
 class Variables:
-    def __init__(self, experiment: Experiment, function: Any, program: Program) -> None:
-        keyed: list[tuple[str | None, Any]] = [(None, variable) for variable in function.variables]
-        keyed += [(key, v) for key, copies in experiment.store.copies.items() for v in copies]
-        trainable = set(experiment.network.trainable)
+    def __init__(
+        self, network: Network, state: TrainState, function: Any, program: Program
+    ) -> None:
         self.by_handle: dict[Op, Variable] = {}
-        for key, variable in keyed:
+        for variable, *about in (*map(_unknown, function.variables), *_known(network, state)):
             if handle := program.captures.get(id(variable.handle)):
-                spec = spec_of(variable)
-                self.by_handle[handle] = Variable(*_describe(key, variable.name, trainable), spec)
+                self.by_handle[handle] = Variable._make([*about, spec_of(variable)])
 
     def of(self, handle: Op | None) -> Variable | None:
         return self.by_handle.get(handle) if handle else None
 
 
-def _describe(key: str | None, own_name: str, trainable: set[str]) -> tuple[str, str]:
-    name = key or own_name.partition(":")[0]
-    group, _, path = name.partition("/")
-    if key and group == "weights":
-        return path, "weights" if path in trainable else "state"
-    roles = {"rows": "state", "optimizer": "optimizer", "average": "optimizer", "loop": "loop"}
-    return name, "data" if name == "resident_data" else roles.get(group, "other")
+Described = tuple[tf.Variable, str, str, str | None]  # with its name, its role and its layer
+
+
+def _unknown(variable: tf.Variable) -> Described:
+    name = variable.name.partition(":")[0]
+    return variable, name, "data" if name == VARIABLE_NAME else "other", None
+
+
+def _known(network: Network, state: TrainState) -> Iterator[Described]:
+    for path, copies in state.weights.items():
+        layer, role = network.layer_of(path), "weights" if path in state.slots else "state"
+        yield from ((copy, path, role, layer) for copy in copies)
+        averages = {"average": [state.average[path]]} if path in state.average else {}
+        for name, slot in (state.slots.get(path, {}) | averages).items():
+            yield from ((copy, f"{path}/{name}", "optimizer", layer) for copy in slot)
+    yield from ((variable, name, "state", None) for name, variable in state.rows.items())
+    yield from ((v, name, "loop", None) for name, v in state.counters.existing().items())

@@ -6,7 +6,8 @@ from typing import Any
 
 from trainer.bench.timing import seconds_each
 from trainer.config.schema import Config
-from trainer.engine.experiment import Experiment, open_site
+from trainer.engine.experiment import Experiment
+from trainer.engine.runtime import open_runtime
 from trainer.input.loading import Data
 from trainer.runs import out_of_memory
 
@@ -18,13 +19,13 @@ def throughput(
     first = None
     for number, config in enumerate(configs):
         with (
-            open_site(config) as site,
-            out_of_memory.explained(config, site.strategy),
-            contextlib.closing(Experiment(config, data, site)) as experiment,
+            open_runtime(config) as runtime,
+            out_of_memory.explained(config, runtime.strategy),
+            contextlib.closing(Experiment(config, data, runtime)) as experiment,
         ):
             each = seconds_each(experiment.advance, seconds)
             row: dict[str, Any] = {
-                "devices": list(site.strategy.devices),
+                "devices": list(runtime.strategy.devices),
                 "input": experiment.inputs.name,
                 "xla": experiment.xla.level,
             }

@@ -34,7 +34,7 @@ def algorithm(offers: Sequence[Offer]) -> str:
             f"--reduce=nccl needs a GPU for each replica, and {obstacle}. Use --reduce=ring, or "
             "fewer workers on each machine."
         )
-    if asked == "auto":
+    if asked in ("auto", "ordered"):  # a fixed order only gathers, which either does exactly
         return "ring" if obstacle else "nccl"
     return asked
 

@@ -43,14 +43,15 @@ def _run(invocation: Invocation) -> int:
     config, data = open_data(config)
     load_tensorflow(verbose=config.log_device_placement)
     from trainer.audit import hlo, result, stand_ins, text
-    from trainer.engine.experiment import Experiment, open_site
+    from trainer.engine.experiment import Experiment
+    from trainer.engine.runtime import open_runtime
 
     with contextlib.ExitStack() as stack:
         if options.target:
             experiment, notes = stack.enter_context(stand_ins.open_for_gpus(config, data))
         else:
-            site, notes = stack.enter_context(open_site(config)), []
-            experiment = stack.enter_context(contextlib.closing(Experiment(config, data, site)))
+            runtime, notes = stack.enter_context(open_runtime(config)), []
+            experiment = stack.enter_context(contextlib.closing(Experiment(config, data, runtime)))
         program = hlo.stablehlo(experiment) if options.dump_hlo else None
         audit = result.audit(experiment, notes=notes)
 

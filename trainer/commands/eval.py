@@ -32,13 +32,13 @@ def _run(invocation: Invocation) -> int:
     splits = _splits(run, flags)
 
     load_tensorflow(verbose=config.log_device_placement)
-    from trainer.engine.evaluation import Evaluator
+    from trainer.engine.experiment import evaluator_of
     from trainer.runs import display
     from trainer.runs.trained import open_trained
 
     with open_trained(run) as trained:
-        no_effect.warn_of_replicas(config, trained.strategy.replicas)
-        evaluator = Evaluator(trained.network, trained.spec, config, trained.strategy)
+        no_effect.warn_of_replicas(config, trained.runtime.strategy.replicas)
+        evaluator = evaluator_of(config, trained.runtime, trained.network, trained.spec)
         figures = {
             name: evaluator.evaluate(trained.storer.split(s), name) for name, s in splits.items()
         }
@@ -106,6 +106,7 @@ COMMAND = Command(
             "place",
             "batch_size",
             "eval_batch_size",
+            "xla",
         ),
         *groups(schema.RUNTIME),
     ),

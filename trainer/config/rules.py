@@ -71,7 +71,7 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
             "Name each once, or use --strategy=replicated."
         )
     valid = _REDUCTIONS[config.strategy]
-    if config.reduce not in ("auto", *valid):
+    if config.reduce not in ("auto", "ordered", *valid):
         others = [name for name, has in _REDUCTIONS.items() if config.reduce in has]
         raise Unsuited(
             f"--strategy={config.strategy} has no --reduce={config.reduce}. "
@@ -79,13 +79,16 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
         )
     if (config.reduce, config.reduce_dtype) == ("nccl", "bfloat16"):
         raise UsageError("TensorFlow's NCCL op has no bfloat16. Use float16, or --reduce=ring.")
-    if config.place and config.xla == "on":
+    if config.reduce == "ordered" and (config.reduce_dtype or config.resident_split):
+        other = "reduce_dtype" if config.reduce_dtype else "resident_split"
         raise UsageError(
-            "XLA ignores a pin inside a compiled function, so --place cannot go with --xla=on. "
-            "Use --xla=auto or off."
+            f"--{other} makes the result depend on the replicas, which --reduce=ordered is meant "
+            "to prevent. Drop one of them."
         )
     per_worker = (config.towers or len(config.devices) or 1) * config.grad_accum
-    check_shards(config.batch_size, per_worker * (len(config.workers) or config.local_workers or 1))
+    check_micro_batches(
+        config.batch_size, per_worker * (len(config.workers) or config.local_workers or 1)
+    )
     if config.validation_split + config.test_split >= 1:
         raise UsageError(
             "--validation_split and --test_split leave nothing to train on. Lower them."
@@ -105,7 +108,7 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
         )
 
 
-def check_shards(batch_size: int, micro_batches: int) -> None:
+def check_micro_batches(batch_size: int, micro_batches: int) -> None:
     if batch_size < micro_batches:
         raise UsageError(
             f"--batch_size={batch_size} cannot be cut into {micro_batches} micro-batches (replicas "

@@ -119,11 +119,13 @@ class Config:
         "A device for the variables, or `balanced`. Default: the first tower's.",
         PLACEMENT, _when("strategy", "towers", "multi_worker"),
         needs_replicas=lambda device: device == "balanced")
-    reduce: str = flag("auto", v.choice("auto", "add_n", "ring", "nccl", "hierarchical"),
-        "How gradients are summed. auto: nccl between whole GPUs.", PLACEMENT, traits=T.AGREED,
+    reduce: str = flag("auto", v.choice("auto", "add_n", "ring", "nccl", "hierarchical", "ordered"),
+        "How gradients are summed. auto: nccl between whole GPUs. ordered: in one fixed order, for "
+        "the same bits under every strategy.", PLACEMENT, traits=T.AGREED,
         needs_replicas=lambda way: way not in ("auto", "ordered"))
     pack_bytes: int = flag(0, v.integer(0),
-        "Gradients smaller than this travel as one tensor.",
+        "Gradients smaller than this travel as one tensor, and the rest alone. 0: the default "
+        "buckets.",
         PLACEMENT, _when("strategy", "replicated"), needs_replicas=bool)
     reduce_dtype: str | None = flag(None, v.choice("float16", "bfloat16"),
         "Send gradients in half precision. This changes the rounding.",

@@ -1,81 +1,68 @@
-"""Puts a config's data, task, strategy and step together."""
+"""An experiment: a config's data and task with their step, which can advance and be evaluated."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from trainer import strategies
+from trainer.batching import BatchSplit
 from trainer.config import rules
 from trainer.config.schema import Config
-from trainer.data import ArraySplit, Split
-from trainer.devices import setup
-from trainer.devices.layout import Layout
+from trainer.data import ArraySplit, DataSpec, Split
 from trainer.devices.names import HOST
-from trainer.engine import model_loading, passes, placement, recurrent, update, xla
+from trainer.engine import building, model_loading, passes
 from trainer.engine.evaluation import Evaluator
-from trainer.engine.guard import Guard
-from trainer.engine.loop import Loop
 from trainer.engine.network import Network
-from trainer.engine.passes import Rows
-from trainer.engine.replica import Replicas
+from trainer.engine.runtime import Runtime, open_runtime
 from trainer.engine.schedule import Schedule
-from trainer.engine.shard import METRICS, ShardFunction
-from trainer.engine.sharding import Sharding
-from trainer.engine.step import Step
-from trainer.engine.store import Store
-from trainer.errors import UsageError
 from trainer.input.loading import Data, open_data
-from trainer.input.modes import choice
-from trainer.input.modes.mode import Supply
+from trainer.input.modes.mode import InputPlan
 from trainer.input.stored import Storer
-from trainer.runs import warm_start
-from trainer.strategies.strategy import Strategy
-
-
-class Site(NamedTuple):
-    """Where an experiment runs."""
-
-    layout: Layout
-    strategy: Strategy
-    all_devices: list[str]  # of every replica of every worker
-
-
-@contextlib.contextmanager
-def open_site(config: Config, layout: Layout | None = None) -> Iterator[Site]:
-    """Sets up the devices, unless that is done and gave `layout`, the strategy and Keras."""
-    layout = layout or setup.configure(config)
-    strategy = strategies.named(config.strategy)(config, layout)
-    with (
-        strategy.running(),
-        model_loading.precision(config.precision),
-        recurrent.cudnn_only_for(()),
-    ):
-        yield Site(layout, strategy, strategy.all_devices())
+from trainer.runs import checkpoint_keys, warm_start
 
 
 @contextlib.contextmanager
 def open_experiment(config: Config) -> Iterator["Experiment"]:
     """An experiment at step 0, with no run folder."""
     config, data = open_data(config)
-    with open_site(config) as site, contextlib.closing(Experiment(config, data, site)) as made:
+    with (
+        open_runtime(config) as runtime,
+        contextlib.closing(Experiment(config, data, runtime)) as made,
+    ):
         yield made
+
+
+def evaluator_of(config: Config, runtime: Runtime, network: Network, spec: DataSpec) -> Evaluator:
+    strategy = runtime.strategy
+    rows = config.batch_size // (strategy.replicas * config.grad_accum)
+    cudnn = runtime.cudnn_layers(network, config.xla)
+    return Evaluator(
+        network, spec, strategy, config.seed, rows, config.eval_batch_size, config.xla, cudnn
+    )
 
 
 class Experiment:
     def __init__(
-        self, config: Config, data: Data, site: Site, saved: Mapping[str, np.ndarray] | None = None
+        self,
+        config: Config,
+        data: Data,
+        runtime: Runtime,
+        saved: Mapping[str, np.ndarray] | None = None,
+        on_stage: Callable[[str], None] = lambda stage: None,
     ) -> None:
-        """`saved` has the weights of a checkpoint that `restore` is about to be given."""
+        """`saved` has the weights of a checkpoint that `restore` is about to be given.
+
+        `on_stage` is told what is being built, as each part of that begins.
+        """
         self.config, self.data = config, data
-        self.layout, self.strategy, self.all_devices = site
-        self.sharding = Sharding(config.batch_size, self.strategy.replicas, config.grad_accum)
-        rules.check_shards(config.batch_size, self.sharding.count)
+        self.layout, self.strategy, self.all_devices = runtime
+        self.split = BatchSplit(config.batch_size, self.strategy.replicas, config.grad_accum)
+        rules.check_micro_batches(config.batch_size, self.split.micro_batches)
         self.schedule = Schedule.of(config, data.examples)
         self.step = 0  # steps done
 
+        on_stage("building the model")
         self.task = model_loading.load_task(config, data.spec)
         storer = Storer(self.task, config.precision)
         sample, train = storer(data.sample), data.dataset.train
@@ -84,74 +71,27 @@ class Experiment:
         with tf.device(HOST):
             passes.build(self.task, sample.map(lambda array: array[:2]))
             self.network = Network(self.task, config.place)
-            model_loading.check_layers(self.network.layers.values(), self.sharding.count)
+            model_loading.check_layers(self.network.layers.values(), self.split.micro_batches)
             first = train if isinstance(train, Split) else ArraySplit(sample)
-            warm_start.initialize(self.network, first, config, saved)
+            warm_start.initialize(self.network, first, config.init_from, saved)
 
-        devices = dict(enumerate(self.strategy.devices, self.strategy.first_replica))
-        supply = Supply(
+        plan = InputPlan(
             config,
             train,
             storer,
             sample,
             data.seconds_per_example,
-            self.sharding,
-            devices,
+            self.split,
+            dict(enumerate(self.strategy.devices, self.strategy.first_replica)),
             self.schedule.steps,
         )
-        self._build_step(supply)
-        self.evaluator = Evaluator(self.network, data.spec, config, self.strategy)
-
-    def _build_step(self, supply: Supply) -> None:
-        config, network, strategy = self.config, self.network, self.strategy
-        groups = update.assign_groups(network, config)
-        row_state = {
-            name: np.asarray(v) for name, v in self.task.row_state(config.batch_size).items()
-        }
-        lazy = update.lazy_variables(groups, config)
-        cudnn = xla.cudnn_layers(network, config, strategy.devices, self.layout.stands_for)
-        self.shards = ShardFunction(network, self.data.spec, config, lazy, cudnn)
-        traced = self._trace_shards(supply, row_state)
-
-        self.store = store = Store()
-        placement.place_weights(network, strategy, store, self.shards.in_place, self.shards.foreign)
-        placement.add_loop_state(store, row_state, len(self.shards.metric_names), strategy.home)
-        updater = update.Updater(network, groups, store, config)
-        guard = Guard(store, config, strategy.home, network.trainable)
-
-        used = {*strategy.devices, *(device for key in store.copies for device in store.homes(key))}
-        used = {self.layout.stands_for.get(device, device) for device in used}
-        self.xla = xla.choose(config, self.shards, traced, used, alone=strategy.workers == 1)
-        self.inputs, self.input_reason = choice.open_mode(supply)
-        replicas = Replicas(
-            self.shards, self.sharding, store, strategy.first_replica, self.xla.level
+        built = building.build_step(
+            config, runtime, self.network, data.spec, self.schedule, plan, on_stage
         )
-        self.inputs.compiled = self.xla.level in ("step", "loop")
-        step = Step(config, strategy, self.inputs, replicas, store, self.schedule, updater, guard)
-        self.loop = Loop(step, self.xla.level)
-
-    def _trace_shards(self, supply: Supply, row_state: Mapping[str, np.ndarray]) -> object:
-        """Tracing comes first, as it shows which variables are read in place."""
-        if wrong := [
-            name for name, v in row_state.items() if v.shape[:1] != (self.config.batch_size,)
-        ]:
-            raise UsageError(
-                f"The task's row state {wrong[0]!r} needs {self.config.batch_size} rows, one for "
-                "each of the global batch."
-            )
-        ids = np.zeros(1, np.int64)
-        for count in {self.sharding.shard(number).rows for number in range(self.sharding.count)}:
-
-            def spec(array: np.ndarray, count: int = count) -> tf.TensorSpec:
-                return tf.TensorSpec(
-                    (count, *array.shape[1:]), tf.string if array.dtype == object else array.dtype
-                )
-
-            traced = self.shards.trace(
-                Rows(supply.sample, ids, ids).map(spec),
-                {name: spec(v) for name, v in row_state.items()},
-            )
-        return traced
+        self.facts, self.in_place, self.state = built.facts, built.in_place, built.state
+        self.xla, self.buckets, self.loop = built.xla, built.buckets, built.loop
+        self.inputs, self.input_reason = built.inputs, built.input_reason
+        self.evaluator = evaluator_of(config, runtime, self.network, data.spec)
 
     def compile(self) -> None:
         """Traces and places the loop, if that is still to do. `advance` does so by itself."""
@@ -170,22 +110,19 @@ class Experiment:
 
     def restore(self, values: Mapping[str, np.ndarray]) -> None:
         """Loads a checkpoint's values, before the first step."""
-        self.store.load(values)
-        self.step = int(values["loop/step"])
+        self.state.load(values)
+        self.step = int(values[checkpoint_keys.STEP])
 
     def take_metrics(self) -> dict[str, float]:
         """The mean loss and metrics of the steps since the last call."""
-        variable = self.store.copies[METRICS][0]
+        variable = self.state.counters.metrics
         *sums, count = variable.numpy()
         variable.assign(np.zeros(len(sums) + 1))
-        return {
-            name: float(total / count)
-            for name, total in zip(self.shards.metric_names, sums, strict=True)
-            if count
-        }
+        means = zip(self.facts.metric_names, sums, strict=True)
+        return {name: float(total / count) for name, total in means if count}
 
     def evaluate(self) -> dict[str, dict[str, float]]:
-        """Figures for `validation`, then `test`, as far as the data has them."""
+        """Metrics for `validation`, then `test`, as far as the data has them."""
         with self.averaged_weights():
             return {
                 name: self.evaluator.evaluate(split, name) for name, split in self.held_out.items()
@@ -194,7 +131,7 @@ class Experiment:
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
         """Inside, the model holds the moving average of its weights, if there is one."""
-        averages = self.store.under("average/")
+        averages = self.state.average
         live = {path: self.network.variables[path].numpy() for path in averages}
         self.network.assign({path: average.numpy() for path, average in averages.items()})
         try:

@@ -1,6 +1,6 @@
 """Arithmetic on gradients, dense or sparse."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -34,14 +34,32 @@ def dense(gradient: Gradient, shape: Any) -> tf.Tensor:
     return gradient
 
 
-def scale(gradient: Gradient, factor: tf.Tensor) -> Gradient:
+def scaled(gradients: Mapping[str, Gradient], factor: tf.Tensor) -> dict[str, Gradient]:
+    factors = {dtype: tf.cast(factor, dtype) for dtype in {g.dtype for g in gradients.values()}}
+
+    def scale(gradient: Gradient) -> Gradient:
+        if isinstance(gradient, tf.IndexedSlices):
+            return tf.IndexedSlices(scale(gradient.values), gradient.indices)
+        return gradient * factors[gradient.dtype]
+
+    return {path: scale(gradient) for path, gradient in gradients.items()}
+
+
+def unscaled(
+    gradients: Mapping[str, Gradient], loss_scale: tf.Tensor | None
+) -> dict[str, Gradient]:
+    return dict(gradients) if loss_scale is None else scaled(gradients, 1 / loss_scale)
+
+
+def plus_decay(gradient: Gradient, weight: tf.Variable, decay: float) -> Gradient:
+    """A sparse gradient decays its own rows only."""
     if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(scale(gradient.values, factor), gradient.indices)
-    return gradient * tf.cast(factor, gradient.dtype)
+        rows = gradient.indices
+        return tf.IndexedSlices(gradient.values + decay * tf.gather(weight, rows), rows)
+    return gradient + decay * weight
 
 
 def magnitude(gradient: Gradient, squared: bool) -> tf.Tensor:
     """The sum of the values, or of their squares. Either is finite only if all values are."""
     values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-    total = 2 * tf.nn.l2_loss(values) if squared else tf.reduce_sum(values)
-    return tf.cast(total, tf.float64)
+    return 2 * tf.nn.l2_loss(values) if squared else tf.reduce_sum(values)

@@ -1,12 +1,13 @@
-"""Runs many steps in one call, with no Python and no host transfer between them."""
+"""Runs many steps in one call, with no Python between them and no wait for a device."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from trainer import internals
+from trainer.engine import guard, xla
 from trainer.engine.step import Step
 from trainer.input.modes.mode import Window
 
@@ -14,58 +15,55 @@ from trainer.input.modes.mode import Window
 class Loop:
     """The number of steps is an argument, so one trace serves the whole run."""
 
-    def __init__(self, step: Step, xla_level: str) -> None:
-        self._step, self._level = step, xla_level
-        self._compiled = xla_level in ("step", "loop")
-        self.traces = 0
+    def __init__(
+        self, step: Step, plan: xla.Plan, trainable: Sequence[str], as_written: bool
+    ) -> None:
+        """`as_written` keeps TensorFlow's optimiser from rearranging arithmetic."""
+        self._step, self._plan, self._trainable = step, plan, trainable
+        self._as_written, self._home = as_written, step.strategy.home
         self.step_function = tf.function(
-            self._one_step, jit_compile=self._compiled, autograph=False
+            lambda window: step(window), jit_compile=plan.step_in_xla, autograph=False
         )
         self.function: Any = None  # the concrete function of (window, count)
         self.placed: list[Any] = []  # its graphs as TensorFlow placed them
 
     def compile(self, window: Window) -> None:
         """Traces and places the loop, by running it for no steps."""
-        function = tf.function(self._loop, jit_compile=self._level == "loop", autograph=False)
-        with tf.device(self._step.strategy.home):
+        function = tf.function(self._loop, jit_compile=self._plan.level == "loop", autograph=False)
+        with tf.device(self._home):
             self.function = function.get_concrete_function(window, tf.TensorSpec((), tf.int32))
         with internals.placed_graphs() as self.placed:
             self.run(window, 0)
 
     def run(self, window: Window, count: int) -> None:
         """Returns when the steps have finished. Raises RunError if one of them was not finite."""
-        foreign = self._step.replicas.shard_function.foreign
-        kept = _gathers_kept() if foreign else contextlib.nullcontext()
-        with tf.device(self._step.strategy.home), kept:
+        options = _no_arithmetic_rewrites() if self._as_written else contextlib.nullcontext()
+        with tf.device(self._home), options:
             fault = self.function(window, tf.constant(count))
-        self._step.guard.raise_on(fault.numpy())
-
-    def _one_step(self, window: Window) -> None:
-        self.traces += 1
-        self._step(window)
+        guard.raise_on(fault.numpy(), self._trainable)
 
     def _loop(self, window: Window, count: tf.Tensor) -> tf.Tensor:
         # A loop's values stay on the device that they come from, and arguments come from the CPU.
         # Left there, they would make the host wait for a GPU twice in every step.
-        count, start = (x if x is None else tf.identity(x) for x in (count, window.position))
+        with tf.device(self._home):
+            count, window = tf.identity(count), window._replace(first=tf.identity(window.first))
+            start = None if window.position is None else tf.identity(window.position)
 
         def body(index: tf.Tensor) -> list[tf.Tensor]:
-            with tf.device(self._step.strategy.home):
-                if self._compiled:
+            with tf.device(self._home):
+                if self._plan.step_in_xla:
                     self.step_function(window._replace(position=None))
                 else:
-                    self._one_step(
-                        window._replace(position=None if start is None else start + index)
-                    )
+                    self._step(window._replace(position=None if start is None else start + index))
             return [index + 1]
 
         tf.while_loop(lambda index: index < count, body, [0], parallel_iterations=1, name="loop")
-        return self._step.guard.fault.read_value()
+        return self._step.counters.fault.read_value()
 
 
 @contextlib.contextmanager
-def _gathers_kept() -> Iterator[None]:
-    """Grappler turns `embedding_lookup_sparse`'s gather into a read, which copies the table."""
+def _no_arithmetic_rewrites() -> Iterator[None]:
+    """They regroup sums, and turn `embedding_lookup_sparse`'s gather into a copy of the table."""
     before = tf.config.optimizer.get_experimental_options().get("arithmetic_optimization")
     tf.config.optimizer.set_experimental_options({"arithmetic_optimization": False})
     try:

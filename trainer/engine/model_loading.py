@@ -4,6 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -53,10 +54,7 @@ def load_task(config: Config, spec: DataSpec) -> Task:
             "It must return a Keras model, or a trainer.Task whose `model` is one."
         )
 
-    if overrides(task, "loss"):
-        if config.label_smoothing and not _mentions(task, "label_smoothing"):
-            rules.refuse_if_given(config, "label_smoothing", "this task has a loss of its own")
-    elif spec.label_shape is None:
+    if not overrides(task, "loss") and spec.label_shape is None:
         raise UsageError(
             f"{config.model} is trained on cross-entropy, and {config.dataset} has no labels. "
             "Name them with --label_column, or return a trainer.Task with its own `loss`."
@@ -70,19 +68,26 @@ def overrides(task: Task, method: str) -> bool:
     return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
 
 
-def _mentions(task: Task, attribute: str) -> bool:
-    """Whether the task's loss reads the attribute, or hands on to the loss that does."""
-    names = getattr(getattr(task.loss, "__code__", None), "co_names", ())
-    return attribute in names or "super" in names
+@contextlib.contextmanager
+def label_smoothing_checked(task: Task, config: Config) -> Iterator[None]:
+    """Refuses --label_smoothing unless the task reads it while it is traced inside."""
+    if not config.label_smoothing or not overrides(task, "loss"):
+        yield
+        return
+    watched = mock.PropertyMock(return_value=config.label_smoothing)
+    with mock.patch.object(type(task), "label_smoothing", watched):
+        yield
+    if not watched.called:
+        rules.refuse_if_given(config, "label_smoothing", "this task has a loss of its own")
 
 
-def check_layers(layers: Iterable[keras.Layer], shards: int) -> None:
+def check_layers(layers: Iterable[keras.Layer], micro_batches: int) -> None:
     for layer in layers:
-        if shards > 1 and getattr(layer, "synchronized", False):
+        if micro_batches > 1 and getattr(layer, "synchronized", False):
             raise UsageError(
-                f"The layer {layer.name} has synchronized=True, and a shard never sees another's "
-                "rows, so its statistics would be local. Drop that, use GroupNormalization, or "
-                "train on one shard."
+                f"The layer {layer.name} has synchronized=True, and a micro-batch never sees "
+                "another's rows, so its statistics would be local. Drop that, use "
+                "GroupNormalization, or train on one tower with --grad_accum=1."
             )
 
 

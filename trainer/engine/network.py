@@ -1,7 +1,6 @@
 """A task's variables and layers by name, and the scope in which they are traced."""
 
 import contextlib
-import fnmatch
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer import internals
+from trainer import internals, patterns
 from trainer.devices import names
 from trainer.engine import recurrent, scopes
 from trainer.engine.randomness import LayerDraws
@@ -33,13 +32,45 @@ class Network:
         self._paths = {id(variable): path for path, variable in self.variables.items()}
         trainable = {id(variable) for variable in task.model.trainable_weights}
         self.trainable = [path for path, v in self.variables.items() if id(v) in trainable]
-        self.layers = dict(_walk(task.model))
+        # By path, such as `block2/attention/query`. The model's own is its name.
+        self._rooted = dict(_walk(task.model))
+        self.layers = {_short(path): layer for path, layer in self._rooted.items()}
+        if len(self.layers) < len(self._rooted):  # a layer has the name of its model
+            self.layers = dict(self._rooted)
+        self._owners = {
+            self._paths[id(variable)]: path
+            for path, layer in self.layers.items()  # outer layers first, so inner ones win
+            for variable in layer.weights
+            if id(variable) in self._paths
+        }
         self.layer_pins = self._match(place)
         self.variable_pins = {
             self._paths[id(variable)]: device
             for name, device in self.layer_pins.items()  # outer layers first, so inner ones win
             for variable in self.layers[name].weights
         }
+
+    def layer_of(self, path: str) -> str | None:
+        """The path of the layer that has the variable with this path."""
+        return self._owners.get(path)
+
+    def scope_of(self, path: str) -> str:
+        """The name scope of ops that serve this variable."""
+        owner = self.layer_of(path)
+        return f"{scopes.layer(owner)}/{scopes.variable(path)}" if owner else scopes.variable(path)
+
+    def specs(self, but: Collection[str] = ()) -> dict[str, tf.TensorSpec]:
+        return {
+            p: tf.TensorSpec(v.shape, v.dtype) for p, v in self.variables.items() if p not in but
+        }
+
+    def at_their_pins(self, weights: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """A gradient is put beside its weight, which an argument has no device to show."""
+        placed = dict(weights)
+        for path in self.variable_pins.keys() & weights.keys():
+            with tf.device(self.variable_pins[path]), tf.name_scope(self.scope_of(path)):
+                placed[path] = tf.identity(weights[path])
+        return placed
 
     def tables(self) -> dict[str, keras.Layer]:
         """The plain embedding layers, by the path of their table."""
@@ -54,11 +85,16 @@ class Network:
     def layers_on(self, gpus: Collection[str], towers: Sequence[str]) -> list[keras.Layer]:
         """The layers that run on these devices alone, as pinned or else on every tower."""
 
-        def devices(path: str) -> Sequence[str]:
-            pins = [d for name, d in self.layer_pins.items() if f"{path}/".startswith(f"{name}/")]
-            return pins[-1:] or towers
-
-        return [layer for path, layer in self.layers.items() if set(devices(path)) <= set(gpus)]
+        pins = {
+            id(inner): device
+            for path, device in self.layer_pins.items()  # outer layers first, so inner ones win
+            for _, inner in _walk(self.layers[path])
+        }
+        return [
+            layer
+            for layer in self.layers.values()
+            if set([pins[id(layer)]] if id(layer) in pins else towers) <= set(gpus)
+        ]
 
     def values(self) -> dict[str, np.ndarray]:
         return {path: variable.numpy() for path, variable in self.variables.items()}
@@ -88,7 +124,7 @@ class Network:
                 call = (
                     functools.partial(_look_up, layer, scope) if id(layer) in tables else layer.call
                 )
-                stack.enter_context(_calling(layer, call, self.layer_pins.get(name)))
+                stack.enter_context(_calling(layer, name, call, self.layer_pins.get(name)))
             stack.enter_context(draws.installed())
             stack.enter_context(recurrent.cudnn_only_for(cudnn))
             yield stack.enter_context(scope)
@@ -99,11 +135,8 @@ class Network:
         for pattern, device in map(names.rule, place):
             matched = [
                 path
-                for path, layer in self.layers.items()
-                if any(
-                    fnmatch.fnmatchcase(name, pattern)
-                    for name in (layer.name, path, path.partition("/")[2])
-                )
+                for (path, layer), rooted in zip(self.layers.items(), self._rooted, strict=True)
+                if patterns.matches(pattern, layer.name, rooted, _short(rooted))
             ]
             if not matched:
                 listed = dict.fromkeys(layer.name for layer in self.layers.values())
@@ -117,6 +150,10 @@ class Network:
                 )
             pins = dict.fromkeys(matched, device) | pins
         return {path: pins[path] for path in self.layers if path in pins}
+
+
+def _short(rooted: str) -> str:
+    return rooted.partition("/")[2] or rooted
 
 
 def _walk(
@@ -134,13 +171,15 @@ def _walk(
 
 
 @contextlib.contextmanager
-def _calling(layer: keras.Layer, call: Callable[..., Any], device: str | None) -> Iterator[None]:
-    """Gives a layer's ops its name, and its device if it is pinned."""
+def _calling(
+    layer: keras.Layer, path: str, call: Callable[..., Any], device: str | None
+) -> Iterator[None]:
+    """Gives a layer's ops its path, and its device if it is pinned."""
 
     @functools.wraps(layer.call)
     def scoped(*args: Any, **kwargs: Any) -> Any:
         pinned = tf.device(device) if device else contextlib.nullcontext()
-        with tf.name_scope(scopes.layer(layer.name)), pinned:
+        with tf.name_scope(scopes.layer(path)), pinned:
             return call(*args, **kwargs)
 
     before = vars(layer).get("call")

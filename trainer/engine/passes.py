@@ -1,31 +1,18 @@
 """A batch's way through a task, which training and evaluation share."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
 
+from trainer.batching import Rows
 from trainer.data import DataSpec, Examples
 from trainer.engine import model_loading
 from trainer.engine.randomness import ExampleDraws
 from trainer.errors import UsageError
 from trainer.input import augment
 from trainer.task import Batch, Task
-
-
-class Rows(NamedTuple):
-    """Examples as they are stored, with the row and the epoch of each."""
-
-    examples: Examples
-    ids: Any
-    epochs: Any
-
-    def map(self, function: Any) -> "Rows":
-        return Rows(self.examples.map(function), function(self.ids), function(self.epochs))
-
-    def part(self, start: int, count: int) -> "Rows":
-        return self.map(lambda array: array[start : start + count])
 
 
 def to_batch(

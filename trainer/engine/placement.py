@@ -1,4 +1,4 @@
-"""Moves a network's variables to where the strategy and the pins want them, and into the store."""
+"""Moves a network's variables to where the strategy and the pins want them."""
 
 from collections.abc import Collection
 
@@ -7,50 +7,57 @@ import numpy as np
 from trainer import internals
 from trainer.devices import names
 from trainer.engine.network import Network
-from trainer.engine.shard import METRICS
-from trainer.engine.store import Store
+from trainer.engine.state import Copies, new_variable
 from trainer.errors import UsageError
 from trainer.strategies.strategy import Strategy
+
+# Passing a table of this size by value, and summing its dense gradient, costs more than a step.
+LARGE_TABLE_BYTES = 4 << 20
+
+
+def tables_in_place(network: Network, large_ones: bool = True) -> frozenset[str]:
+    """The embedding tables of which only the rows that a step needs should travel."""
+
+    def is_large(path: str) -> bool:
+        table = network.variables[path].value
+        return table.shape.num_elements() * table.dtype.size >= LARGE_TABLE_BYTES
+
+    pinned = network.variable_pins
+    return frozenset(p for p in network.tables() if p in pinned or (large_ones and is_large(p)))
+
+
+def place_tables(network: Network, tables: Collection[str], home: str) -> None:
+    """It comes before tracing, as a trace holds on to the variables that it reads in place."""
+    for path in tables:
+        _move(network, path, network.variable_pins.get(path, home))
 
 
 def place_weights(
     network: Network,
     strategy: Strategy,
-    store: Store,
-    in_place: Collection[str] = (),
+    tables: Collection[str] = (),
     foreign: Collection[str] = (),
-) -> None:
+) -> dict[str, Copies]:
     """What is pinned, or is read in place, has one copy under every strategy."""
-    free = {
-        f"weights/{path}": np.asarray(variable.numpy())
-        for path, variable in network.variables.items()
-        if path not in network.variable_pins and path not in in_place
-    }
-    placed = strategy.place(free)
+    single = {*network.variable_pins, *tables, *foreign}
+    placed = strategy.place(
+        {p: np.asarray(v.numpy()) for p, v in network.variables.items() if p not in single}
+    )
     for path, variable in network.variables.items():
-        key, pin = f"weights/{path}", network.variable_pins.get(path)
-        home = names.short(variable.value.device)
-        if key in placed:
-            store.copies[key] = placed[key]
+        pin, home = network.variable_pins.get(path), names.short(variable.value.device)
+        if path in placed:
+            internals.rehome(variable, placed[path][0])
         elif path in foreign and pin not in (None, home):
             raise UsageError(
                 f"--place: {path} belongs to a SavedModel, which stays on {home}. "
                 "Pin it there, or not at all."
             )
-        elif path in foreign or (pin or strategy.home) == home:
-            store.copies[key] = [variable.value]
-        else:
-            store.add(key, variable.numpy(), pin or strategy.home)
-        internals.rehome(variable, store.copies[key][0])
+        elif pin and path not in tables:
+            _move(network, path, pin)
+    return {path: placed.get(path, [v.value]) for path, v in network.variables.items()}
 
 
-def add_loop_state(
-    store: Store, row_state: dict[str, np.ndarray], metrics: int, device: str
-) -> None:
-    store.add("loop/step", np.int64(0), device)
-    store.add("loop/rate", np.float64(0), device)
-    store.add(
-        METRICS, np.zeros(metrics + 1), device
-    )  # sums since the last record, then their count
-    for name, value in row_state.items():
-        store.add(f"rows/{name}", value, device)
+def _move(network: Network, path: str, device: str) -> None:
+    variable = network.variables[path]
+    if names.short(variable.value.device) != device:
+        internals.rehome(variable, new_variable(variable.numpy(), device, path))

@@ -1,93 +1,102 @@
-"""A replica's part of a step: it reads the weights and runs its shards in turn."""
+"""A replica's part of a step: it takes its rows and the weights, and sums its micro-batches."""
 
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
-from trainer.engine import gradients, scopes
-from trainer.engine.passes import Rows
-from trainer.engine.shard import Inputs, ShardFunction, Sums
-from trainer.engine.sharding import Shard, Sharding
-from trainer.engine.store import Store
+from trainer.batching import BatchSplit, MicroBatches, Rows
+from trainer.engine import accumulation, scopes, xla
+from trainer.engine.gradients import Gradient
+from trainer.engine.micro_batch import Inputs, Sums
+from trainer.engine.state import Clock
+from trainer.engine.weights import Sent, WeightReader
+from trainer.input.modes.mode import Cursor
+from trainer.strategies.buckets import GRADIENTS, METRICS, ROWS, STATE, Bucket
 
 
-@dataclass
+@dataclass(frozen=True)
 class Replicas:
-    shard_function: ShardFunction
-    sharding: Sharding
-    store: Store
+    micro_batch: Mapping[int, Callable[[Inputs], Sums]]  # by its number of rows
+    rows_of: Callable[[Any, Cursor, int], Rows]  # the input mode's
+    weights: WeightReader
+    row_state: Mapping[str, tf.Variable]
+    buckets: Sequence[Bucket]
+    split: BatchSplit
     first: int  # the number of this worker's first replica
-    xla_level: str
+    ordered: bool
+    plan: xla.Plan
 
-    def run_shards(
-        self, replica: int, rows: Rows, step: tf.Tensor, scale: tf.Tensor | None
-    ) -> Sums:
-        """`replica` counts within this process, and `rows` are those of all its shards."""
-        weights = self._read_weights(replica)
-        shards = self.sharding.shards_of(self.first + replica)
-        total = None
-        for shard in shards:
-            # Waiting for the shard before keeps one shard's activations in memory at a time.
-            with (
-                tf.control_dependencies(tf.nest.flatten(total or [], expand_composites=True)),
-                tf.name_scope("input"),
-            ):
-                own = rows.part(shard.start - shards[0].start, shard.rows) if shards[1:] else rows
-            inputs = Inputs(
-                weights,
-                own,
-                self._read_rows(shard),
-                step,
-                tf.constant(shard.number, tf.int64),
-                scale,
-            )
-            part = self.shard_function(inputs, self.xla_level)
+    def run(
+        self, replica: int, batches: Any, cursor: Cursor, sent: Sent, clock: Clock
+    ) -> list[list[Gradient]]:
+        """Its terms of each bucket's sum. `replica` counts within this process."""
+        if self.plan.replica_in_xla:
+            cursor = cursor._replace(position=None)
+        work = functools.partial(self._sums, replica)
+        work = xla.program(work) if self.plan.replica_is_program else work
+        return work(batches, cursor, sent, self._read_row_state(replica), clock)
+
+    def _sums(
+        self, replica: int, batches: Any, cursor: Cursor, sent: Sent, row_state: Any, clock: Clock
+    ) -> list[list[Gradient]]:
+        with tf.name_scope("forward"):
+            weights = self.weights.read(replica, sent)
+        work = self.split.micro_batches_of(self.first + replica)
+        with tf.name_scope("input"):
+            own = self.rows_of(batches, cursor, replica), row_state
+            by_size = {each: _mapped(_cut(each, work), own) for each in work}
+
+        def micro_batch(same_size: MicroBatches, cursor: Cursor | None) -> list[Gradient]:
+            with tf.name_scope("input"):
+                rows, state = _mapped(cursor.take, by_size[same_size]) if cursor else own
+                index = cursor.index if cursor else tf.constant(0, tf.int64)
+                number = same_size.numbers.start + index
+            inputs = Inputs(weights, rows, state, clock.done, number, clock.loss_scale)
+            sums = self.micro_batch[same_size.rows](inputs)
             with tf.name_scope("aggregate"):
-                part = self._in_global_rows(part, shard)
-                total = part if total is None else Sums(*map(_add, total, part))
-        assert total is not None
-        return total
+                start = same_size.start + index * same_size.rows if sums.rows else None
+                values = {
+                    GRADIENTS: sums.gradients,
+                    STATE: sums.state,
+                    ROWS: {name: self._in_global_rows(v, start) for name, v in sums.rows.items()},
+                    METRICS: {METRICS: sums.metrics},
+                }
+                return [bucket.pack(values[bucket.kind]) for bucket in self.buckets]
 
-    def _read_weights(self, replica: int) -> dict[str, tf.Tensor]:
-        weights = {}
-        for path in self.store.under("weights/"):
-            if path not in self.shard_function.in_place:
-                copies = self.store.copies[f"weights/{path}"]
-                variable = copies[replica % len(copies)]
-                with (
-                    tf.device(variable.device),
-                    tf.name_scope("forward"),
-                    tf.name_scope(scopes.variable(path)),
-                ):
-                    weights[path] = variable.value()
-        return weights
+        return accumulation.accumulate(
+            micro_batch, work, self.buckets, self.ordered, self.plan.replica_in_xla
+        )
 
-    def _read_rows(self, shard: Shard) -> dict[str, tf.Tensor]:
-        state = {}
-        for name, variable in self.store.under("rows/").items():
-            with (
-                tf.device(variable.device),
-                tf.name_scope("input"),
-                tf.name_scope(scopes.variable(name)),
-            ):
-                state[name] = variable.value()[shard.start : shard.start + shard.rows]
+    def _read_row_state(self, replica: int) -> dict[str, tf.Tensor]:
+        rows, state = self.split.rows_of(self.first + replica), {}
+        for name, variable in self.row_state.items():
+            with tf.device(variable.device), tf.name_scope(f"input/{scopes.variable(name)}"):
+                state[name] = variable.value()[rows.start : rows.stop]
         return state
 
-    def _in_global_rows(self, part: Sums, shard: Shard) -> Sums:
-        """Pads the state of a shard's rows with zeros, so that a sum puts the rows together."""
-        state = dict(part.state)
-        for name, variable in self.store.under("rows/").items():
-            around = [shard.start, self.sharding.batch_size - shard.start - shard.rows]
-            value = tf.cast(state[f"rows/{name}"], variable.dtype)
-            state[f"rows/{name}"] = tf.pad(value, [around] + [[0, 0]] * (variable.shape.rank - 1))
-        return Sums(part.gradients, state)
+    def _in_global_rows(self, value: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+        """Puts zeros around the state of some rows, so that a sum puts all rows together."""
+        count, total = value.shape[0], self.split.batch_size
+        if count == total:
+            return value
+        own = tf.range(total, dtype=tf.int64) - start
+        padded = tf.concat([value, tf.zeros_like(value[:1])], 0)
+        return tf.gather(padded, tf.where((own >= 0) & (own < count), own, count))
 
 
-def _add(
-    left: dict[str, gradients.Gradient], right: dict[str, gradients.Gradient]
-) -> dict[str, gradients.Gradient]:
-    total = {}
-    for key, value in right.items():
-        with tf.device(value.device), tf.name_scope(scopes.stored(key)):
-            total[key] = gradients.add([left[key], value])
-    return total
+def _cut(same_size: MicroBatches, work: Sequence[MicroBatches]) -> Callable[[tf.Tensor], tf.Tensor]:
+    """From a replica's rows to those of these micro-batches, with a leading axis for them."""
+    start, count, rows = same_size.start - work[0].start, len(same_size.numbers), same_size.rows
+
+    def cut(array: tf.Tensor) -> tf.Tensor:
+        own = array[start : start + count * rows] if work[1:] else array
+        return tf.reshape(own, [count, rows, *array.shape[1:]])
+
+    return cut
+
+
+def _mapped(function: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> Any:
+    return tf.nest.map_structure(lambda x: None if x is None else function(x), structure)

@@ -7,7 +7,7 @@ PHASES = ("input", "forward", "backward", "aggregate", "update")
 
 # TensorFlow makes a scope unique by adding `_1`, which Keras's layer names also end in. The final
 # dot shows where the real name ends.
-_MARK = re.compile(r"(?:^|/)(layer|variable)\.([^/]*)\.(?:_\d+)?(?=/|$)")
+_MARK = re.compile(r"(?:^|/)(layer|variable|bucket)\.([^/]*)\.(?:_\d+)?(?=/|$)")
 _PHASE = re.compile(rf"(?:^|/)({'|'.join(PHASES)})(?:_\d+)?(?=/)")
 _TOWER = re.compile(r"(?:^|/)tower_(\d+)(?:_\d+)?(?=/)")
 
@@ -17,7 +17,7 @@ class Origin(NamedTuple):
 
     tower: int | None
     phase: str | None
-    layer: str | None  # the innermost layer, or the layer of the variable that the op serves
+    layer: str | None  # the path of the innermost layer, or of the one whose variable is served
     variable: str | None  # the path of the variable that the op reads, sums or updates
 
 
@@ -25,24 +25,28 @@ def tower(replica: int) -> str:
     return f"tower_{replica}"
 
 
-def layer(name: str) -> str:
-    return f"layer.{_legal(name)}."
+def layer(path: str) -> str:
+    return f"layer.{_legal(path)}."
 
 
 def variable(path: str) -> str:
-    return f"variable.{_legal(path.replace('/', '>'))}."
+    return f"variable.{_legal(path)}."
 
 
-def stored(key: str) -> str:
-    """The scope of the variable with this key in the store."""
-    return variable(key.partition("/")[2])
+def bucket(name: str) -> str:
+    return f"bucket.{name}."
+
+
+def bucket_in(op_name: str) -> str | None:
+    """The bucket that an op packs, sums or unpacks."""
+    return dict(_MARK.findall(op_name)).get("bucket")
 
 
 def origin(op_name: str) -> Origin:
     unmarked = _MARK.split(op_name, maxsplit=1)[0] + "/"  # a layer may be called `input`
     found_tower, phase = _TOWER.search(unmarked), _PHASE.search(unmarked)
-    marks = dict(_MARK.findall(op_name))
-    path = marks["variable"].replace(">", "/") if "variable" in marks else None
+    marks = {kind: name.replace(">", "/") for kind, name in _MARK.findall(op_name)}
+    path = marks.get("variable")
     owner = path.split("/")[-2] if path and "/" in path else None
     return Origin(
         int(found_tower[1]) if found_tower else None,
@@ -52,5 +56,5 @@ def origin(op_name: str) -> Origin:
     )
 
 
-def _legal(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.>-]", "_", name)
+def _legal(path: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.>-]", "_", path.replace("/", ">"))

@@ -4,66 +4,69 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from trainer.config.schema import Config
-from trainer.engine.guard import Guard
+from trainer.engine import gradients, guard
+from trainer.engine.optimizers import Pace
 from trainer.engine.replica import Replicas
 from trainer.engine.schedule import Schedule
-from trainer.engine.shard import METRICS, Sums
-from trainer.engine.store import Store
-from trainer.engine.totals import Totals
-from trainer.engine.update import Updater
-from trainer.input.modes.mode import InputMode, Window
+from trainer.engine.state import Clock, Counters
+from trainer.engine.update import Held, Totals, Updater
+from trainer.input.modes.mode import Window
 from trainer.strategies.strategy import Strategy
 
 
-@dataclass
+@dataclass(frozen=True)
 class Step:
-    config: Config
     strategy: Strategy
-    inputs: InputMode
     replicas: Replicas
-    store: Store
-    schedule: Schedule
     updater: Updater
-    guard: Guard
+    counters: Counters
+    schedule: Schedule
+    clip_norm: float
+    ema: float
 
     def __call__(self, window: Window) -> None:
-        store, strategy, loop = self.store, self.strategy, self.store.under("loop/")
-        done = loop["step"].read_value()
-        scale = self.guard.scale.read_value() if self.guard.scaling else None
+        strategy, replicas, clock = self.strategy, self.replicas, self.counters.read()
+        # 1. The rows depend on the seed and the step alone.
+        cursor, weights = window.cursor(clock.done), replicas.weights.send()
 
-        def on_replica(replica: int) -> Sums:
-            # 1. The rows depend on the seed and the step alone.
-            rows = self.inputs.rows(window, done, replica)
-            # 2. Each shard is a pure function. 3. Its loss is divided by the global count.
-            return self.replicas.run_shards(replica, rows, done, scale)
+        # 2. Each micro-batch is a pure function. 3. Its loss is divided by the global count.
+        terms = strategy.run(
+            lambda index: replicas.run(index, window.replicas[index], cursor, weights[index], clock)
+        )
 
-        gradient_parts, state_parts = zip(*strategy.run(on_replica), strict=True)
-
-        # 4. Sum over the shards, once, and merge the repeated rows of sparse gradients.
+        # 4. Sum over the micro-batches, once, and merge the repeated rows of sparse gradients.
+        sums = []
         with tf.name_scope("aggregate"):
-            gradients = Totals(store, strategy.sum(gradient_parts, store.homes, gradients=True))
-            gradients = gradients.with_rows_merged()
-            state = Totals(store, strategy.sum(state_parts, store.homes))
-            metrics = state.values.pop(METRICS)[0]
+            for bucket, *by_replica in zip(replicas.buckets, *terms, strict=True):
+                total = strategy.sum(bucket, [t for own in by_replica for t in own], replicas.split)
+                sums.append(self.updater.merge_rows(bucket, total))
 
-        # 5. Unscale, check and clip the whole gradient. Then update weights, state and average.
-        with tf.name_scope("update"):
-            if scale is not None:
-                gradients = gradients.times(1 / scale)
-            # Only clipping needs the squares, which cost a small model a tenth of its step.
-            sizes = gradients.magnitudes(squared=bool(self.config.clip_norm))
-            if self.config.clip_norm:
-                norm = tf.sqrt(tf.reduce_sum(sizes))
-                gradients = gradients.times(tf.minimum(self.config.clip_norm / norm, 1))
-            rate = self.schedule.rate(done)
+        self.updater.run(self._update, self._sizes, sums, clock, clips=bool(self.clip_norm))
 
-            def apply() -> None:
-                self.updater.apply(gradients.values, rate)
-                state.assign()
-                self.updater.update_average(done)
-                loop["metrics"].assign_add(tf.concat([metrics, [1]], 0))
+    def _update(self, held: Held, totals: Totals, sizes: tf.Tensor | None, clock: Clock) -> None:
+        """5. On each device that holds variables: unscale, check, clip, apply; state; average."""
+        updater, scaling = self.updater, clock.loss_scale is not None
+        total = gradients.unscaled(totals.gradients, clock.loss_scale)
+        if sizes is None and (self.clip_norm or scaling or held.counters):
+            sizes = updater.magnitudes(total, squared=bool(self.clip_norm))
+        finite = guard.is_finite(totals.metrics[0], sizes) if scaling else None
+        if self.clip_norm:
+            norm = tf.sqrt(tf.reduce_sum(sizes))
+            total = gradients.scaled(total, tf.minimum(self.clip_norm / norm, 1))
 
-            self.guard.apply_if_finite(apply, done, tf.concat([metrics[:1], sizes], 0))
-            loop["rate"].assign(rate)
-            loop["step"].assign(done + 1)
+        pace = Pace(self.schedule.rate(clock.done), clock.updates + 1)
+        updater.apply(held, total, pace, finite)
+        updater.assign(held, totals, finite)
+        updater.average(held, self.ema, clock.done, finite)
+
+        if counters := held.counters:
+            with guard.undone_unless(finite, [counters.metrics]):
+                counters.metrics.assign_add(tf.concat([totals.metrics, [1]], 0))
+            guard.note(counters, clock.done, totals.metrics[0], sizes)
+            counters.rate.assign(pace.rate)
+            counters.step.assign(clock.done + 1)
+
+    def _sizes(self, totals: Totals, clock: Clock) -> tf.Tensor:
+        """Only clipping needs the squares, which cost a small model a tenth of its step."""
+        total = gradients.unscaled(totals.gradients, clock.loss_scale)
+        return self.updater.magnitudes(total, squared=bool(self.clip_norm))

@@ -1,78 +1,123 @@
 """Decides how much of the step XLA compiles."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-import keras
 import tensorflow as tf
 
-from trainer.config.schema import Config
-from trainer.devices import names
-from trainer.engine.network import Network
-from trainer.engine.shard import ShardFunction
+from trainer.engine.micro_batch import Facts
+from trainer.engine.segments import Segments
 from trainer.errors import UsageError
 
+_WORDS = {"loop": "the whole loop", "step": "the whole step", "shard": "each micro-batch"}
 
-class Choice(NamedTuple):
-    level: str  # loop, step, shard or off: the largest part that is one XLA program
+
+@dataclass(frozen=True)
+class Plan:
+    # The largest part that is one XLA program: loop, step, off, or shard, the name that run
+    # folders have for a micro-batch.
+    level: str
     reason: str = ""
+    replica_is_program: bool = False  # with its input, its accumulation and its packing
+    update_is_program: bool = False  # one on each device; so is the packing of weights
+    gave_up: bool = False  # on a model that XLA cannot compile
+
+    @property
+    def step_in_xla(self) -> bool:
+        return self.level in ("loop", "step")
+
+    @property
+    def replica_in_xla(self) -> bool:
+        return self.step_in_xla or self.replica_is_program
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    asked: str  # auto, on or off
+    on_cpus: bool
+    one_device: bool  # whether the whole step, with all its variables, is on one
+    ordered: bool
+    accumulates: bool
+    cut: bool  # whether the micro-batch has pinned layers, or reads variables in place
+    sparse_update: bool
+    update_problem: Callable[[], str]  # why XLA cannot compile the update, if it cannot
 
 
 def in_words(level: str, reason: str) -> str:
-    part = {"loop": "the whole loop", "step": "the whole step", "shard": "each shard"}
-    return part.get(level, level) + (f" ({reason})" if reason else "")
+    return _WORDS.get(level, level) + (f" ({reason})" if reason else "")
 
 
-def cudnn_layers(
-    network: Network, config: Config, towers: Sequence[str], stands_for: Mapping[str, str]
-) -> list[keras.Layer]:
-    """The layers that may use cuDNN's recurrent op, which needs a GPU and which XLA lacks."""
-    used = {*towers, *network.layer_pins.values()}
-    gpus = {device for device in used if names.kind(stands_for.get(device, device)) == "GPU"}
-    return [] if config.xla == "on" else network.layers_on(gpus, towers)
+def program(function: Callable[..., Any]) -> Any:
+    return tf.function(function, jit_compile=True, autograph=False)
 
 
 def choose(
-    config: Config, shards: ShardFunction, traced: Any, devices: Collection[str], alone: bool
-) -> Choice:
-    """`traced` is the shard, `devices` all that the step uses, `alone` false in a cluster."""
-    if config.xla == "off":
-        return Choice("off", "as asked")
-    if config.place:
-        return Choice("off", "XLA would ignore --place")
-    if in_place := shards.in_place:
-        if config.xla == "on":
-            raise UsageError(
-                f"--xla=on: a SavedModel reads {min(in_place)} in place, which a compiled shard "
-                "cannot. Use --xla=auto."
-            )
-        return Choice("off", f"{min(in_place)} is read in place")
+    case: Circumstances, facts: Facts, traced: Mapping[int, Any], retrace: Callable[[int], Any]
+) -> tuple[Plan, dict[int, Any]]:
+    """The plan, and what to call for a micro-batch of each size. `retrace` traces under XLA."""
 
-    on_cpu = all(names.kind(device) == "CPU" for device in devices)
-    convolves = any("Conv" in kind and "Convert" not in kind for _, kind in shards.operations)
-    if on_cpu and convolves and config.xla == "auto":
-        return Choice("off", "convolutions on a CPU are faster without it")
-    if problem := _cannot_compile(shards, traced):
-        if config.xla == "on":
-            raise UsageError(
-                f"--xla=on: XLA cannot compile this model. Use --xla=auto or off. {problem}"
-            )
-        return Choice("off", "it cannot compile this model")
+    def uncompiled(plan: Plan) -> tuple[Plan, dict[int, Any]]:
+        return plan, {rows: Segments(f) if case.cut else f for rows, f in traced.items()}
 
-    # Merging sparse rows gives a shape that is not known in advance.
-    sparse = any(
-        isinstance(g, tf.IndexedSlices) for g in traced.structured_outputs.gradients.values()
-    )
-    if len(set(devices)) > 1 or not alone or sparse:
-        return Choice("shard")
+    if case.asked == "off":
+        return uncompiled(Plan("off", "as asked"))
+    slow = case.on_cpus and convolves(facts.op_types)
+    if slow and case.asked == "auto":
+        return uncompiled(Plan("off", "convolutions on a CPU are faster without it"))
+
+    # Programs round differently as they fuse differently. For the same bits everywhere, only the
+    # micro-batch is compiled, as it alone is the same under every strategy.
+    update = not case.ordered and not case.update_problem()
+    compiler = Compiler(strict=case.asked == "on")
+    if case.cut:
+        functions = {rows: Segments(f, compiler) for rows, f in traced.items()}
+    else:
+        # A loop's gradient gets the fixed sizes that XLA needs only if it is traced under XLA.
+        loops = any(kind.endswith("While") for kind in facts.op_types)
+        plain = {rows: retrace(rows) if loops else f for rows, f in traced.items()}
+        functions = {rows: compiler(f) for rows, f in plain.items()}
+    if compiler.failures and not (case.cut and compiler.successes):
+        update = update and not case.on_cpus
+        reason = "it cannot compile this model" + ", so it has the update alone" * update
+        return uncompiled(Plan("off", reason, update_is_program=update, gave_up=True))
+
+    if case.cut:
+        reason = "in parts, around pins and variables that are read in place"
+        return Plan("shard", reason, False, update, bool(compiler.failures)), functions
+    if case.ordered:
+        return Plan("shard", "and no more, for --reduce=ordered"), functions
+    if slow and case.accumulates:
+        return Plan("shard", "convolutions crawl in its loops on a CPU", False, update), functions
+    if not case.one_device or case.sparse_update or not update:
+        return Plan("shard", "", True, update), plain
     # XLA's own loop is the fastest on a CPU, except that convolutions crawl inside it.
-    return Choice("loop" if on_cpu and not convolves else "step")
+    return Plan("loop" if case.on_cpus and not slow else "step"), plain
 
 
-def _cannot_compile(shards: ShardFunction, traced: Any) -> str:
-    (inputs,), _ = traced.structured_input_signature
-    zeros = tf.nest.map_structure(lambda spec: spec and tf.zeros(spec.shape, spec.dtype), inputs)
-    return why_not(shards.compiled, zeros)
+def convolves(op_types: Collection[str]) -> bool:
+    return any("Conv" in kind and "Convert" not in kind for kind in op_types)
+
+
+class Compiler:
+    """Gives a concrete function's compiled form, or the function itself if XLA cannot compile it."""
+
+    def __init__(self, strict: bool) -> None:
+        self._strict = strict
+        self.successes = self.failures = 0
+
+    def __call__(self, function: Any) -> Any:
+        compiled, specs = program(lambda *given: function(*given)), _signature(function)
+        zeros = tf.nest.map_structure(lambda s: s and tf.zeros(_known(s.shape), s.dtype), specs)
+        if problem := why_not(compiled, *zeros):
+            if self._strict:
+                raise UsageError(
+                    f"--xla=on: XLA cannot compile this model. Use --xla=auto or off. {problem}"
+                )
+            self.failures += 1
+            return function
+        self.successes += 1
+        return compiled.get_concrete_function(*specs)
 
 
 def why_not(compiled: Any, *arguments: Any) -> str:
@@ -82,3 +127,13 @@ def why_not(compiled: Any, *arguments: Any) -> str:
     except (ValueError, tf.errors.OpError) as error:
         return str(error).strip().splitlines()[0][:400]
     return ""
+
+
+def _signature(function: Any) -> Any:
+    """With no names, so that tensors of these types find the same trace."""
+    specs = function.structured_input_signature[0]
+    return tf.nest.map_structure(lambda s: s and tf.TensorSpec(s.shape, s.dtype), specs)
+
+
+def _known(shape: tf.TensorShape) -> list[int]:
+    return [1 if size is None else size for size in shape] if shape.rank is not None else []

@@ -1,4 +1,4 @@
-"""Checkpoints: a folder each, with TensorFlow's bundle of the store's values and the progress.
+"""Checkpoints: a folder each, with TensorFlow's bundle of the state's values and the progress.
 
 A checkpoint gets its name only when it is whole, and loses it before it is deleted.
 """
@@ -17,7 +17,7 @@ import tensorflow as tf
 from trainer import console
 from trainer.devices.names import HOST
 from trainer.errors import UsageError
-from trainer.runs import files
+from trainer.runs import checkpoint_keys, files
 from trainer.runs.folder import CHECKPOINTS, FORMAT_VERSION, check_version
 
 _PREFIX, _PROGRESS = "ckpt", "progress"
@@ -29,9 +29,13 @@ class Checkpoint(NamedTuple):
     values: dict[str, np.ndarray]
     progress: dict[str, Any]
 
-    def under(self, prefix: str) -> dict[str, np.ndarray]:
-        """The values with this prefix, by the rest of their keys."""
-        return {k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        return checkpoint_keys.weights_in(self.values)
+
+    @property
+    def average(self) -> dict[str, np.ndarray]:
+        return checkpoint_keys.average_in(self.values)
 
 
 class Checkpoints:

@@ -94,7 +94,8 @@ class Controller:
             if not count:
                 return False
             waited = elapsed()
-            experiment.compile()
+            if experiment.loop.function is None:
+                self._compile()
             with contextlib.ExitStack() as stack:
                 slowed = [
                     stack.enter_context(observer.around_call()) for observer in self.observers
@@ -102,9 +103,16 @@ class Controller:
                 started = elapsed()
                 experiment.advance(count)
                 self._pace.note(count, waited + elapsed() - started, any(slowed))
+        self.watchdog.at()
         self._figures, self._unsaved = None, True
         self.display.advance(count)
         return True
+
+    def _compile(self) -> None:
+        self.watchdog.building("tracing the step, and placing and optimising its graph")
+        self.experiment.compile()
+        doing = "compiling and running" if self.experiment.xla.level != "off" else "running"
+        self.watchdog.building(f"{doing} step {self.experiment.step + 1}")
 
     def _steps_to_run(self, end: int) -> int:
         step = self.experiment.step

@@ -19,13 +19,13 @@ _LINE_SECONDS = 5.0  # between plain lines, unless --log_every asks for each
 
 def opening(experiment: Experiment, folder: Path) -> None:
     config, data, strategy = experiment.config, experiment.data, experiment.strategy
-    network, sharding, steps = experiment.network, experiment.sharding, experiment.schedule.steps
+    network, split, steps = experiment.network, experiment.split, experiment.schedule.steps
     count = sum(network.variables[path].shape.num_elements() for path in network.trainable)
     sizes = [f"{data.examples:,} train" if data.examples else "generated"]
-    sizes += [f"{len(split):,} {name}" for name, split in experiment.held_out.items()]
+    sizes += [f"{len(held):,} {name}" for name, held in experiment.held_out.items()]
     workers = f"{strategy.workers} workers, each with " if strategy.workers > 1 else ""
     epochs = f" ({steps * config.batch_size / data.examples:.3g} epochs)" if data.examples else ""
-    xla = in_words(*experiment.xla)
+    xla = in_words(experiment.xla.level, experiment.xla.reason)
     say(f"model    {config.model}: {count:,} trainable parameters, {config.precision}")
     say(f"data     {config.dataset}: {', '.join(sizes)}")
     say(f"input    {experiment.inputs.name}: {experiment.input_reason}")
@@ -33,7 +33,7 @@ def opening(experiment: Experiment, folder: Path) -> None:
     say(f"strategy {config.strategy}, summed by {strategy.reduce}; XLA: {xla}")
     say(
         f"steps    {steps:,}{epochs} of batch {config.batch_size} in "
-        f"{plural(sharding.count, 'shard')}"
+        f"{plural(split.micro_batches, 'micro-batch')}"
     )
     say(
         f"run      {folder}" + (f", resumed at step {experiment.step:,}" if experiment.step else "")
@@ -43,9 +43,9 @@ def opening(experiment: Experiment, folder: Path) -> None:
             f"This CPU has no instructions for {config.precision}, so --precision=float32 will be "
             "faster."
         )
-    if experiment.shards.unseeded:
+    if experiment.facts.unseeded:
         console.warn(
-            f"{experiment.shards.unseeded[0]} draws from TensorFlow's own generator, so this run "
+            f"{experiment.facts.unseeded[0]} draws from TensorFlow's own generator, so this run "
             "cannot be repeated or resumed exactly. Use keras.random or batch.random."
         )
 
@@ -98,7 +98,7 @@ class ProgressDisplay:
     """A bar on a terminal, and plain lines otherwise."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self._names = experiment.shards.metric_names
+        self._names = experiment.facts.metric_names
         self._total, self._every_record = (
             experiment.schedule.steps,
             bool(experiment.config.log_every),

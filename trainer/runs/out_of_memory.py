@@ -29,7 +29,7 @@ def _remedy(config: Config, replicas: int) -> str:
 
     more = min(2 * config.grad_accum, config.batch_size // replicas)
     if rows(more) == rows(config.grad_accum):
-        return "A shard can be no smaller. Use a smaller model, --place, or mixed precision."
+        return "A micro-batch can be no smaller. Use a smaller model, --place, or mixed precision."
     return (
         f"--grad_accum={more} cuts the rows held at once from {rows(config.grad_accum)} to "
         f"{rows(more)}, at the same batch size. Double it again if need be."

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from trainer import console
 from trainer.config import layers, rules
 from trainer.config.flag import Trait, having
@@ -9,6 +11,7 @@ from trainer.config.schema import FLAGS, Config
 from trainer.engine.experiment import Experiment
 from trainer.errors import UsageError
 from trainer.runs import folder
+from trainer.runs.checkpoint_keys import METRICS
 from trainer.runs.checkpoints import Checkpoint
 
 
@@ -19,7 +22,7 @@ def keep_micro_batches(config: Config, checkpoint: Checkpoint, replicas: int) ->
     if free and replicas * config.grad_accum != count and count % replicas == 0:
         console.say(
             f"resume   with --grad_accum={count // replicas}, which keeps the run's "
-            f"{count:,} micro-batch{'' if count == 1 else 'es'}"
+            f"{console.plural(count, 'micro-batch')}"
         )
         return config.replace(grad_accum=count // replicas)
     return config
@@ -31,7 +34,8 @@ def warn_of_other_rounding(config: Config, run: Path) -> None:
         held = layers.read_flagfile(run / folder.FLAGS)
     except UsageError:  # a run resumes without that file
         return
-    for name in having(FLAGS, Trait.ROUNDING):
+    ordered = "ordered" in (held.get("reduce"), config.reduce)  # no other order is promised to last
+    for name in [*having(FLAGS, Trait.ROUNDING), *["reduce"] * ordered]:
         before, now = held.get(name, FLAGS[name].default), getattr(config, name)
         if before != now:
             console.warn(
@@ -42,7 +46,7 @@ def warn_of_other_rounding(config: Config, run: Path) -> None:
 
 
 def restore(experiment: Experiment, checkpoint: Checkpoint) -> None:
-    config, store = experiment.config, experiment.store
+    config, here = experiment.config, experiment.state.shapes()
     if checkpoint.step > experiment.schedule.steps:
         raise UsageError(
             f"The run is at step {checkpoint.step}, past the {experiment.schedule.steps} steps "
@@ -55,11 +59,8 @@ def restore(experiment: Experiment, checkpoint: Checkpoint) -> None:
         )
     _check_micro_batches(experiment, checkpoint)
     values = dict(checkpoint.values)
-    if values["loop/metrics"].shape != store.copies["loop/metrics"][0].shape:
-        values["loop/metrics"] = store.copies["loop/metrics"][
-            0
-        ].numpy()  # the task's metrics were edited
-    here = {key: tuple(copies[0].shape) for key, copies in store.copies.items()}
+    if values[METRICS].shape != here[METRICS]:  # the task's metrics were edited
+        values[METRICS] = np.zeros(here[METRICS])
     there = {key: value.shape for key, value in values.items()}
     for key in sorted(here.keys() | there.keys(), reverse=True):
         if here.get(key) != there.get(key):
@@ -73,20 +74,20 @@ def restore(experiment: Experiment, checkpoint: Checkpoint) -> None:
 
 
 def _check_micro_batches(experiment: Experiment, checkpoint: Checkpoint) -> None:
-    config, sharding, before = experiment.config, experiment.sharding, checkpoint.progress
-    if config.resident_split and sharding.replicas != before["replicas"]:
+    config, split, before = experiment.config, experiment.split, checkpoint.progress
+    if config.resident_split and split.replicas != before["replicas"]:
         reason = f"--resident_split ties its order to its {before['replicas']} replicas"
-    elif sharding.count == before["shards"]:
+    elif split.micro_batches == before["shards"]:
         return
-    elif experiment.shards.depends_on_shards or config.resident_split:
+    elif experiment.facts.depends_on_micro_batches or config.resident_split:
         reason = "its batch statistics or random layers depend on their number"
     else:
         console.say(
-            f"resume   micro-batches go from {before['shards']} to {sharding.count}; with no "
+            f"resume   micro-batches go from {before['shards']} to {split.micro_batches}; with no "
             "batch statistics or random layers, that changes only rounding"
         )
         return
-    counts = f"{before['shards']} to {sharding.count}"
+    counts = f"{before['shards']} to {split.micro_batches}"
     change = f"The run's micro-batches (replicas x grad_accum) would go from {counts}"
     if not config.reshard:
         raise UsageError(

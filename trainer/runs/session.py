@@ -9,7 +9,8 @@ from trainer import console
 from trainer.config import no_effect, rules
 from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
-from trainer.engine.experiment import Experiment, open_site
+from trainer.engine.experiment import Experiment
+from trainer.engine.runtime import open_runtime
 from trainer.errors import RunError, UsageError
 from trainer.input.loading import Data
 from trainer.observe.auditor import Auditor
@@ -31,32 +32,33 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
     _check_evaluation_flags(config, data)
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(contextlib.closing(Watchdog(config.stall_seconds)))
-        site = stack.enter_context(open_site(config))
-        site.strategy.watch(lambda: watchdog.where)
-        stack.enter_context(out_of_memory.explained(config, site.strategy))
-        now = description.describe(config, data, site.all_devices)
-        agreement.check(site.strategy, config, now)
+        runtime = stack.enter_context(open_runtime(config))
+        runtime.strategy.watch(lambda: watchdog.where)
+        stack.enter_context(out_of_memory.explained(config, runtime.strategy))
+        now = description.describe(config, data, runtime.all_devices)
+        agreement.check(runtime.strategy, config, now)
         path, before, checkpoint = agreement.from_chief(
-            site.strategy, lambda: _open_folder(config, now, stack)
+            runtime.strategy, lambda: _open_folder(config, now, stack)
         )
         if checkpoint:
-            config = resume.keep_micro_batches(config, checkpoint, site.strategy.replicas)
+            config = resume.keep_micro_batches(config, checkpoint, runtime.strategy.replicas)
 
         started = time.perf_counter()
-        watchdog.at("building the model and loading the data")
-        experiment = stack.enter_context(
-            contextlib.closing(
-                Experiment(config, data, site, checkpoint.under("weights/") if checkpoint else None)
-            )
-        )
+        saved = checkpoint.weights if checkpoint else None
+        experiment = Experiment(config, data, runtime, saved, on_stage=watchdog.building)
+        stack.callback(experiment.close)
+        watchdog.at("starting")
         now["data"]["fingerprint"] = data.fingerprint()  # resident data has now been read whole
         if before:
             description.refuse_another_experiment(before, now, path)
         progress = Progress.restored(checkpoint.progress, config) if checkpoint else Progress()
         if checkpoint:
             resume.restore(experiment, checkpoint)
-            del checkpoint
-        progress.shards, progress.replicas = experiment.sharding.count, experiment.sharding.replicas
+            del checkpoint, saved
+        progress.shards, progress.replicas = (
+            experiment.split.micro_batches,
+            experiment.split.replicas,
+        )
         progress.train_seconds += time.perf_counter() - started
 
         _check_metric_flags(experiment)
@@ -146,7 +148,7 @@ def _check_metric_flags(experiment: Experiment) -> None:
     """A misspelt metric is told now, and not at the first evaluation, which may be hours away."""
     config = experiment.config
     named = {config.best_metric, config.target_accuracy and "accuracy"} - {None}
-    if experiment.held_out and not named <= set(experiment.shards.metric_names):
+    if experiment.held_out and not named <= set(experiment.facts.metric_names):
         figures = experiment.evaluate()
         check_metrics(figures.get("validation") or figures["test"], config)
 

@@ -21,7 +21,7 @@ def record(
     if examples:
         found["epoch"] = round(experiment.step * batch / examples, 4)
     found |= {name: v for name, v in experiment.take_metrics().items() if name not in found}
-    found["learning_rate"] = float(experiment.store.copies["loop/rate"][0].numpy())
+    found["learning_rate"] = float(experiment.state.counters.rate.numpy())
     found |= (
         _loss_scaling(experiment)
         | _speed(batch, progress, step_ms)
@@ -42,7 +42,7 @@ def summary(
         "dataset": config.dataset,
         "strategy": config.strategy,
         "devices": experiment.all_devices,
-        "shards": experiment.sharding.count,
+        "shards": experiment.split.micro_batches,
         "input": experiment.inputs.name,
         "xla": experiment.xla.level,
         "step": experiment.step,
@@ -83,7 +83,7 @@ def _speed(batch: int, progress: Progress, step_ms: float | None) -> dict[str, A
 
 
 def _loss_scaling(experiment: Experiment) -> dict[str, Any]:
-    loop = experiment.store.under("loop/")
+    loop = experiment.state.counters.existing()
     return {
         name: loop[name].numpy().item() for name in ("loss_scale", "skipped_steps") if name in loop
     }

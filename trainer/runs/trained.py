@@ -10,29 +10,27 @@ import tensorflow as tf
 from trainer.data import DataSpec, Examples
 from trainer.devices.names import HOST
 from trainer.engine import model_loading, passes, placement
-from trainer.engine.experiment import open_site
 from trainer.engine.network import Network
-from trainer.engine.store import Store
+from trainer.engine.runtime import Runtime, open_runtime
 from trainer.errors import UsageError
 from trainer.input.stored import Storer
 from trainer.runs import description, provenance
 from trainer.runs.checkpoints import Checkpoint, Checkpoints
 from trainer.runs.saved import SavedRun
-from trainer.strategies.strategy import Strategy
 
 
 class Trained(NamedTuple):
     network: Network  # `network.task` is the task
     spec: DataSpec
     storer: Storer  # turns raw examples into stored ones
-    strategy: Strategy
+    runtime: Runtime
     step: int
 
 
 @contextlib.contextmanager
 def open_trained(run: SavedRun) -> Iterator[Trained]:
     config, spec = run.config, description.spec_in(run.description)
-    with open_site(config) as site:
+    with open_runtime(config) as runtime:
         checkpoint = Checkpoints(run.path).open(run.options.checkpoint)
         description.warn_of_edits(run.description, provenance.of_code(config))
         task = model_loading.load_task(config, spec)
@@ -41,8 +39,8 @@ def open_trained(run: SavedRun) -> Iterator[Trained]:
             passes.build(task, storer(blank_examples(spec)))
         network = Network(task, config.place)
         network.assign(_weights(network, checkpoint, run.options.live_weights))
-        placement.place_weights(network, site.strategy, Store())
-        yield Trained(network, spec, storer, site.strategy, checkpoint.step)
+        placement.place_weights(network, runtime.strategy)
+        yield Trained(network, spec, storer, runtime, checkpoint.step)
 
 
 def blank_examples(spec: DataSpec, rows: int = 2) -> Examples:
@@ -66,7 +64,7 @@ def blank_examples(spec: DataSpec, rows: int = 2) -> Examples:
 
 
 def _weights(network: Network, checkpoint: Checkpoint, live: bool) -> dict[str, np.ndarray]:
-    saved, averages = checkpoint.under("weights/"), checkpoint.under("average/")
+    saved, averages = checkpoint.weights, checkpoint.average
     if live and not averages:
         raise UsageError(
             "--live_weights would have no effect: this run kept no moving average. Drop it."

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from trainer import console
-from trainer.config.schema import Config
 from trainer.data import Split
 from trainer.engine.network import Network
 from trainer.errors import UsageError
@@ -16,14 +15,14 @@ from trainer.runs.folder import WEIGHTS, read_description
 
 
 def initialize(
-    network: Network, train: Split, config: Config, saved: Mapping[str, np.ndarray] | None
+    network: Network, train: Split, init_from: str | None, saved: Mapping[str, np.ndarray] | None
 ) -> None:
     """It comes before tracing, as a task or a layer may compute with copies of what it finds."""
     network.task.initialize(train)
     if saved is not None:
         network.assign(_fitting(network, saved))
-    elif config.init_from:
-        _take_over(network, _read(Path(config.init_from).expanduser()), config.init_from)
+    elif init_from:
+        _take_over(network, _read(Path(init_from).expanduser()), init_from)
 
 
 def _fitting(network: Network, saved: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -53,7 +52,7 @@ def _take_over(network: Network, saved: dict[str, np.ndarray], source: str) -> N
 def _read(path: Path) -> dict[str, np.ndarray]:
     if path.is_dir() and not (path / WEIGHTS).exists():
         read_description(path)
-        return Checkpoints(path).open("latest").under("weights/")
+        return Checkpoints(path).open("latest").weights
     try:
         with np.load(path / WEIGHTS if path.is_dir() else path) as saved:
             return dict(saved)

@@ -1,4 +1,4 @@
-"""Says where a run is when it has stopped moving."""
+"""Says what is being built when that takes long, and where a run is when it has stopped moving."""
 
 import sys
 import threading
@@ -6,19 +6,29 @@ import time
 import traceback
 from collections.abc import Callable
 
+from trainer import console
+
+_PATIENCE_SECONDS = 2.0  # a stage of building that lasts longer is named
+
 
 class Watchdog:
     def __init__(self, seconds: float, write: Callable[[str], object] | None = None) -> None:
         self._seconds = seconds
         self._write = write or (lambda text: print(text, file=sys.stderr, flush=True))
         self.where, self._since = "starting", time.monotonic()
+        self._untold: str | None = None  # the stage of building
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
 
     def at(self, where: str | None = None) -> None:
         """A sign of progress, and what comes next if that has changed."""
-        self.where, self._since = where or self.where, time.monotonic()
+        self.where, self._since, self._untold = where or self.where, time.monotonic(), None
+
+    def building(self, stage: str) -> None:
+        """As `at`, for work before the first step, when nothing else shows that the run lives."""
+        self.at(stage)
+        self._untold = stage
 
     def close(self) -> None:
         self._closed.set()
@@ -26,8 +36,11 @@ class Watchdog:
 
     def _watch(self) -> None:
         told = None
-        while not self._closed.wait(min(self._seconds / 4, 5)):
-            since = self._since
+        while not self._closed.wait(min(self._seconds, _PATIENCE_SECONDS) / 4):
+            stage, since = self._untold, self._since
+            if stage and time.monotonic() - since > _PATIENCE_SECONDS:
+                self._untold = None
+                console.say(f"         {stage} ...")
             if since != told and time.monotonic() - since > self._seconds:
                 told = since
                 self._write(

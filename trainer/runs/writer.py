@@ -10,7 +10,7 @@ import numpy as np
 from trainer.config import flagfile
 from trainer.engine.experiment import Experiment
 from trainer.errors import RunError
-from trainer.runs import files
+from trainer.runs import checkpoint_keys, files
 from trainer.runs import folder as names
 from trainer.runs.checkpoints import Checkpoints
 from trainer.runs.progress import Progress
@@ -32,7 +32,7 @@ class RunWriter:
 
     def checkpoint(self, progress: Progress) -> None:
         experiment = self._experiment
-        values = {key: variable.numpy() for key, variable in experiment.store.under("").items()}
+        values = experiment.state.values()
         self._refuse_non_finite(values)
         self.records.sync()
         self._checkpoints.save(experiment.step, values, dataclasses.asdict(progress))
@@ -56,12 +56,13 @@ class RunWriter:
 
     def _refuse_non_finite(self, values: dict[str, Any]) -> None:
         """A finite gradient can overflow a weight, which must not displace a good checkpoint."""
-        trainable = {f"weights/{path}" for path in self._experiment.network.trainable}
+        weights = checkpoint_keys.weights_in(values)
+        trainable = {id(weights[path]) for path in self._experiment.network.trainable}
         for key, value in values.items():
             array = np.asarray(value)
             # State may start at infinity, as a running minimum does.
             if array.dtype.kind == "f" and (
-                np.isnan(array).any() or (key in trainable and np.isinf(array).any())
+                np.isnan(array).any() or (id(value) in trainable and np.isinf(array).any())
             ):
                 raise RunError(
                     f"Step {self._experiment.step}: {key.partition('/')[2]} is not finite. "

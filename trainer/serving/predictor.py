@@ -25,7 +25,7 @@ class Predictor:
         examples = self._conformed(raw)
         stored = self._trained.storer(examples).map(tf.constant).inputs
         self._calls += 1
-        with tf.device(self._trained.strategy.devices[0]):
+        with tf.device(self._trained.runtime.strategy.devices[0]):
             found = self._function(stored, tf.constant(self._calls, tf.int64))
         rows = len(examples.arrays()[0])
         for name, value in found.items():

@@ -1,6 +1,6 @@
 """`tf.distribute.MirroredStrategy`: its variables, its replicas and its cross-device ops."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -8,12 +8,15 @@ import tensorflow as tf
 from trainer.config.schema import Config
 from trainer.devices.layout import Layout
 from trainer.engine import scopes
+from trainer.strategies.buckets import Bucket
 from trainer.strategies.strategy import Result, Strategy
 
 _CROSS_DEVICE_OPS = {
     "add_n": tf.distribute.ReductionToOneDevice,
-    "nccl": tf.distribute.NcclAllReduce,
-    "hierarchical": tf.distribute.HierarchicalCopyAllReduce,
+    "ordered": tf.distribute.ReductionToOneDevice,  # which is never called
+    # With no packs of their own, as the tensors come in buckets.
+    "nccl": lambda: tf.distribute.NcclAllReduce(num_packs=0),
+    "hierarchical": lambda: tf.distribute.HierarchicalCopyAllReduce(num_packs=0),
 }
 
 
@@ -25,15 +28,12 @@ class Mirrored(Strategy):
         self._strategy = tf.distribute.MirroredStrategy(
             self.devices, _CROSS_DEVICE_OPS[self.reduce]()
         )
-        self._mirrored: dict[str, tf.Variable] = {}
 
     def place(self, values: Mapping[str, np.ndarray]) -> dict[str, list[tf.Variable]]:
         with self._strategy.scope():
-            self._mirrored |= {key: tf.Variable(value, name=key) for key, value in values.items()}
-        return {
-            key: list(self._strategy.experimental_local_results(self._mirrored[key]))
-            for key in values
-        }
+            self._mirrored = {path: tf.Variable(value, name=path) for path, value in values.items()}
+        copies_of = self._strategy.experimental_local_results
+        return {path: list(copies_of(variable)) for path, variable in self._mirrored.items()}
 
     def run(self, work: Callable[[int], Result]) -> list[Result]:
         results: dict[int, Result] = {}
@@ -47,29 +47,20 @@ class Mirrored(Strategy):
         self._strategy.run(tf.autograph.experimental.do_not_convert(on_replica))
         return [results[replica] for replica in sorted(results)]
 
-    def all_reduce(
-        self, terms: Mapping[str, list[tf.Tensor]], gradients: bool
-    ) -> dict[str, list[tf.Tensor]]:
-        if self.reduce == "hierarchical" and len(self.devices) % 2:
-            terms = {key: self._last_moved_back(copies) for key, copies in terms.items()}
-        totals = {}
-        # NCCL packs a batch into one tensor, which needs one type.
-        for dtype in dict.fromkeys(copies[0].dtype for copies in terms.values()):
-            keys = [key for key, copies in terms.items() if copies[0].dtype == dtype]
-            pairs = [(self._per_replica(terms[key]), self._mirrored[key]) for key in keys]
-            reduced = self._strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs)
-            for key, total in zip(keys, reduced, strict=True):
-                totals[key] = list(self._strategy.experimental_local_results(total))
-        return totals
+    def all_reduce(self, bucket: Bucket, terms: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if self.reduce == "hierarchical" and len(terms) % 2:
+            terms = self._last_moved_back(terms)
+        spread = self._strategy.experimental_distribute_values_from_function(
+            lambda context: terms[context.replica_id_in_sync_group]
+        )
+        total = self._strategy.extended.reduce_to(
+            tf.distribute.ReduceOp.SUM, spread, self._mirrored[bucket.first.name]
+        )
+        return list(self._strategy.experimental_local_results(total))
 
-    def _last_moved_back(self, terms: list[tf.Tensor]) -> list[tf.Tensor]:
+    def _last_moved_back(self, terms: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """TensorFlow's hierarchy has two equal halves, and leaves an odd last term out."""
         with tf.device(self.devices[-2]):
             both = terms[-2] + terms[-1]
         with tf.device(self.devices[-1]):
             return [*terms[:-2], both, tf.zeros_like(terms[-1])]
-
-    def _per_replica(self, tensors: list[tf.Tensor]) -> tf.distribute.DistributedValues:
-        return self._strategy.experimental_distribute_values_from_function(
-            lambda context: tensors[context.replica_id_in_sync_group]
-        )

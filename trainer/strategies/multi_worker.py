@@ -4,22 +4,21 @@ A worker sums its towers' gradients, and collectives sum the workers'.
 """
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
 from trainer import console
+from trainer.batching import BatchSplit
 from trainer.cluster import discovery, link, server
 from trainer.cluster.collectives import Collectives
 from trainer.cluster.health import Health
 from trainer.cluster.messages import Messages
 from trainer.config.schema import Config
 from trainer.devices.layout import Layout
-from trainer.engine import scopes
 from trainer.engine.gradients import Gradient
-from trainer.strategies import reductions
+from trainer.strategies import summation_tree
 from trainer.strategies.towers import Towers
 
 
@@ -29,7 +28,7 @@ class MultiWorker(Towers):
         cluster = discovery.find(config)
         self.worker, self.workers = cluster.own, len(cluster.addresses)
         server.start(cluster)
-        self._layout, self._messages = layout, Messages(cluster)
+        self._asked, self._layout, self._messages = config.reduce, layout, Messages(cluster)
         self._health = Health(cluster, config.worker_timeout, lambda: self._messages.marks)
         console.muted = self.worker > 0
 
@@ -38,8 +37,9 @@ class MultiWorker(Towers):
         self._health.wait_for_peers()
         try:
             with self._health.watching():
-                device, self.reduce = link.agree(self.config.reduce, self._layout, self.exchange)
-                self._collectives = Collectives(self.workers, device, self.reduce)
+                device, algorithm = link.agree(self._asked, self._layout, self.exchange)
+                self.reduce = "ordered" if self.ordered else algorithm
+                self._collectives = Collectives(self.workers, device, algorithm)
                 self._health.step_marks = self._collectives.marks
                 yield
                 self.exchange(b"")  # nobody leaves while another still needs it
@@ -54,23 +54,27 @@ class MultiWorker(Towers):
             for device in devices.decode().split(",")
         ]
 
-    def sum(
-        self,
-        parts: Sequence[Mapping[str, Gradient]],
-        homes: Callable[[str], list[str]],
-        gradients: bool = False,
-    ) -> dict[str, list[Gradient]]:
-        """The dense values of each type travel as one tensor."""
-        across, own = self._collectives, super().sum(parts, homes)
-        sparse = [key for key, (value,) in own.items() if isinstance(value, tf.IndexedSlices)]
-        dense = {key: value for key, value in own.items() if key not in sparse}
-        totals = reductions.packed(
-            lambda terms, *_: [across.sum(terms[0])], dense, [across.device], math.inf
-        )
-        for key in sparse:
-            with tf.name_scope(scopes.stored(key)):
-                totals[key] = [across.gather_rows(own[key][0])]
-        return totals
+    def add(self, terms: Sequence[Gradient]) -> Gradient:
+        own = super().add(terms)
+        if isinstance(own, tf.IndexedSlices):
+            return self._collectives.gather_rows(own)
+        return self._collectives.sum(own)
+
+    def sum_in_order(self, sums: Mapping[range, tf.Tensor], split: BatchSplit) -> tf.Tensor:
+        """Every worker gets the sums of every worker's blocks, and adds them up itself."""
+        each = split.micro_batches // self.workers
+        blocks = [
+            summation_tree.blocks(range(n * each, (n + 1) * each)) for n in range(self.workers)
+        ]
+        own = [summation_tree.total(sums, block) for block in blocks[self.worker]]
+        padded = own + own[:1] * (max(map(len, blocks)) - len(own))
+        gathered = tf.unstack(self._collectives.gather(tf.stack(padded)))
+        everyone = {
+            block: total
+            for theirs, totals in zip(blocks, gathered, strict=True)
+            for block, total in zip(theirs, tf.unstack(totals), strict=False)
+        }
+        return super().sum_in_order(everyone, split)
 
     def exchange(self, message: bytes) -> list[bytes]:
         return self._messages.exchange(message)

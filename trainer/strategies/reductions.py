@@ -1,19 +1,17 @@
 """All-reduce algorithms. Each takes a tensor a device, and gives all the very same sum."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-
-from trainer.engine import scopes
 
 Reduction = Callable[[Sequence[tf.Tensor], Sequence[str], int], list[tf.Tensor]]
 _nccl_names = itertools.count()
 
 
 def add_n(terms: Sequence[tf.Tensor], devices: Sequence[str], turn: int) -> list[tf.Tensor]:
-    """One device adds and hands out the sum. The devices take turns, tensor by tensor."""
+    """One device adds and hands out the sum. The devices take turns, bucket by bucket."""
     with tf.device(devices[turn % len(devices)]):
         total = tf.add_n(terms)
     return on_each(devices, lambda _: tf.identity(total), terms)
@@ -61,44 +59,6 @@ def narrowed(reduce: Reduction, dtype: tf.DType) -> Reduction:
         return on_each(devices, lambda total: tf.cast(total, terms[0].dtype), totals)
 
     return narrow
-
-
-def packed(
-    reduce: Reduction,
-    terms: Mapping[str, list[tf.Tensor]],
-    devices: Sequence[str],
-    below_bytes: float,
-) -> dict[str, list[tf.Tensor]]:
-    """Reduces every entry of `terms`. Those of one type that are small travel as one tensor."""
-    packs: dict[Any, list[str]] = {}
-    for key, (first, *_) in terms.items():
-        is_small = first.shape.num_elements() * first.dtype.size < below_bytes
-        packs.setdefault(first.dtype if is_small else key, []).append(key)
-    totals = {}
-    for turn, keys in enumerate(packs.values()):
-        if len(keys) == 1:
-            with tf.name_scope(scopes.stored(keys[0])):
-                totals[keys[0]] = reduce(terms[keys[0]], devices, turn)
-        else:
-            with tf.name_scope("packed"):
-                sums = _reduce_as_one(reduce, [terms[key] for key in keys], devices, turn)
-            totals.update(zip(keys, sums, strict=True))
-    return totals
-
-
-def _reduce_as_one(
-    reduce: Reduction, terms: list[list[tf.Tensor]], devices: Sequence[str], turn: int
-) -> list[list[tf.Tensor]]:
-    shapes = [copies[0].shape for copies in terms]
-
-    def pack(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-        return tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
-
-    def unpack(flat: tf.Tensor) -> list[tf.Tensor]:
-        return list(map(tf.reshape, tf.split(flat, [s.num_elements() for s in shapes]), shapes))
-
-    totals = reduce(on_each(devices, pack, list(zip(*terms, strict=True))), devices, turn)
-    return [list(copies) for copies in zip(*on_each(devices, unpack, totals), strict=True)]
 
 
 def on_each(

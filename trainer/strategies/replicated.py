@@ -1,30 +1,34 @@
 """Hand-placed towers with a copy of the variables each, kept equal by our own all-reduce."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from trainer.config.schema import Config
+from trainer.devices.layout import Layout
 from trainer.strategies import reductions
+from trainer.strategies.buckets import GRADIENTS, Bucket
 from trainer.strategies.strategy import Strategy
 
 
 class Replicated(Strategy):
+    def __init__(self, config: Config, layout: Layout) -> None:
+        super().__init__(config, layout)
+        self._reduce_dtype = config.reduce_dtype
+
     def place(self, values: Mapping[str, np.ndarray]) -> dict[str, list[tf.Variable]]:
-        placed: dict[str, list[tf.Variable]] = {key: [] for key in values}
+        placed: dict[str, list[tf.Variable]] = {path: [] for path in values}
         for device in self.devices:
             with tf.device(device):
-                for key, value in values.items():
-                    placed[key].append(tf.Variable(value, name=key))
+                for path, value in values.items():
+                    placed[path].append(tf.Variable(value, name=path))
         return placed
 
-    def all_reduce(
-        self, terms: Mapping[str, list[tf.Tensor]], gradients: bool
-    ) -> dict[str, list[tf.Tensor]]:
-        # State is small, may be integer, and must not lose precision.
-        reduce = reductions.BY_NAME[self.reduce if gradients else "add_n"]
-        if gradients and self.config.reduce_dtype:
-            reduce = reductions.narrowed(reduce, tf.as_dtype(self.config.reduce_dtype))
-        return reductions.packed(
-            reduce, terms, self.devices, self.config.pack_bytes if gradients else 0
-        )
+    def all_reduce(self, bucket: Bucket, terms: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if bucket.kind != GRADIENTS:  # state is small, may be integer, and must keep its precision
+            return reductions.add_n(terms, self.devices, bucket.number)
+        reduce = reductions.BY_NAME[self.reduce]
+        if self._reduce_dtype:
+            reduce = reductions.narrowed(reduce, tf.as_dtype(self._reduce_dtype))
+        return reduce(terms, self.devices, bucket.number)

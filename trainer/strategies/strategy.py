@@ -1,6 +1,7 @@
-"""What a strategy decides: where variables live, where a shard runs, and how sums are taken."""
+"""What a strategy decides: where variables live, where a replica runs, and how sums are taken."""
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -8,13 +9,18 @@ from typing import TypeVar
 import numpy as np
 import tensorflow as tf
 
+from trainer.batching import BatchSplit
 from trainer.config.schema import Config
+from trainer.devices import names
 from trainer.devices.layout import Layout
-from trainer.engine import gradients as grads
-from trainer.engine import scopes
+from trainer.engine import gradients, scopes
 from trainer.engine.gradients import Gradient
+from trainer.strategies import reductions, summation_tree
+from trainer.strategies.buckets import GRADIENTS, Bucket, Packing
 
 Result = TypeVar("Result")
+# Logical CPUs hand each other a tensor with no copy, so packing a larger one would only add two.
+_SMALL_ON_A_CPU = 64 << 10
 
 
 class Strategy(ABC):
@@ -22,13 +28,15 @@ class Strategy(ABC):
     workers = 1
 
     def __init__(self, config: Config, layout: Layout) -> None:
-        self.config = config
         self.devices = layout.towers  # of this process's replicas
         self.home = layout.towers[0]  # of the step counter and of all that has a single copy
         self.reduce = config.reduce
         if config.reduce == "auto":
             suits = layout.whole_gpus and config.reduce_dtype != "bfloat16"  # NCCL's op lacks it
             self.reduce = "nccl" if suits and len(self.devices) > 1 else "add_n"
+        self.ordered = config.reduce == "ordered"
+        self._pack_bytes = config.pack_bytes
+        self._on_cpus = all(names.kind(layout.stands_for.get(d, d)) == "CPU" for d in self.devices)
 
     @property
     def replicas(self) -> int:
@@ -46,6 +54,12 @@ class Strategy(ABC):
     def place(self, values: Mapping[str, np.ndarray]) -> dict[str, list[tf.Variable]]:
         """Variables for these values: one for each, or one for each replica."""
 
+    def packing(self, kind: str) -> Packing:
+        """Which tensors of this kind travel together."""
+        if kind == GRADIENTS and self._pack_bytes:
+            return Packing(self._pack_bytes, capacity=math.inf)
+        return Packing(_SMALL_ON_A_CPU if self._on_cpus and self.workers == 1 else math.inf)
+
     def run(self, work: Callable[[int], Result]) -> list[Result]:
         """Calls `work` with the number of each replica in this process, on its device."""
         results = []
@@ -54,29 +68,32 @@ class Strategy(ABC):
                 results.append(work(replica))
         return results
 
-    def sum(
-        self,
-        parts: Sequence[Mapping[str, Gradient]],
-        homes: Callable[[str], list[str]],
-        gradients: bool = False,
-    ) -> dict[str, list[Gradient]]:
-        """For each key, the sum of the replicas' parts, on each device that `homes` gives it."""
-        totals: dict[str, list[Gradient]] = {}
-        everywhere = {}
-        for key in sorted(parts[0]):
-            terms = [part[key] for part in parts]
-            if len(homes(key)) > 1 and not isinstance(terms[0], tf.IndexedSlices):
-                everywhere[key] = terms
-                continue
-            totals[key] = []
-            for device in homes(key):
-                with tf.device(device), tf.name_scope(scopes.stored(key)):
-                    totals[key].append(grads.add(terms))
-        return totals | (self.all_reduce(everywhere, gradients) if everywhere else {})
+    def sum(self, bucket: Bucket, terms: Sequence[Gradient], split: BatchSplit) -> list[Gradient]:
+        """The sum over all replicas of all workers, on each of the bucket's homes.
 
-    def all_reduce(
-        self, terms: Mapping[str, list[tf.Tensor]], gradients: bool
-    ) -> dict[str, list[tf.Tensor]]:
+        `terms` are this process's: one a replica or, if the order is fixed, one a block.
+        """
+        homes = bucket.first.homes
+        with tf.name_scope(bucket.scope):
+            if self.ordered and not bucket.first.sparse:
+                own = range(self.first_replica, self.first_replica + len(self.devices))
+                blocks = [b for r in own for b in summation_tree.blocks(split.numbers_of(r))]
+                with tf.device(homes[bucket.number % len(homes)]):
+                    total = self.sum_in_order(dict(zip(blocks, terms, strict=True)), split)
+                return reductions.on_each(homes, tf.identity, [total] * len(homes))
+            if len(homes) > 1 and not bucket.first.sparse:
+                return self.all_reduce(bucket, terms)
+            return reductions.on_each(homes, self.add, [terms] * len(homes))
+
+    def add(self, terms: Sequence[Gradient]) -> Gradient:
+        """The whole sum, on the current device."""
+        return gradients.add(terms)
+
+    def sum_in_order(self, sums: Mapping[range, tf.Tensor], split: BatchSplit) -> tf.Tensor:
+        """The whole sum from those of this process's blocks, on the current device."""
+        return summation_tree.total(sums, range(split.micro_batches))
+
+    def all_reduce(self, bucket: Bucket, terms: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """The same sum on every replica. Only a strategy that keeps copies needs it."""
         raise NotImplementedError
 

@@ -15,7 +15,7 @@ class Towers(Strategy):
 
     def __init__(self, config: Config, layout: Layout) -> None:
         super().__init__(config, layout)
-        self.reduce = "add_n"
+        self.reduce = "ordered" if self.ordered else "add_n"
         self._balanced = config.variable_device == "balanced"
         if config.variable_device and not self._balanced:
             self.home = config.variable_device
@@ -23,9 +23,11 @@ class Towers(Strategy):
     def place(self, values: Mapping[str, np.ndarray]) -> dict[str, list[tf.Variable]]:
         load = dict.fromkeys(self.devices if self._balanced else [self.home], 0)
         placed = {}
-        for key in sorted(values, key=lambda key: -values[key].nbytes):  # largest first packs best
+        for path in sorted(
+            values, key=lambda path: -values[path].nbytes
+        ):  # largest first packs best
             device = min(load, key=load.__getitem__)
-            load[device] += values[key].nbytes
+            load[device] += values[path].nbytes
             with tf.device(device):
-                placed[key] = [tf.Variable(values[key], name=key)]
+                placed[path] = [tf.Variable(values[path], name=path)]
         return placed

@@ -88,7 +88,8 @@ def test_split_resident_data_gives_each_replica_its_own_rows_once_an_epoch():
     ) as experiment:
         window = experiment.inputs.window(0)[0]
         for replica in range(3):
-            steps = [experiment.inputs.rows(window, step, replica) for step in range(5)]
+            own = window.replicas[replica]
+            steps = [experiment.inputs.rows(own, window.cursor(step), replica) for step in range(5)]
             ids = np.concatenate([rows.ids for rows in steps])
             assert sorted(ids) == list(range(replica, 30, 3))
             assert np.array_equal(

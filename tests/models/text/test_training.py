@@ -12,7 +12,14 @@ from trainer.input.loading import open_data
 from trainer.models.text_classifier import build
 
 import trainer
-from tests.support import ROOT, as_argv, largest_difference, saved_weights, trained_weights
+from tests.support import (
+    ROOT,
+    as_argv,
+    homes_by_key,
+    largest_difference,
+    saved_weights,
+    trained_weights,
+)
 from trainer import Config, DataSpec, UsageError
 from trainer.cli.main import main
 from trainer.engine.experiment import open_experiment
@@ -72,8 +79,10 @@ def test_a_table_on_the_host_is_never_copied_and_only_seen_rows_move(kind):
         ops = {node.op for g in graphs for node in g.node if "layer.embedding." in node.name}
         assert "ResourceGather" in ops
         assert "ReadVariableOp" not in ops
-        for key in experiment.store.copies:  # the table's moments are there too, and nothing else
-            assert (experiment.store.homes(key) == ["CPU:0"]) == ("/embedding/" in key)
+        for (
+            key
+        ) in experiment.state.variables():  # the table's moments are there too, and nothing else
+            assert (homes_by_key(experiment)[key] == ["CPU:0"]) == ("/embedding/" in key)
 
     # 13 texts hold 13 x 11 ids at most. Plain Adam's momentum would move all of them again.
     moved, moved_next = np.diff(tables, axis=0).any(axis=2)

@@ -1,0 +1,211 @@
+"""Cuts a traced function into parts that each run on one device, so that XLA can compile them.
+
+XLA ignores a device inside a compiled function, and takes a variable only whole and only from its
+own device. So a model with pinned layers, or with tables that are read in place, is traced once and
+its graph is then cut wherever the device changes or an op must stay outside XLA.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from trainer import internals
+
+_OPAQUE = (tf.resource, tf.string, tf.variant)  # these cannot pass in or out of a compiled function
+_OF_SHAPE: dict[str, Callable[[list[int]], Any]] = {
+    "Shape": list,
+    "ShapeN": list,
+    "Size": np.prod,
+    "Rank": len,
+}
+
+
+class Place(NamedTuple):
+    device: str  # empty for the caller's
+    compilable: bool
+
+
+class Segment(NamedTuple):
+    device: str
+    inputs: list[str]  # the names of tensors in the traced graph
+    outputs: list[str]
+    function: Any
+
+
+class Segments:
+    """Is called like the traced function. An argument that no op uses may be None."""
+
+    def __init__(self, traced: Any, compiled: Callable[[Any], Any] | None = None) -> None:
+        """`compiled` takes a part's concrete function, and gives what to call in its place."""
+        self._traced, graph = traced, traced.graph
+        self._results = [result.op.inputs[0] for result in graph.outputs]  # behind their Identity
+        self._captured = {inner.name: outer for outer, inner in graph.captures}
+        self._arguments = [t.name for t in graph.inputs if t.name not in self._captured]
+        self._definition = graph.as_graph_def(add_shapes=True)
+        self._nodes = {node.name: node for node in self._definition.node}
+
+        given = {tensor.op for tensor in graph.inputs}
+        ops = [op for op in _needed(graph, self._results) if op not in given]
+        # Every part gets its own constants, as XLA must know shapes and axes when it compiles.
+        self._constants = _constants(ops)
+        groups = _grouped([op for op in ops if op not in self._constants])
+        ends = {tensor.name for tensor in self._results}
+        if constant := list(dict.fromkeys(t.op for t in self._results if t.op in self._constants)):
+            groups.append((Place("", False), constant))
+        for _, members in groups:
+            ends |= {tensor.name for tensor in self._inputs_of(members)}
+        self._segments = [
+            self._segment(place, members, ends, compiled) for place, members in groups
+        ]
+
+    def __call__(self, *arguments: Any) -> Any:
+        signature = tf.nest.flatten(self._traced.structured_input_signature[0])
+        given = zip(tf.nest.flatten(arguments), signature, strict=True)
+        values = dict(zip(self._arguments, (v for v, spec in given if spec), strict=True))
+        values |= self._captured
+        for segment in self._segments:
+            with tf.device(segment.device) if segment.device else contextlib.nullcontext():
+                made = segment.function(*(values[name] for name in segment.inputs))
+            values.update(zip(segment.outputs, made, strict=True))
+        results = [values[tensor.name] for tensor in self._results]
+        return tf.nest.pack_sequence_as(
+            self._traced.structured_outputs, results, expand_composites=True
+        )
+
+    def _inputs_of(self, members: Sequence[tf.Operation]) -> list[tf.Tensor]:
+        inside = {*members, *self._constants}
+        used = (t for op in members if op not in self._constants for t in op.inputs)
+        return list({t.name: t for t in used if t.op not in inside}.values())
+
+    def _segment(
+        self,
+        place: Place,
+        members: list[tf.Operation],
+        ends: set[str],
+        compiled: Callable[[Any], Any] | None,
+    ) -> Segment:
+        taken = self._inputs_of(members)
+        handles = [tensor for tensor in taken if tensor.dtype == tf.resource]
+        captured = {t.name: self._captured[t.name] for t in handles if t.name in self._captured}
+        inputs = [tensor for tensor in taken if tensor.name not in captured]
+        outputs = [tensor.name for op in members for tensor in op.outputs if tensor.name in ends]
+        definition, new_names = self._definition_of(members, taken)
+
+        def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
+            given = dict(zip((t.name for t in inputs), arguments, strict=True))
+            for variable in self._traced.variables:
+                if any(variable.handle is handle for handle in captured.values()):
+                    internals.note_read(variable)
+            given |= {name: tf.convert_to_tensor(handle) for name, handle in captured.items()}
+            mapped = {new_names[name]: tensor for name, tensor in given.items()}
+            wanted = [new_names.get(name, name) for name in outputs]
+            return tf.graph_util.import_graph_def(definition, mapped, wanted, name="") or []
+
+        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs]
+        function = tf.function(run, autograph=False).get_concrete_function(*specs)
+        if compiled and place.compilable:
+            function = compiled(function)
+        return Segment(place.device, [tensor.name for tensor in inputs], outputs, function)
+
+    def _definition_of(
+        self, members: Sequence[tf.Operation], taken: Iterable[tf.Tensor]
+    ) -> tuple[Any, dict[str, str]]:
+        """A graph of these ops, and the name in it of each tensor that they do not make."""
+        definition = type(self._definition)(versions=self._definition.versions)
+        new_names = {}
+
+        def stand_in(tensor: tf.Tensor, op: str) -> Any:
+            node = definition.node.add(name=f"{tensor.op.name}/{op}_{tensor.value_index}", op=op)
+            node.attr["dtype"].type = tensor.dtype.as_datatype_enum
+            new_names[tensor.name] = f"{node.name}:0"
+            return node
+
+        for tensor in taken:
+            stand_in(tensor, "Placeholder")
+        copied, waiting = {}, list(members)
+        while waiting:
+            op = waiting.pop()
+            if op not in copied:
+                copied[op] = op not in self._constants or op.type not in _OF_SHAPE
+                waiting += [t.op for t in op.inputs if copied[op] and t.op in self._constants]
+        for op in (op for op, whole in copied.items() if not whole):
+            for source, tensor in zip(op.inputs, op.outputs, strict=True):
+                value = np.array(_OF_SHAPE[op.type](source.shape.as_list()), tensor.dtype.name)
+                stand_in(tensor, "Const").attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
+        for op in (op for op, whole in copied.items() if whole):
+            node = definition.node.add()
+            node.CopyFrom(self._nodes[op.name])
+            node.ClearField("device")  # the part is called on it
+            node.attr.pop("_class", None)
+            node.input[:] = [new_names.get(tensor.name, tensor.name) for tensor in op.inputs]
+            node.input.extend(f"^{each.name}" for each in op.control_inputs if copied.get(each))
+        if any(a.HasField("func") or a.list.func for n in definition.node for a in n.attr.values()):
+            definition.library.CopyFrom(self._definition.library)
+        return definition, new_names
+
+
+def _needed(graph: tf.Graph, results: Iterable[tf.Tensor]) -> list[tf.Operation]:
+    """The ops that give the results or have an effect, each after its inputs."""
+    needed, waiting = set(), [*(tensor.op for tensor in results), *graph.control_outputs]
+    while waiting:
+        op = waiting.pop()
+        if op not in needed:
+            needed.add(op)
+            waiting += [*op.control_inputs, *([] if _is_shape(op) else (t.op for t in op.inputs))]
+    return [op for op in graph.get_operations() if op in needed and op.type != "NoOp"]
+
+
+def _is_shape(op: tf.Operation) -> bool:
+    return op.type in _OF_SHAPE and all(tensor.shape.is_fully_defined() for tensor in op.inputs)
+
+
+def _constants(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
+    found = set()
+    for op in ops:
+        is_pure = not op.op_def.is_stateful and op.type != "PyFuncStateless"
+        if _is_shape(op) or (is_pure and all(tensor.op in found for tensor in op.inputs)):
+            found.add(op)
+    return found
+
+
+def _grouped(ops: Sequence[tf.Operation]) -> list[tuple[Place, list[tf.Operation]]]:
+    """Groups of ops with one place each, in an order in which they can run."""
+    places: dict[tf.Operation, Place] = {}
+    stages: dict[tf.Operation, int] = {}
+    before = {op: [*(tensor.op for tensor in op.inputs), *op.control_inputs] for op in ops}
+    after = collections.defaultdict(list)
+    for op in ops:
+        place = places[op] = _place(op, places)
+        sources = [source for source in before[op] if source in stages]
+        stages[op] = max((stages[s] + (places[s] != place) for s in sources), default=0)
+        for source in sources:
+            after[source].append(op)
+    # An op joins its first users, or every dropout mask would be made at the start and kept.
+    for op in reversed(ops):
+        first = min((stages[user] for user in after[op]), default=stages[op])
+        if all(places[user] == places[op] for user in after[op] if stages[user] == first):
+            stages[op] = first
+    groups = collections.defaultdict(list)
+    for op in ops:
+        groups[stages[op], places[op]].append(op)
+    return [(place, groups[stage, place]) for stage, place in sorted(groups)]
+
+
+def _place(op: tf.Operation, earlier: dict[tf.Operation, Place]) -> Place:
+    def may_vary(tensor: tf.Tensor) -> bool:  # XLA would compile anew for each of its shapes
+        from_outside = tensor.op in earlier and not earlier[tensor.op].compilable
+        return from_outside and not tensor.shape.is_fully_defined()
+
+    is_opaque = any(tensor.dtype in _OPAQUE for tensor in (*op.inputs, *op.outputs))
+    return Place(_short(op.device), not is_opaque and not any(map(may_vary, op.inputs)))
+
+
+@functools.cache
+def _short(device: str) -> str:
+    spec = tf.DeviceSpec.from_string(device)
+    return f"{spec.device_type}:{spec.device_index or 0}" if spec.device_type else ""

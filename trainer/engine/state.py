@@ -1,0 +1,104 @@
+"""All that a step reads or writes. No strategy changes its names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.devices import names
+from trainer.runs import checkpoint_keys
+
+# One variable, or one for each replica, and then all of them hold the same value.
+Copies: TypeAlias = list[tf.Variable]
+OWN_COUNT = "count"  # the slot of a Keras optimizer that counts its own updates
+
+
+class Clock(NamedTuple):
+    """The counters that a step needs, as it begins."""
+
+    done: tf.Tensor  # steps
+    skipped: tf.Tensor | None  # those of them that made no update; None without loss scaling
+    loss_scale: tf.Tensor | None
+
+    @property
+    def updates(self) -> tf.Tensor:
+        """The one count that the built-in optimizers have."""
+        return self.done if self.skipped is None else self.done - self.skipped
+
+
+class Counters(NamedTuple):
+    """The last three exist under loss scaling only."""
+
+    step: tf.Variable
+    rate: tf.Variable  # the last step's learning rate
+    metrics: tf.Variable  # the sum of each since the last record, and then the number of steps
+    fault: tf.Variable  # the first step that was not finite, or 0; its loss; its gradients' sizes
+    loss_scale: tf.Variable | None = None
+    finite_streak: tf.Variable | None = None
+    skipped_steps: tf.Variable | None = None
+
+    @classmethod
+    def new(cls, device: str, metrics: int, trainable: int, loss_scale: float | None) -> "Counters":
+        first: dict[str, Any] = {"step": np.int64(0), "rate": np.float64(0)}
+        first |= {"metrics": np.zeros(metrics + 1), "fault": np.zeros(trainable + 2)}
+        if loss_scale:
+            first |= {"loss_scale": np.float32(loss_scale)}
+            first |= {"finite_streak": np.int64(0), "skipped_steps": np.int64(0)}
+        return cls(**{name: new_variable(value, device, name) for name, value in first.items()})
+
+    def read(self) -> Clock:
+        wanted = self.step, self.skipped_steps, self.loss_scale
+        return Clock(*(None if counter is None else counter.read_value() for counter in wanted))
+
+    def existing(self) -> dict[str, tf.Variable]:
+        return {name: counter for name, counter in self._asdict().items() if counter is not None}
+
+
+@dataclass(frozen=True)
+class TrainState:
+    weights: dict[str, Copies]  # by variable path, trainable or not
+    slots: dict[str, dict[str, Copies]]  # the optimizer's state, by variable path and by name
+    average: dict[str, tf.Variable]  # of the trainable weights, beside their first copies
+    rows: dict[str, tf.Variable]  # the task's state for each row of the global batch
+    counters: Counters
+
+    def variables(self) -> dict[str, Copies]:
+        """By their keys in a checkpoint."""
+        return {key: copies for key, copies in self._flat().items() if copies}
+
+    def values(self) -> dict[str, np.ndarray]:
+        """What a checkpoint holds. It repeats the one count of updates for every weight."""
+        updates = self.counters.read().updates.numpy()
+        return {k: copies[0].numpy() if copies else updates for k, copies in self._flat().items()}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of `values`."""
+        return {k: tuple(copies[0].shape) if copies else () for k, copies in self._flat().items()}
+
+    def load(self, values: Mapping[str, np.ndarray]) -> None:
+        flat = self._flat()
+        for key, value in values.items():
+            for variable in flat[key]:
+                with tf.device(variable.device):
+                    variable.assign(value)
+
+    def _flat(self) -> dict[str, Copies]:
+        """A built-in optimizer has no variable for its count."""
+        counters = {name: v for name, v in self.counters.existing().items() if name != "fault"}
+        average, rows, counters = (
+            {name: [variable] for name, variable in part.items()}
+            for part in (self.average, self.rows, counters)
+        )
+        slots = {path: list(({OWN_COUNT: []} | own).values()) for path, own in self.slots.items()}
+        return checkpoint_keys.flatten(self.weights, slots, average, rows, counters)
+
+
+def new_variable(value: Any, device: str, name: str) -> tf.Variable:
+    with tf.device(device):
+        return tf.Variable(value, trainable=False, name=name)
+
+
+def homes(copies: Copies) -> tuple[str, ...]:
+    return tuple(names.short(variable.device) for variable in copies)
