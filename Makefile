@@ -18,6 +18,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	@# The layers are checked on the package as a wheel has it, with its four folders in one.
+	rm -rf build/layers && mkdir -p build/layers && cp -R trainer build/layers
+	cp -R configs input models build/layers/trainer
+	cd build/layers && $(CURDIR)/$(BIN)/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
 docs: .venv/installed
 	$(BIN)/python -m scripts.flag_reference > docs/flags.md

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.racing import ROOT, hardware, spread
-from trainer.console import table
+from trainer.base.console import table
 from trainer.devices.startup import load_tensorflow
 
 _BATCH, _CLASSES = 64, 10
@@ -49,7 +49,7 @@ def _seconds_here(model: str, xla: str, way: str) -> float:
     import keras
 
     from trainer import Config
-    from trainer.engine.experiment import open_experiment
+    from trainer.assembly.experiment import open_experiment
 
     inputs = np.random.default_rng(0).random((_BATCH, *_SHAPES[model]), np.float32)
     labels, build, flags = np.arange(_BATCH) % _CLASSES, _builder(model), _WAYS[way]

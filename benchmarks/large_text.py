@@ -33,8 +33,8 @@ def measure(path: Path, flags: dict[str, str]) -> tuple[list[float], float]:
     """Seconds to read the file, to encode it into resident data, and for a step; and peak MB."""
     os.environ["TRAINER_CACHE"] = str(path.with_suffix(".cache"))
     load_tensorflow()
-    from trainer.engine.experiment import Experiment
-    from trainer.engine.runtime import open_runtime
+    from trainer.assembly.experiment import Experiment
+    from trainer.assembly.runtime import open_runtime
 
     config = Config(model="text_classifier", dataset=str(path), input="resident", **flags)
     marks = [time.perf_counter()]

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.racing import ROOT, hardware, spread
-from trainer.console import table
-from trainer.runs import records
+from trainer.base.console import table
+from trainer.run_folder import records
 
 
 def _seconds_until(line_start: str, command: list[str]) -> float:

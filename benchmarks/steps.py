@@ -7,8 +7,8 @@ import os
 import numpy as np
 
 from benchmarks.racing import Stable, hardware, spread
+from trainer.base.console import table
 from trainer.config.layers import BUILT_IN_MODELS
-from trainer.console import table
 
 _PEERS = (
     *("bare TensorFlow loop", "fit, default", "fit, tuned", "fit, tuned, XLA"),

@@ -95,7 +95,7 @@ def set_ups(vectors: str | None, encoder: str | None, scratch: Path) -> Iterator
 
 
 def trained(config: Config) -> dict[str, dict[str, float]]:
-    from trainer.engine.experiment import open_experiment
+    from trainer.assembly.experiment import open_experiment
 
     with contextlib.redirect_stdout(io.StringIO()), open_experiment(config) as experiment:
         experiment.advance(experiment.schedule.steps)

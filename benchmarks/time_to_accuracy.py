@@ -14,8 +14,8 @@ import numpy as np
 
 from benchmarks.racing import ROOT, Stable, hardware, spread
 from trainer import Config
-from trainer.console import table
-from trainer.runs import records
+from trainer.base.console import table
+from trainer.run_folder import records
 
 
 def _train(preset: str, seed: int, flags: list[str]) -> tuple[dict[str, Any], list[dict[str, Any]]]:

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from trainer import user_code
+from trainer.base import user_code
+from trainer.base.errors import RunError, UsageError
 from trainer.config.schema import Config
 from trainer.data import Examples, Generated
-from trainer.errors import RunError, UsageError
 
 
 def first_batch(source: Generated, config: Config) -> Examples:

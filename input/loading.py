@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from trainer import console
+from trainer.base import console
+from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.config.schema import FLAGS, Config
 from trainer.data import Dataset, DataSpec, Examples, Generated, Split
 from trainer.devices.startup import load_tensorflow
-from trainer.errors import UsageError
 
 from . import generators, sources
 from .fingerprint import Fingerprinted, digest, spread

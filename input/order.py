@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainer import hashing
+from trainer.base import hashing
 
 _PASSES = 3
 

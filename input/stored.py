@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
+from trainer.base.device_names import HOST
+from trainer.base.errors import UsageError
 from trainer.data import ArraySplit, Examples, Split
-from trainer.devices.names import HOST
-from trainer.errors import UsageError
 from trainer.task import Task
 
 _CHUNK_BYTES = 16 << 20

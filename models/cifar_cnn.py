@@ -12,9 +12,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from trainer import Batch, DataSpec, Task, UsageError
-
-from ..input import augment
+from trainer import Batch, DataSpec, Task, UsageError, augmentation
 
 RECIPE = {
     "dataset": "cifar10",
@@ -78,7 +76,9 @@ class Cropping(Task):
     def augment(self, batch: Batch) -> tf.Tensor:
         spare = np.subtract(batch.inputs.shape[1:3], self.size)
         corners = tf.stack([batch.random.integers(int(room) + 1) for room in spare], 1)
-        images = augment.window(batch.inputs, corners, self.size, batch.random.integers(2) == 1)
+        images = augmentation.window(
+            batch.inputs, corners, self.size, batch.random.integers(2) == 1
+        )
         if self.distort:
             images += batch.random.uniform((1, 1, 1), -63 / 255, 63 / 255)
             means = tf.reduce_mean(images, [1, 2], keepdims=True)

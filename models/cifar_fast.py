@@ -12,9 +12,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from trainer import Batch, DataSpec, Group, Split, Task, UsageError
-
-from ..input import augment
+from trainer import Batch, DataSpec, Group, Split, Task, UsageError, augmentation
 
 RECIPE = {
     "dataset": "cifar10",
@@ -102,7 +100,7 @@ class Airbench(Task):
         # Each image alternates with its mirror, so two epochs show both, which chance would not.
         mirrored = (batch.ids + batch.epochs) % 2 == 1
         corners = batch.random.integers(2 * self.shift + 1, (2,)) - self.shift
-        return augment.window(batch.inputs, corners, batch.inputs.shape[1:3], mirrored)
+        return augmentation.window(batch.inputs, corners, batch.inputs.shape[1:3], mirrored)
 
     def metrics(self, batch: Batch, outputs: tf.Tensor) -> Mapping[str, tf.Tensor]:
         found = dict(super().metrics(batch, outputs))
@@ -117,7 +115,7 @@ class Airbench(Task):
         images, total = batch.inputs, plain / 4
         for shift, mirrored in [(0, True), (-1, False), (-1, True), (1, False), (1, True)]:
             corners = tf.fill([images.shape[0], 2], np.int64(shift))
-            view = augment.window(
+            view = augmentation.window(
                 images, corners, images.shape[1:3], tf.fill(images.shape[:1], mirrored)
             )
             total += tf.cast(self.model(view, training=False), plain.dtype) / (8 if shift else 4)

@@ -1,6 +1,6 @@
 """Prints docs/flags.md, from the flags' own declarations. `make docs` runs it."""
 
-from trainer import commands
+from trainer.cli import commands
 from trainer.cli.help import describe
 from trainer.cli.main import load_command
 from trainer.config.flag import Flag, flags_of

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from trainer import Config
-from trainer.engine.experiment import open_experiment
+from trainer.assembly.experiment import open_experiment
 from trainer.engine.state import homes
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -5,7 +5,7 @@ import pytest
 
 from scripts.flag_reference import reference
 from tests.support import ROOT
-from trainer import commands
+from trainer.cli import commands
 from trainer.cli.main import load_command, parse
 
 PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]

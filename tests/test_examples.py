@@ -11,8 +11,8 @@ from trainer.input.sources import Request, open_dataset
 
 from tests.support import ROOT
 from trainer import Config
+from trainer.assembly.experiment import open_experiment
 from trainer.cli.main import main
-from trainer.engine.experiment import open_experiment
 
 EXAMPLES = ROOT / "examples"
 

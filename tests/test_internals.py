@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from trainer import internals
+from trainer.base import internals
 
 
 def test_the_runtime_is_started_by_an_op():

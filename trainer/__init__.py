@@ -4,10 +4,10 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainer.errors import RunError, UsageError
+from trainer.base.errors import RunError, UsageError
 
 if TYPE_CHECKING:
-    from trainer.commands.train import train
+    from trainer.cli.commands.train import train
     from trainer.config.schema import Config
     from trainer.data import Dataset, DataSpec, Examples, Generated, Split
     from trainer.task import Batch, Group, Task
@@ -35,7 +35,7 @@ if not (_root / "trainer" / "models").is_dir():
 
 # Imported on first use, so that `import trainer` does not load TensorFlow.
 _HOMES = {
-    "trainer.commands.train": ["train"],
+    "trainer.cli.commands.train": ["train"],
     "trainer.config.schema": ["Config"],
     "trainer.data": ["DataSpec", "Dataset", "Examples", "Generated", "Split"],
     "trainer.task": ["Batch", "Group", "Task"],

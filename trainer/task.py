@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.data import Split
-from trainer.engine.randomness import ExampleDraws
+from trainer.randomness import ExampleDraws
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from trainer.assembly.experiment import Experiment
+from trainer.assembly.runtime import open_runtime
+from trainer.base import device_names
+from trainer.base.errors import RunError, UsageError
 from trainer.cluster import local
 from trainer.config import flagfile
 from trainer.config.schema import Config
-from trainer.devices import names, setup
+from trainer.devices import setup
 from trainer.devices.layout import Layout
-from trainer.engine.experiment import Experiment
-from trainer.engine.runtime import open_runtime
-from trainer.errors import RunError, UsageError
 from trainer.input.loading import Data
-from trainer.runs.checkpoints import Checkpoints
+from trainer.run_folder.checkpoints import Checkpoints
 
 Weights = dict[str, np.ndarray]
 RESUMED, REPEATED = "resume", "repeat"
@@ -81,7 +82,7 @@ class Verifier:
         )
         self._data = data
         self.ways = ways(config, data.examples is None)
-        self.unseeded: list[str] = []
+        self.unseeded: tuple[str, ...] = ()
         self.no_float64 = ""  # why float64 could not decide, if it could not
         self._references: dict[str, list[Weights]] = {}
         self._done_first = self._run_before_taking_gpus(only or self.ways)
@@ -98,7 +99,7 @@ class Verifier:
         Those are workers, and replicas that split a card. Float64 cannot wait until it is needed.
         """
         own = self._layout_of("towers")
-        if all(names.kind(device) == "CPU" for device in own.towers):
+        if all(device_names.kind(device) == "CPU" for device in own.towers):
             return {}
         done: dict[tuple[str, str], list[Weights] | UsageError | RunError] = {}
         precisions = dict.fromkeys([self._config.precision, "float64"])

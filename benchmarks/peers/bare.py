@@ -7,11 +7,10 @@ import importlib
 
 import keras
 import tensorflow as tf
-from trainer.input import augment
 
 from benchmarks.peers import serving
 from benchmarks.peers.serving import BATCH, Run
-from trainer import DataSpec
+from trainer import DataSpec, augmentation
 
 
 def our_network(model: str) -> keras.Model:
@@ -37,7 +36,7 @@ def loop(model: str) -> Run:
         inputs = tf.cast(tf.gather(images, rows), tf.float32) / 255
         if model == "cifar_cnn":
             draws = tf.random.uniform([batch, 3], 0, 9, tf.int64)
-            inputs = augment.window(inputs, draws[:, :2], (24, 24), draws[:, 2] % 2 == 0)
+            inputs = augmentation.window(inputs, draws[:, :2], (24, 24), draws[:, 2] % 2 == 0)
         with tf.GradientTape() as tape:
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
                 tf.gather(labels, rows), made(inputs, training=True)

@@ -9,14 +9,15 @@ import numpy as np
 
 from benchmarks.peers import serving
 from benchmarks.peers.serving import Run
-from trainer import Config, console
-from trainer.engine.experiment import open_experiment
-from trainer.runs.controller import Controller
-from trainer.runs.display import ProgressDisplay
-from trainer.runs.progress import Progress
-from trainer.runs.signals import StopRequest
-from trainer.runs.watchdog import Watchdog
-from trainer.runs.writer import RunWriter
+from trainer import Config
+from trainer.assembly.experiment import open_experiment
+from trainer.base import console
+from trainer.base.signals import StopRequest
+from trainer.run_folder.progress import Progress
+from trainer.training.controller import Controller
+from trainer.training.display import ProgressDisplay
+from trainer.training.watchdog import Watchdog
+from trainer.training.writer import RunWriter
 
 OPEN = contextlib.ExitStack()
 _RECORD_EVERY = {"mlp": 1000, "rbm": 1000}  # what a run of 100,000 steps gets by default

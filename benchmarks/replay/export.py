@@ -24,11 +24,11 @@ import tensorflow as tf  # noqa: E402
 from trainer.input import order  # noqa: E402
 from trainer.input.loading import open_data  # noqa: E402
 
+from trainer.assembly.experiment import Experiment, open_experiment  # noqa: E402
 from trainer.audit import hlo  # noqa: E402
 from trainer.data import Split  # noqa: E402
 from trainer.engine import groups as parameter_groups  # noqa: E402
-from trainer.engine.experiment import Experiment, open_experiment  # noqa: E402
-from trainer.engine.randomness import ExampleDraws  # noqa: E402
+from trainer.randomness import ExampleDraws  # noqa: E402
 
 PRESET = "cifar94"
 LARGEST_BYTES = 64 << 20  # small enough to copy to any host

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import psutil
 
+from trainer.base import device_names
+from trainer.base.console import size
+from trainer.base.errors import UsageError
 from trainer.config import rules
-from trainer.console import size
 from trainer.data import Generated
-from trainer.devices import cards, names
-from trainer.errors import UsageError
+from trainer.devices import cards
 
 from .. import generators, stored
 from .feed import Feed
@@ -62,7 +63,9 @@ def _tightest(plan: InputPlan, examples: int) -> tuple[str, float, int | None]:
     else:
         devices = list(dict.fromkeys(devices))
     # Logical CPUs all take from the host's memory.
-    copies = collections.Counter(d if names.kind(d) == "GPU" else "the host" for d in devices)
+    copies = collections.Counter(
+        d if device_names.kind(d) == "GPU" else "the host" for d in devices
+    )
     uses = [(place, count * copy, free_bytes(place, plan)) for place, count in copies.items()]
     return max(uses, key=lambda use: use[1] / (use[2] or _SMALLEST_CARD))
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from trainer.input.waits import ReadClock
 
+from trainer.base.device_names import HOST
 from trainer.batching import BatchSplit, Rows
 from trainer.config.schema import Config
 from trainer.data import Examples, Generated, Split
-from trainer.devices.names import HOST
-from trainer.timeline.input_wait import ReadClock
 
 from ..stored import Storer
 

@@ -5,11 +5,11 @@ from collections.abc import Generator
 from typing import NamedTuple
 
 import numpy as np
+from trainer.input.waits import ReadClock
 
+from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import Examples, Generated, Split
-from trainer.errors import UsageError
-from trainer.timeline.input_wait import ReadClock
 
 from .. import generators, order, stored
 from .mode import InputPlan

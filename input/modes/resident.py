@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
+from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import Examples, Split
-from trainer.errors import UsageError
 
 from .. import order, stored
 from .mode import Cursor, InputMode, InputPlan, Window, home_of

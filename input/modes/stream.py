@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from trainer.base.device_names import HOST
 from trainer.batching import Rows
 from trainer.data import Split
-from trainer.devices.names import HOST
 
 from .feed import Feed
 from .reading import Block

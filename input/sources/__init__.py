@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from trainer.base.errors import UsageError
 from trainer.data import Dataset, Generated, Split
-from trainer.errors import UsageError
 
 from . import assemble, functions, holdout, labels
 from .detect import is_reference, read

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 from . import packed
 from .cache import cached

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 from . import labels, naming
 from .array_files import npz_members, open_array

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from trainer.base.errors import UsageError
 from trainer.data import Dataset, Examples, Split
-from trainer.errors import UsageError
 
 from . import labels
 from .columns import Mapped

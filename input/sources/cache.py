@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 from . import locks
 

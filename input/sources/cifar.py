@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 from . import packed
 from .arrays import channels_last

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from trainer.base.errors import UsageError, suggest
 from trainer.data import Dataset
-from trainer.errors import UsageError, suggest
 
 from . import (
     arrays,

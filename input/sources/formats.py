@@ -4,7 +4,7 @@ import re
 import zipfile
 from pathlib import Path
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 from . import array_files, packed, pictures, record_files
 

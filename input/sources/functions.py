@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from trainer import user_code
+from trainer.base import user_code
+from trainer.base.errors import UsageError, suggest
 from trainer.data import Dataset, Examples, Generated, Split
-from trainer.errors import UsageError, suggest
 
 from . import arrays, labels
 from .assemble import describe

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from trainer.base.errors import UsageError
 from trainer.data import Dataset, Generated
-from trainer.errors import UsageError
 
 from .parts import Subset
 from .request import Request

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from trainer.errors import UsageError, suggest
+from trainer.base.errors import UsageError, suggest
 
 from .request import listed
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 from .cache import cached, progress
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 from .request import Layout, Request, notify
 

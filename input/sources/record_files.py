@@ -8,7 +8,7 @@ from typing import Any
 
 import google_crc32c
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 _KINDS = {"bytes_list": "TYPE_BYTES", "float_list": "TYPE_FLOAT", "int64_list": "TYPE_INT64"}
 

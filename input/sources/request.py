@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.errors import UsageError, suggest
+from trainer.base.errors import UsageError, suggest
 
 # How a training set was read. It is JSON, and lets later files be read in the same way.
 Layout = dict[str, Any]

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 from . import naming
 from .request import Layout, Request, listed

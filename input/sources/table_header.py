@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 from . import naming
 from .request import listed

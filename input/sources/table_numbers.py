@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nil", "?", "-", ".", "\\n")
 # Typographic and full-width signs, and the spaces and apostrophe that group digits.

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import UsageError, suggest
+from trainer.base.errors import UsageError, suggest
 
 from . import text_files
 from .request import Request

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 from . import naming, table_numbers, table_rows
 from .cache import progress

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 from . import labels, naming, table_columns, table_header, table_rows
 from .assemble import describe

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 from . import packed
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 from . import labels, naming, packed, pictures, tfds_download
 from .arrays import make_part

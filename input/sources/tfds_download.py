@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from trainer.errors import UsageError, suggest
+from trainer.base.errors import UsageError, suggest
 
 from . import locks
 from .request import Unavailable, notify

@@ -7,8 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer import Batch, Group, Split, Task, UsageError, console
-from trainer.errors import suggest
+from trainer import Batch, Group, Split, Task, UsageError
+from trainer.base import console
+from trainer.base.errors import suggest
 
 from . import scores
 from .layers import FeatureScale, SavedScalar

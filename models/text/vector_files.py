@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from trainer import UsageError
-from trainer.errors import suggest
+from trainer.base.errors import suggest
 
 from ...input.sources import cache, packed
 from ...input.sources.request import listed, notify

@@ -6,7 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer import Split, UsageError, console
+from trainer import Split, UsageError
+from trainer.base import console
 
 from . import vector_files, words
 from .classifier import EMBEDDING, Head, OnFrozenVectors, TextClassifier

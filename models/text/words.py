@@ -2,7 +2,8 @@
 
 import tensorflow as tf
 
-from trainer import Split, console
+from trainer import Split
+from trainer.base import console
 
 from .layers import PADDING
 

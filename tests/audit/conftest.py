@@ -3,8 +3,8 @@ from trainer.input.loading import open_data
 
 from tests.support import toy
 from trainer import Config
+from trainer.assembly.experiment import open_experiment
 from trainer.audit import kernels, result, stand_ins
-from trainer.engine.experiment import open_experiment
 
 
 @pytest.fixture(scope="session")

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import ROOT, toy
 from trainer import Config
-from trainer.engine import scopes
-from trainer.engine.experiment import open_experiment
+from trainer.assembly.experiment import open_experiment
+from trainer.base import scopes
 
 FAULTS = ROOT / "tests" / "audit" / "faults.py"
 WEIGHTS = {"hidden/kernel": 120, "hidden/bias": 20, "logits/kernel": 60, "logits/bias": 12}

@@ -18,7 +18,7 @@ from benchmarks.replay import check, export, run, stablehlo, timing
 from benchmarks.replay.bundle import FLOAT32, MIXED, Bundle
 from tests.support import ROOT, toy
 from trainer import Config, UsageError
-from trainer.engine.experiment import open_experiment
+from trainer.assembly.experiment import open_experiment
 
 PEERS_PYTHON = os.environ.get("TRAINER_PEERS_PYTHON")
 TINY = ["--dataset=fashion_sample", "--images=100", "--batch_size=64", "--widths=8", "--steps=3"]

@@ -6,7 +6,7 @@ import pytest
 
 import trainer
 from tests.support import ROOT, as_argv, toy
-from trainer import commands
+from trainer.cli import commands
 from trainer.cli.main import main
 
 
@@ -56,7 +56,7 @@ def test_a_mistake_exits_2_with_its_cause_and_remedy(in_tmp, capsys, argv, messa
 
 def test_help_and_flag_errors_answer_before_tensorflow_loads():
     script = (
-        "import sys, trainer; from trainer.cli.main import main; from trainer.commands import "
+        "import sys, trainer; from trainer.cli.main import main; from trainer.cli.commands import "
         "NAMES\n"
         "codes = [main([name, '--help']) for name in NAMES] + [main(['--help']), "
         "main(['--towers=0']) - 2]\n"

@@ -3,10 +3,10 @@
 import pytest
 import tensorflow as tf
 
-from trainer import internals
+from trainer.base import internals
+from trainer.base.errors import RunError
 from trainer.cluster.discovery import Cluster
 from trainer.cluster.health import Health
-from trainer.errors import RunError
 
 CUDNN = "DNN library initialization failed"
 

@@ -13,7 +13,7 @@ import pytest
 from tests.experiments import fake_run
 from tests.support import ROOT, as_argv, largest_difference, saved_weights, toy, trained_weights
 from trainer.cli.main import main
-from trainer.experiments import runner, slots
+from trainer.sweeps import runner, slots
 
 FAKE = (sys.executable, "-I", "-S", fake_run.__file__)
 RATES = "--vary=learning_rate=0.2|0.7"
@@ -39,7 +39,7 @@ def held_sweep(sweep):
     def start(hold="", grace=60):
         Path("hold").write_text(hold)
         code = (
-            "from trainer.cli import main; from trainer.experiments import runner; "
+            "from trainer.cli import main; from trainer.sweeps import runner; "
             f"runner.TRAIN, runner.GRACE_SECONDS = {FAKE!r}, {grace}; main.run()"
         )
         process = subprocess.Popen(
@@ -247,7 +247,7 @@ def test_a_second_ctrl_c_kills_at_once(held_sweep):
 
 def test_neither_command_loads_tensorflow(sweep):
     code = (
-        "import sys; from trainer.cli.main import main; from trainer.experiments import runner; "
+        "import sys; from trainer.cli.main import main; from trainer.sweeps import runner; "
         f"runner.TRAIN = {FAKE!r}; "
         "print(main(['sweep', '--seeds=1', '--run_dir=s']), main(['compare', 's']), "
         "{'tensorflow', 'keras'} & set(sys.modules))"

@@ -7,7 +7,8 @@ import uuid
 import pytest
 import tensorflow as tf
 
-from trainer import Config, UsageError, internals, train
+from trainer import Config, UsageError, train
+from trainer.base import internals
 from trainer.devices import cards, driver, nvml, setup
 
 GPUS = [tf.config.PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in range(4)]

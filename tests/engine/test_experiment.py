@@ -7,9 +7,9 @@ from keras import layers
 from tests import toys
 from tests.support import homes_by_key, largest_difference, toy, trained_weights
 from trainer import Config, Task, UsageError
+from trainer.assembly.experiment import open_experiment
+from trainer.base import scopes
 from trainer.batching import BatchSplit
-from trainer.engine import scopes
-from trainer.engine.experiment import open_experiment
 from trainer.engine.step import Step
 
 

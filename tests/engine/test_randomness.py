@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 from scipy import stats
 
-from trainer.engine.randomness import ExampleDraws, LayerDraws
+from trainer.randomness import ExampleDraws, LayerDraws
 
 COUNT = 20_000
 SEEDS = keras.random.SeedGenerator(1)

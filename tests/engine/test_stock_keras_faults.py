@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tests.toys import OutputIsLoss, Weighted
 from trainer import Config, Dataset, Generated, RunError
-from trainer.engine.experiment import open_experiment
+from trainer.assembly.experiment import open_experiment
 
 pytestmark = pytest.mark.parametrize(
     "strategy",

@@ -10,7 +10,7 @@ from trainer.input import order
 from tests import toys
 from tests.support import largest_difference, toy, trained_weights
 from trainer import Config, Group, Task, UsageError
-from trainer.engine.experiment import open_experiment
+from trainer.assembly.experiment import open_experiment
 
 STEPS, BATCH, RATE = 6, 13, 0.1
 (INPUTS, LABELS), _ = toys.plain_data()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from trainer.experiments import intervals
+from trainer.sweeps import intervals
 
 
 @pytest.mark.parametrize("freedom", [1, 1.01, 1.5, 2, 2.7, 4, 9, 30, 999, 50_000])

@@ -2,7 +2,7 @@ import pytest
 
 from trainer.cli.main import main
 from trainer.config.layers import PRESETS
-from trainer.experiments import made_up_texts, slots
+from trainer.sweeps import made_up_texts, slots
 
 FOR_A_GPU = ["sweep_cpu_gpu", "sweep_embedding"]
 NAMES = ["sweep_strategies", "sweep_input", "sweep_precision", *FOR_A_GPU]

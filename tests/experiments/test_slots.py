@@ -1,8 +1,8 @@
 import pytest
 
 from trainer import Config, UsageError
-from trainer.experiments import slots
-from trainer.experiments.slots import Machine, Slot
+from trainer.sweeps import slots
+from trainer.sweeps.slots import Machine, Slot
 
 
 def machine(monkeypatch, parallel, gpus, visible=None, cores=range(9)):

@@ -1,8 +1,8 @@
 import pytest
 from scipy import stats
 
-from trainer.errors import UsageError
-from trainer.experiments import space
+from trainer.base.errors import UsageError
+from trainer.sweeps import space
 
 
 def test_a_grid_keeps_commas_brackets_and_quotes_inside_a_value():

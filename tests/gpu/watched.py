@@ -13,9 +13,9 @@ import tensorflow as tf  # noqa: E402
 
 from tests.simulated_gpu import runtime  # noqa: E402
 from trainer import Config  # noqa: E402
+from trainer.assembly.experiment import open_experiment  # noqa: E402
 from trainer.audit import result  # noqa: E402
 from trainer.cli.main import main  # noqa: E402
-from trainer.engine.experiment import open_experiment  # noqa: E402
 
 STEPS = 4
 

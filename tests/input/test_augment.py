@@ -1,8 +1,8 @@
 import numpy as np
 import tensorflow as tf
-from trainer.input import augment
 
 from tests.support import largest_difference, toy, trained_weights
+from trainer import augmentation
 
 
 def test_a_window_is_a_reflect_padded_crop():
@@ -15,7 +15,9 @@ def test_a_window_is_a_reflect_padded_crop():
         for image, (top, left), flip in zip(padded, corners, mirrored, strict=True)
     ]
     assert np.array_equal(
-        augment.window(tf.constant(images), tf.constant(corners), (4, 5), tf.constant(mirrored)),
+        augmentation.window(
+            tf.constant(images), tf.constant(corners), (4, 5), tf.constant(mirrored)
+        ),
         expected,
     )
 

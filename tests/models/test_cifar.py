@@ -7,7 +7,7 @@ from trainer.models import cifar_cnn, cifar_fast
 from benchmarks.peers import keras_fit
 from tests.support import largest_difference, toy, trained_weights
 from trainer import Config, DataSpec
-from trainer.engine.experiment import open_experiment
+from trainer.assembly.experiment import open_experiment
 
 CIFAR = DataSpec((32, 32, 3), 10, "uint8")
 RANDOM = np.random.default_rng(0)

@@ -11,7 +11,7 @@ from scipy.special import expit, logsumexp
 import trainer
 from tests.support import largest_difference, saved_weights, trained_weights
 from trainer import Config, UsageError
-from trainer.engine.experiment import open_experiment
+from trainer.assembly.experiment import open_experiment
 
 VISIBLE, HIDDEN = 6, 4
 NAMES = ("rbm/kernel", "rbm/visible_bias", "rbm/hidden_bias")

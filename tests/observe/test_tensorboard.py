@@ -9,7 +9,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 import trainer
 from tests.support import records, saved_weights, toy
-from trainer.observe.tensorboard import histogram
+from trainer.training.observers.tensorboard import histogram
 
 FLAGS = toy("plain", "plain_data", steps=12, log_every=2, eval_every=4, xla="off")
 

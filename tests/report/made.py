@@ -3,11 +3,11 @@
 import json
 
 import numpy as np
+from trainer.input.waits import InputSpeed
 
-from trainer.engine.scopes import Origin
+from trainer.base.scopes import Origin
 from trainer.report import figures
 from trainer.timeline import breakdown, chrome, trace_files
-from trainer.timeline.input_wait import InputSpeed
 from trainer.timeline.spans import Role, Span
 
 ODD = "<b class=odd>\"a\" & 'b'<br></script><!--"

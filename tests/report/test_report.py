@@ -12,8 +12,8 @@ import trainer
 from tests import toys
 from tests.report.made import write_run, write_trace
 from tests.support import ROOT, toy
+from trainer.base.errors import RunError
 from trainer.cli.main import main
-from trainer.errors import RunError
 from trainer.report import curves, figures, metrics, page, steps
 from trainer.timeline import trace_files
 

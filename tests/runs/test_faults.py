@@ -17,10 +17,10 @@ from benchmarks import soak
 from tests import toys
 from tests.support import as_argv, largest_difference, records, saved_weights, start, toy
 from trainer import Config, Dataset, Generated, RunError, Task, UsageError, train
+from trainer.assembly.experiment import Experiment
 from trainer.cli.main import main
-from trainer.engine.experiment import Experiment
-from trainer.runs import folder
-from trainer.runs.checkpoints import Checkpoints
+from trainer.run_folder import folder
+from trainer.run_folder.checkpoints import Checkpoints
 
 FLAGS = toy("plain", "plain_data", steps=12, xla="off", checkpoint_every=3, log_every=2)
 

@@ -25,7 +25,7 @@ def test_run_json_keeps_every_start(tmp_path, monkeypatch):
     train(Config(**FLAGS, run_dir=tmp_path, stop_after=1))
     first = json.loads((tmp_path / "run.json").read_text())
     monkeypatch.setattr("trainer.__version__", "9.9")
-    monkeypatch.setattr("trainer.runs.provenance._git", lambda folder: {"commit": "later"})
+    monkeypatch.setattr("trainer.run_folder.provenance._git", lambda folder: {"commit": "later"})
     train(Config(**FLAGS, run_dir=tmp_path, towers=2))
     described = json.loads((tmp_path / "run.json").read_text())
     one, two = described.pop("starts")

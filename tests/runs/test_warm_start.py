@@ -8,7 +8,7 @@ import pytest
 import trainer
 from tests.support import largest_difference, saved_weights, toy, trained_weights
 from trainer import Config, UsageError
-from trainer.engine.experiment import open_experiment
+from trainer.assembly.experiment import open_experiment
 
 PLAIN = toy("plain", "plain_data", xla="off")
 

@@ -10,7 +10,7 @@ import pytest
 from tests.cluster.processes import wait_for, workers
 from tests.support import as_argv, largest_difference, records, saved_weights, start, toy
 from trainer import Config, train
-from trainer.runs.checkpoints import Checkpoints
+from trainer.run_folder.checkpoints import Checkpoints
 
 CLUSTER = "--strategy=multi_worker"
 LONG = toy(

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tests.support import as_argv, records, saved_weights, start, toy
 from trainer import Config, UsageError, train
-from trainer.engine.experiment import open_experiment
+from trainer.assembly.experiment import open_experiment
 from trainer.strategies import summation_tree
 
 UPDATE = {"clip_norm": 0.5, "weight_decay": 0.01, "optimizer": "adam", "ema": 0.9, "batch_size": 40}

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import homes_by_key, largest_difference, toy, trained_weights
 from trainer import Config
-from trainer.engine.experiment import open_experiment
+from trainer.assembly.experiment import open_experiment
 
 WAYS = {
     "towers": {},

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+from trainer.input.waits import InputSpeed, InputWatch, ReadClock
 
-from trainer.engine.scopes import PHASES, Origin
-from trainer.timeline import breakdown, input_wait
-from trainer.timeline.input_wait import InputSpeed, InputWatch, ReadClock
+from trainer.base.scopes import PHASES, Origin
+from trainer.timeline import breakdown
 from trainer.timeline.spans import Role, Span
 
 RESIDENT = InputSpeed("resident")
@@ -80,7 +80,7 @@ def test_readings_that_our_own_work_slowed_are_not_believed(monkeypatch):
             reading.steps = 10
         pass_time(1)
 
-    monkeypatch.setattr(input_wait, "time", type("Time", (), {"perf_counter": lambda: now[0]}))
+    monkeypatch.setattr(waits, "time", type("Time", (), {"perf_counter": lambda: now[0]}))
     clock = ReadClock()
     watch = InputWatch("feed", clock)
     read(0.5), read(0.2)

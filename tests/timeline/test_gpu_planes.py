@@ -2,10 +2,10 @@
 
 import pytest
 import tensorflow as tf
+from trainer.input.waits import InputSpeed
 
-from trainer import internals
+from trainer.base import internals
 from trainer.timeline import breakdown, chrome, profile, spans
-from trainer.timeline.input_wait import InputSpeed
 from trainer.timeline.placed import Placed
 from trainer.timeline.programs import Programs
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import trainer
 from tests.support import as_argv, largest_difference, saved_weights, start, toy, trained_weights
-from trainer import internals
+from trainer.base import internals
 from trainer.cli.main import main
 from trainer.timeline import placed, profile, trace_files
 

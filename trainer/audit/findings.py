@@ -12,8 +12,8 @@ from trainer.audit.predicted import held_on, is_gpu
 from trainer.audit.retracing import Retraced
 from trainer.audit.step import PlacedStep
 from trainer.audit.traffic import Transfer
-from trainer.console import plural, size
-from trainer.devices import names
+from trainer.base import device_names
+from trainer.base.console import plural, size
 
 LARGE_INT32 = 64_000  # bytes; shapes and a batch's labels are far smaller
 LARGE_CONSTANT = 1_000_000
@@ -125,7 +125,7 @@ def _callbacks(step: PlacedStep) -> Iterator[Finding]:
 
 def _not_compiled(step: PlacedStep, explained: set[str | None]) -> Iterator[Finding]:
     """`explained` has the layers whose findings already say why XLA fails."""
-    kind = names.kind(step.towers[0])
+    kind = device_names.kind(step.towers[0])
     gave_up = step.experiment.xla.gave_up
 
     def stops_xla(op: Op) -> bool:

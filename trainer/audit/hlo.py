@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from trainer.engine.experiment import Experiment
-from trainer.errors import UsageError
+from trainer.assembly.experiment import Experiment
+from trainer.base.errors import UsageError
 
 
 def check_compiled(experiment: Experiment) -> None:

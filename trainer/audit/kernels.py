@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from trainer import internals
 from trainer.audit.ops import Op
+from trainer.base import internals
 
 Types = tuple[tuple[str, tuple[int, ...]], ...]  # each type attribute of an op, with its values
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from trainer.engine import scopes
+from trainer.base import scopes
 
 ARGUMENT = "_Arg"
 MERGE = "Merge"  # a loop's variable, or a conditional's result

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from trainer.audit.ops import Crossing, Op, Placement, Spec, Tensor
 from trainer.audit.program import Program, shape_of
-from trainer.devices import names
+from trainer.base import device_names
 
 _SENDS, _RECEIVES = ("_Send", "_HostSend"), ("_Recv", "_HostRecv")
 _ARGUMENTS = ("_Arg", "_DeviceArg")
@@ -28,9 +28,9 @@ def read(program: Program, collected: Sequence[Any]) -> Placement:
     op_counts = collections.Counter({device: n for device, n in counts.items() if device})
     for node in graph.nodes.values():
         if node.op not in _NO_WORK:
-            op_counts[names.short(node.device)] += 1
+            op_counts[device_names.short(node.device)] += 1
             if (op := graph.traced.get(_ADDED.sub("", node.name))) and not op.compiled_for:
-                devices[op] = names.short(node.device)
+                devices[op] = device_names.short(node.device)
     return Placement(devices, graph.crossings(devices), dict(op_counts))
 
 
@@ -60,14 +60,19 @@ class _Graph:
                 continue
             send = self._sends[_channel(receive)]
             source, destination = (
-                names.HOST if node.op.startswith("_Host") else names.short(node.device)
+                device_names.HOST
+                if node.op.startswith("_Host")
+                else device_names.short(node.device)
                 for node in (send, receive)
             )
             dtype, each_step = tf.as_dtype(send.attr["T"].type), depths[send.name] > 0
             # An edge that only orders two ops sends an empty constant. It counts only where it
             # makes the host wait for a GPU.
             orders = re.fullmatch(r"(.*)/ctrl/_\d+", send.input[0])
-            if orders and (names.kind(source), names.kind(destination)) == ("GPU", "CPU"):
+            if orders and (device_names.kind(source), device_names.kind(destination)) == (
+                "GPU",
+                "CPU",
+            ):
                 name = f"the end of {_ADDED.sub('', orders[1])}"
                 found.append(
                     Crossing(source, destination, name, Spec(dtype, (0,)), None, each_step)
@@ -76,7 +81,7 @@ class _Graph:
                 continue
             tensor, shape = self._by_maker(send.input[0])
             if tensor is None and shape is None:
-                sender = names.short(send.device)
+                sender = device_names.short(send.device)
                 taken = (t for t in self._taken_after(receive) if devices[t.source().op] == sender)
                 tensor = next((t for t in taken if t.spec.dtype == dtype), None)
             spec = Spec(dtype, tensor.spec.shape if tensor else shape)

@@ -8,7 +8,7 @@ from trainer.audit import kernels
 from trainer.audit.ops import ARGUMENT, CALLBACKS, Crossing, Op, Placement, Tensor
 from trainer.audit.program import Program
 from trainer.audit.variables import Variables
-from trainer.devices.names import HOST
+from trainer.base.device_names import HOST
 
 
 def place(program: Program, variables: Variables) -> Placement:

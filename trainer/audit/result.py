@@ -4,12 +4,11 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
+from trainer.assembly.experiment import Experiment
 from trainer.audit import findings, kernels, retracing, traffic
 from trainer.audit.ops import CALLBACKS, Op
 from trainer.audit.step import PlacedStep
-from trainer.devices import names
-from trainer.engine import scopes
-from trainer.engine.experiment import Experiment
+from trainer.base import device_names, scopes
 
 FORMAT_VERSION = 1
 _WATCHED_STEPS = 2 * retracing.TOO_MANY
@@ -76,7 +75,9 @@ def _devices(step: PlacedStep, transfers: Sequence[traffic.Transfer]) -> list[di
             "variable_bytes": held[device].total(),
             "variable_bytes_by_role": dict(sorted(held[device].items())),
         }
-        for device in sorted(used, key=lambda device: (names.kind(device), names.index(device)))
+        for device in sorted(
+            used, key=lambda device: (device_names.kind(device), device_names.index(device))
+        )
     ]
 
 

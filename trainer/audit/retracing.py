@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from trainer.assembly.experiment import Experiment
 from trainer.audit.program import Program
+from trainer.base import scopes
 from trainer.data import Generated
-from trainer.engine import scopes
-from trainer.engine.experiment import Experiment
 
 TOO_MANY = 5  # where TensorFlow's own warning starts
 _TRACED_NAME = re.compile(r"__(?:inference|forward)_(.*)_\d+")

@@ -6,14 +6,15 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from trainer.assembly.experiment import Experiment
+from trainer.assembly.runtime import open_runtime
 from trainer.audit import kernels
+from trainer.base import device_names
+from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.devices import layout as layouts
-from trainer.devices import names, setup
-from trainer.engine.experiment import Experiment
-from trainer.engine.runtime import open_runtime
-from trainer.errors import UsageError
+from trainer.devices import setup
 from trainer.input.loading import Data
 
 
@@ -30,14 +31,14 @@ def open_for_gpus(config: Config, data: Data) -> Iterator[tuple[Experiment, list
     # Setting one memory flag takes back a preset's others.
     config = config.replace(devices=_towers(config), gpu_memory_growth=False)
     named = layouts.named_devices(config)
-    gpus = sorted((d for d in named if names.kind(d) == "GPU"), key=names.index)
-    layouts.plan(config, [None] * (names.index(gpus[-1]) + 1))  # refuses what GPUs would
+    gpus = sorted((d for d in named if device_names.kind(d) == "GPU"), key=device_names.index)
+    layouts.plan(config, [None] * (device_names.index(gpus[-1]) + 1))  # refuses what GPUs would
 
     free = (f"CPU:{i}" for i in itertools.count(1) if f"CPU:{i}" not in named)
     stand_in = dict(zip(gpus, free, strict=False))
     changes: dict[str, Any] = {
         "devices": [stand_in.get(device, device) for device in config.devices],
-        "place": [f"{p}={stand_in.get(d, d)}" for p, d in map(names.rule, config.place)],
+        "place": [f"{p}={stand_in.get(d, d)}" for p, d in map(device_names.rule, config.place)],
     }
     if config.variable_device in stand_in:
         changes["variable_device"] = stand_in[config.variable_device]
@@ -62,7 +63,9 @@ def open_for_gpus(config: Config, data: Data) -> Iterator[tuple[Experiment, list
 
 def _towers(config: Config) -> list[str]:
     """Towers that are all CPUs stand for GPUs. A CPU among GPUs is there on purpose."""
-    if any(names.kind(device) == "GPU" for device in config.devices):
+    if any(device_names.kind(device) == "GPU" for device in config.devices):
         return list(config.devices)
-    numbers = map(names.index, config.devices) if config.devices else range(config.towers or 1)
+    numbers = (
+        map(device_names.index, config.devices) if config.devices else range(config.towers or 1)
+    )
     return [f"GPU:{number}" for number in numbers]

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from trainer.assembly.experiment import Experiment
 from trainer.audit import kernels, placed, predicted
 from trainer.audit.ops import Op, Spec
 from trainer.audit.program import Program, spec_of
 from trainer.audit.variables import Variables
-from trainer.devices import names
-from trainer.engine import scopes
-from trainer.engine.experiment import Experiment
+from trainer.base import device_names, scopes
 
 _PICKING_ROWS = ("ResourceGather", "GatherV2", "StridedSlice")
 
@@ -42,7 +41,11 @@ class PlacedStep:
             if spec is not None
         ]
         counters = len(count) + (window.position is not None)
-        devices = [self.towers[0], *(device for _, device in self.rows), *[names.HOST] * counters]
+        devices = [
+            self.towers[0],
+            *(device for _, device in self.rows),
+            *[device_names.HOST] * counters,
+        ]
         compiled = level == "loop" or (level == "step" and self.predicted)
         self.program = Program(function, devices, home, compiled, stands_for)
         self.window = set(self.program.arguments[1 : 1 + len(self.rows)])
@@ -86,7 +89,7 @@ class PlacedStep:
         """Given a real GPU, the input modes would have asked for that."""
         for op in self.program.ops:
             if _picks_text(op) and predicted.is_gpu(op.asked):
-                op.asked = names.HOST
+                op.asked = device_names.HOST
 
 
 def _picks_text(op: Op) -> bool:

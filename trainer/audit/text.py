@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer.console import plural, size, table
+from trainer.base.console import plural, size, table
 from trainer.engine.xla import in_words
 
 _MOST_ROWS = 12

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from trainer.audit.ops import ARGUMENT, Crossing, Op, Spec, Tensor
 from trainer.audit.predicted import is_gpu
 from trainer.audit.step import PlacedStep
-from trainer.devices.names import HOST
-from trainer.engine import scopes
+from trainer.base import scopes
+from trainer.base.device_names import HOST
 from trainer.engine.state import homes
 from trainer.strategies.buckets import GRADIENTS, WEIGHTS, Bucket
 

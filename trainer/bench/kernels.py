@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainer.base import device_names
 from trainer.bench.timing import seconds_each
-from trainer.devices import names
 
 # Each op, and the power of the matrix's side by which its work grows.
 _OPS: dict[str, tuple[Callable[[tf.Tensor, tf.Tensor], tf.Tensor], int]] = {
@@ -46,7 +46,9 @@ def ops(
 
 def copies(devices: Sequence[str], megabytes: int, seconds: float) -> Iterator[dict[str, Any]]:
     """Logical CPUs share memory and copy nothing between them, so the host counts once."""
-    memories = dict.fromkeys([names.HOST, *(d for d in devices if names.kind(d) == "GPU")])
+    memories = dict.fromkeys(
+        [device_names.HOST, *(d for d in devices if device_names.kind(d) == "GPU")]
+    )
     for source, destination in itertools.product(memories, repeat=2):
         row = {"source": source, "destination": destination, "bytes": megabytes * 10**6}
         try:

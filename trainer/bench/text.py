@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer.console import size, table
+from trainer.base.console import size, table
 
 Rows = Sequence[Mapping[str, Any]]
 _UNITS = {"gflops": "GFLOP/s", "gb_per_second": "GB/s"}

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from trainer.assembly import out_of_memory
+from trainer.assembly.experiment import Experiment
+from trainer.assembly.runtime import open_runtime
 from trainer.bench.timing import seconds_each
 from trainer.config.schema import Config
-from trainer.engine.experiment import Experiment
-from trainer.engine.runtime import open_runtime
 from trainer.input.loading import Data
-from trainer.runs import out_of_memory
 
 
 def throughput(

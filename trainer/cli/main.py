@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 from absl import flags
 
 import trainer
-from trainer import commands
+from trainer.base.errors import Interrupted, RunError, UsageError, suggest
+from trainer.cli import commands
 from trainer.cli import help as help_text
 from trainer.cli.command import Command, Invocation
 from trainer.config import values
 from trainer.config.flag import flags_of, parse_all
 from trainer.config.schema import FLAGS
-from trainer.errors import Interrupted, RunError, UsageError, suggest
 
 
 def run() -> NoReturn:
@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def load_command(name: str) -> Command:
-    return importlib.import_module(f"trainer.commands.{name}").COMMAND
+    return importlib.import_module(f"trainer.cli.commands.{name}").COMMAND
 
 
 def _dispatch(argv: list[str]) -> int:

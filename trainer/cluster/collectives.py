@@ -10,8 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainer.base.device_names import HOST
 from trainer.cluster.padding import SIZES
-from trainer.devices.names import HOST
 
 _GROUP = 1
 

@@ -4,9 +4,9 @@ import json
 import os
 from typing import NamedTuple
 
+from trainer.base.errors import UsageError
 from trainer.config import values
 from trainer.config.schema import Config
-from trainer.errors import UsageError
 
 # Set for the processes that --local_workers starts.
 LAUNCHED = "TRAINER_LOCAL_WORKER"

@@ -16,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
-from trainer import internals
+from trainer.base import internals
+from trainer.base.errors import RunError
 from trainer.cluster.discovery import Cluster
-from trainer.errors import RunError
 
 # Gives a count that grows by one before each collective and by one after it.
 Marks = Callable[[], int]

@@ -4,9 +4,10 @@ import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from trainer.devices import cards, names
+from trainer.base import device_names
+from trainer.base.errors import UsageError
+from trainer.devices import cards
 from trainer.devices.layout import Layout
-from trainer.errors import UsageError
 
 
 class Offer(NamedTuple):
@@ -21,9 +22,9 @@ def agree(reduce: str, layout: Layout, exchange: Callable[[bytes], list[bytes]])
     """This worker's device for collectives, and `ring` or `nccl`."""
     first = layout.towers[0]
     whole = [cards.identity(tower) for tower in layout.towers] if layout.whole_gpus else []
-    own = Offer(reduce, names.kind(first) == "GPU", whole)
+    own = Offer(reduce, device_names.kind(first) == "GPU", whole)
     offers = [Offer(*json.loads(message)) for message in exchange(json.dumps(own).encode())]
-    return first if all(offer.on_gpu for offer in offers) else names.HOST, algorithm(offers)
+    return first if all(offer.on_gpu for offer in offers) else device_names.HOST, algorithm(offers)
 
 
 def algorithm(offers: Sequence[Offer]) -> str:

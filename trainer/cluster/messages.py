@@ -5,9 +5,9 @@ import bisect
 import numpy as np
 import tensorflow as tf
 
+from trainer.base.device_names import HOST
 from trainer.cluster.discovery import Cluster
 from trainer.cluster.padding import SIZES
-from trainer.devices.names import HOST
 
 _GROUP = 1 << 20  # not that of the step's collectives, which may be on other devices
 _WORD = 8  # bytes

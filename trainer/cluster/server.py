@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from trainer import internals
+from trainer.base import internals
+from trainer.base.errors import UsageError
 from trainer.cluster.discovery import Cluster
-from trainer.errors import UsageError
 
 
 def start(cluster: Cluster) -> None:

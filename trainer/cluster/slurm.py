@@ -2,8 +2,8 @@
 
 import os
 
-from trainer import internals
-from trainer.errors import UsageError
+from trainer.base import internals
+from trainer.base.errors import UsageError
 
 _FIRST_PORT, _PORT_BLOCKS, _PORTS_A_JOB = 20000, 150, 64
 

@@ -5,8 +5,8 @@ import enum
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from trainer.base.errors import UsageError, suggest
 from trainer.config import values
-from trainer.errors import UsageError, suggest
 
 
 class Condition(NamedTuple):

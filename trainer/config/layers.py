@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer import user_code
+from trainer.base import user_code
+from trainer.base.errors import UsageError, suggest
 from trainer.config.flag import Flag, Trait, alternatives, parse_all
-from trainer.errors import UsageError, suggest
 
 
 def _folder_of(package: str) -> Path:

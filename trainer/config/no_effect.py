@@ -4,7 +4,7 @@ They are not refused, as released command lines hold them. Flags from a recipe, 
 flags.cfg draw no warning.
 """
 
-from trainer import console
+from trainer.base import console
 from trainer.config import rules, values
 from trainer.config.schema import FLAGS, Config
 

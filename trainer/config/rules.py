@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from trainer.base.errors import UsageError
 from trainer.config import values
 from trainer.config.flag import Flag, alternatives
-from trainer.errors import UsageError
 
 if TYPE_CHECKING:
     from trainer.config.schema import Config

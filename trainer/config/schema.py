@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainer.base import device_names
 from trainer.config import layers, rules
 from trainer.config import values as v
 from trainer.config.flag import Condition, flag, flags_of
 from trainer.config.flag import Trait as T
-from trainer.devices import names
 
 MODEL, DATA, INPUT, PLACEMENT = "Model", "Data", "Input", "Placement"
 RUNTIME, WORKERS, TRAINING, EXECUTION, RUN = "Runtime", "Workers", "Training", "Execution", "Run"
@@ -21,7 +21,7 @@ def _when(name: str, *allowed: str) -> Condition:
 
 
 def _variable_device(value: Any) -> str:
-    return value if value == "balanced" else names.short(value)
+    return value if value == "balanced" else device_names.short(value)
 
 
 _CLUSTER = _when("strategy", "multi_worker")
@@ -113,7 +113,7 @@ class Config:
     towers: int | None = flag(None, v.integer(1, 64),
         "Replicas in this process. Default: 1, or one for each of --devices.", PLACEMENT,
         sets="replicas")
-    devices: tuple[str, ...] = flag((), v.listed(names.short),
+    devices: tuple[str, ...] = flag((), v.listed(device_names.short),
         "The replicas' devices, such as GPU:0,GPU:1.", PLACEMENT, sets="replicas")
     variable_device: str | None = flag(None, _variable_device,
         "A device for the variables, or `balanced`. Default: the first tower's.",
@@ -130,7 +130,7 @@ class Config:
     reduce_dtype: str | None = flag(None, v.choice("float16", "bfloat16"),
         "Send gradients in half precision. This changes the rounding.",
         PLACEMENT, _when("strategy", "replicated"), traits=T.ROUNDING, needs_replicas=bool)
-    place: tuple[str, ...] = flag((), names.rules,
+    place: tuple[str, ...] = flag((), device_names.rules,
         "PATTERN=DEVICE,... pins layers by name. * and ? are wildcards.", PLACEMENT,
         traits=T.AGREED)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from trainer.errors import suggest
+from trainer.base.errors import suggest
 
 Parser = Callable[[Any], Any]
 

@@ -9,12 +9,13 @@ import socket
 
 import tensorflow as tf
 
-from trainer.devices import driver, names, nvml
+from trainer.base import device_names
+from trainer.devices import driver, nvml
 
 
 def visible() -> list[int]:
     """CUDA's ordinal of each card that TensorFlow may use."""
-    return [names.index(gpu.name) for gpu in tf.config.get_visible_devices("GPU")]
+    return [device_names.index(gpu.name) for gpu in tf.config.get_visible_devices("GPU")]
 
 
 def behind(device: str) -> nvml.Card | None:
@@ -34,8 +35,8 @@ def identity(device: str) -> str:
 
 def _ordinal(device: str) -> int | None:
     ordinals = [
-        names.index(gpu.name)
+        device_names.index(gpu.name)
         for gpu in tf.config.get_visible_devices("GPU")
         for _ in tf.config.get_logical_device_configuration(gpu) or [None]
     ]
-    return dict(enumerate(ordinals)).get(names.index(device))
+    return dict(enumerate(ordinals)).get(device_names.index(device))

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import psutil
 import tensorflow as tf
 
+from trainer.base import device_names
+from trainer.base.console import plural
 from trainer.config.schema import Config
-from trainer.console import plural
 from trainer.devices import driver as cuda
 from trainer.devices import layout as layouts
-from trainer.devices import names, nvml
+from trainer.devices import nvml
 
 _INSTALL = "pip install 'tensorflow[and-cuda]'"
 # cuDNN 9.11 dropped Maxwell, Pascal and Volta, which are the cards below compute capability 7.5.
@@ -195,7 +196,7 @@ def _cpu() -> dict[str, Any]:
 
 def _gpu(index: int, device: Any) -> dict[str, Any]:
     details = tf.config.experimental.get_device_details(device)
-    card = nvml.card(names.index(device.name))
+    card = nvml.card(device_names.index(device.name))
     return {
         "name": f"GPU:{index}",
         "description": details.get("device_name", "unknown"),

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from trainer.base import device_names
+from trainer.base.console import plural
+from trainer.base.errors import UsageError
 from trainer.config.schema import Config
-from trainer.console import plural
-from trainer.devices import names
-from trainer.errors import UsageError
 
 MOST_CPUS = 64
 # A split card gives this share of its memory to its parts; CUDA's own context needs the rest.
@@ -24,7 +24,7 @@ class Layout:
     @property
     def whole_gpus(self) -> bool:
         """Whether each tower has a card to itself, as NCCL needs."""
-        on_gpus = all(names.kind(self.stands_for.get(d, d)) == "GPU" for d in self.towers)
+        on_gpus = all(device_names.kind(self.stands_for.get(d, d)) == "GPU" for d in self.towers)
         unsplit = all(len(parts) <= 1 for parts in self.gpu_limits)
         return on_gpus and unsplit and len(set(self.towers)) == len(self.towers)
 
@@ -71,7 +71,9 @@ def plan(config: Config, cards: Sequence[int | None]) -> Layout:
     for device, flag in named.items():
         _check_exists(device, flag, gpus=sum(parts))
     limits = tuple(_limits(config, memory, n) for memory, n in zip(cards, parts, strict=True))
-    cpus = 1 + max((names.index(d) for d in named if names.kind(d) == "CPU"), default=0)
+    cpus = 1 + max(
+        (device_names.index(d) for d in named if device_names.kind(d) == "CPU"), default=0
+    )
     layout = Layout(towers, cpus, limits, how + _memory_note(config, limits))
     if config.reduce in ("nccl", "hierarchical") and not layout.whole_gpus:
         other = "ring" if config.strategy == "multi_worker" else "add_n"
@@ -85,7 +87,10 @@ def plan(config: Config, cards: Sequence[int | None]) -> Layout:
 def share(config: Config, cards: int, place: int, sharers: int) -> range:
     """The cards of one of several workers on a machine. With too few, they take them in turn."""
     each = max(cards // sharers, 1)
-    if any(names.kind(d) == "GPU" and names.index(d) >= each for d in named_devices(config)):
+    if any(
+        device_names.kind(d) == "GPU" and device_names.index(d) >= each
+        for d in named_devices(config)
+    ):
         return range(cards)  # the flags count the machine's cards, and not the share's
     first = place * each % cards
     return range(first, first + each)
@@ -93,14 +98,14 @@ def share(config: Config, cards: int, place: int, sharers: int) -> range:
 
 def named_devices(config: Config) -> dict[str, str]:
     """Each device that a flag names, with that flag."""
-    named = {names.rule(rule).device: "place" for rule in config.place}
+    named = {device_names.rule(rule).device: "place" for rule in config.place}
     if config.variable_device and config.variable_device != "balanced":
         named[config.variable_device] = "variable_device"
     return named | dict.fromkeys(config.devices, "devices")
 
 
 def _check_exists(device: str, flag: str, gpus: int) -> None:
-    kind, index = names.kind(device), names.index(device)
+    kind, index = device_names.kind(device), device_names.index(device)
     if kind == "CPU" and index >= MOST_CPUS:
         raise UsageError(
             f"--{flag}: there is no {device}. The last logical CPU is CPU:{MOST_CPUS - 1}."

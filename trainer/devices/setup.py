@@ -5,13 +5,13 @@ import os
 
 import tensorflow as tf
 
-from trainer import internals
+from trainer.base import device_names, internals
+from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.config.schema import Config
-from trainer.devices import cards, names, nvml
+from trainer.devices import cards, nvml
 from trainer.devices import layout as layouts
 from trainer.devices.layout import Layout
-from trainer.errors import UsageError
 
 # Logical devices cannot be added once the runtime has started, and idle ones cost nothing. Spare
 # ones let a later run in the same process have more towers.
@@ -38,7 +38,9 @@ def hide_unused_gpus(config: Config) -> None:
     gpus = tf.config.get_visible_devices("GPU")
     if gpus and not internals.runtime_started():
         used = [*plan(config).towers, *layouts.named_devices(config)]
-        count = 1 + max((names.index(d) for d in used if names.kind(d) == "GPU"), default=-1)
+        count = 1 + max(
+            (device_names.index(d) for d in used if device_names.kind(d) == "GPU"), default=-1
+        )
         tf.config.set_visible_devices(gpus[:count], "GPU")
 
 
@@ -48,7 +50,7 @@ def check_tf32(config: Config) -> None:
         return
     if config.precision == "float64":
         rules.refuse_if_given(config, "tf32", "--precision=float64 multiplies no float32")
-    if "GPU" not in map(names.kind, plan(config).towers):
+    if "GPU" not in map(device_names.kind, plan(config).towers):
         rules.refuse_if_given(config, "tf32", "only a GPU has it, and no tower is on one")
 
 
@@ -93,7 +95,7 @@ def configure(config: Config) -> Layout:
         return layout
     if layouts.named_devices(config) or config.strategy == "mirrored":
         raise UsageError(f"CPU:{layout.cpus - 1} cannot be made: {_TOO_LATE}")
-    shared = tuple(f"CPU:{names.index(device) % have}" for device in layout.towers)
+    shared = tuple(f"CPU:{device_names.index(device) % have}" for device in layout.towers)
     return dataclasses.replace(
         layout, towers=shared, note="shared, as TensorFlow had already started"
     )

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainer.base.gradients import Gradient
 from trainer.batching import MicroBatches
-from trainer.engine.gradients import Gradient
 from trainer.input.modes.mode import Cursor
 from trainer.strategies import summation_tree
 from trainer.strategies.buckets import Bucket

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 import tensorflow as tf
 
-from trainer.engine import scopes
+from trainer.base import scopes
 from trainer.engine.micro_batch import Facts
 from trainer.engine.network import Network
 from trainer.engine.state import TrainState, homes

@@ -11,16 +11,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer import hashing
+from trainer.base import device_names, hashing
+from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import DataSpec, Examples, Split
-from trainer.devices import names
 from trainer.engine import passes, placement, xla
 from trainer.engine.network import Network
-from trainer.engine.randomness import LayerDraws
 from trainer.engine.segments import Segments
-from trainer.errors import UsageError
 from trainer.input import stored
+from trainer.randomness import LayerDraws
 from trainer.strategies.strategy import Strategy
 
 # Small examples go in large batches, which cost fewer calls.
@@ -85,7 +84,7 @@ class Evaluator:
         network = self.network
         specs = like.map(lambda array: tf.TensorSpec([rows, *array.shape[1:]], array.dtype))
         function = tf.function(self._measure_batch, autograph=False)
-        if self.xla == "off" or any(names.kind(d) == "CPU" for d in self.strategy.devices):
+        if self.xla == "off" or any(device_names.kind(d) == "CPU" for d in self.strategy.devices):
             return functools.partial(function.get_concrete_function({}, specs), {})
         by_value = network.specs(but=placement.tables_in_place(network))
         traced, compiler = function.get_concrete_function(by_value, specs), xla.Compiler(False)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import keras
 
-from trainer import patterns
+from trainer.base import patterns
+from trainer.base.errors import UsageError, suggest
 from trainer.engine.network import Network
 from trainer.engine.optimizers import Adam, KerasOptimizer, Momentum, Optimizer
-from trainer.errors import UsageError, suggest
 from trainer.task import Group
 
 

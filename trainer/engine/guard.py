@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
+from trainer.base.errors import RunError
 from trainer.engine.state import Counters
-from trainer.errors import RunError
 
 GROWTH_INTERVAL = 2000  # finite steps in a row, after which the loss scale doubles
 _LARGEST_SCALE = 2.0**24

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer import internals
+from trainer.base import internals
 from trainer.engine import guard, xla
 from trainer.engine.step import Step
 from trainer.input.modes.mode import Window

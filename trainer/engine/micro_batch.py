@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from trainer import hashing, internals
+from trainer.base import hashing, internals
+from trainer.base.errors import UsageError
+from trainer.base.gradients import Gradient, dense
 from trainer.batching import Rows
 from trainer.data import DataSpec
 from trainer.engine import passes
-from trainer.engine.gradients import Gradient, dense
 from trainer.engine.network import Network
-from trainer.engine.randomness import LayerDraws
-from trainer.errors import UsageError
+from trainer.randomness import LayerDraws
 
 _STATEFUL_RANDOM = re.compile(
     r"Random|Multinomial|(Parameterized)?TruncatedNormal|Rng|Stateful(?!Part)"
@@ -76,8 +76,9 @@ class MicroBatchFunction:
     lazy: Collection[str]  # the weights whose gradients must stay sparse
     cudnn: Sequence[keras.Layer]
 
-    def trace(self, rows: Rows, row_state: Mapping[str, Any], for_xla: bool = False) -> Traced:
-        """The arguments are specs. One trace serves every micro-batch of this size."""
+    def trace(self, specs: tuple[Rows, Mapping[str, Any]], for_xla: bool = False) -> Traced:
+        """`specs` are of the rows and their state. A trace serves all micro-batches of its size."""
+        rows, row_state = specs
         found: dict[str, Any] = {}
 
         def micro_batch(inputs: Inputs) -> Sums:

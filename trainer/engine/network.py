@@ -9,11 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer import internals, patterns
-from trainer.devices import names
-from trainer.engine import recurrent, scopes
-from trainer.engine.randomness import LayerDraws
-from trainer.errors import UsageError, suggest
+from trainer.base import device_names, internals, patterns, scopes
+from trainer.base.errors import UsageError, suggest
+from trainer.engine import recurrent
+from trainer.randomness import LayerDraws
 from trainer.task import Task
 
 
@@ -132,7 +131,7 @@ class Network:
     def _match(self, place: Sequence[str]) -> dict[str, str]:
         """The device of each pinned layer. A pattern matches a layer's name or its path."""
         pins: dict[str, str] = {}
-        for pattern, device in map(names.rule, place):
+        for pattern, device in map(device_names.rule, place):
             matched = [
                 path
                 for (path, layer), rooted in zip(self.layers.items(), self._rooted, strict=True)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import keras
 import tensorflow as tf
 
-from trainer import internals
-from trainer.engine.gradients import Gradient
+from trainer.base import internals
+from trainer.base.errors import UsageError
+from trainer.base.gradients import Gradient
 from trainer.engine.state import OWN_COUNT, Copies, new_variable
-from trainer.errors import UsageError
 
 Slots = Mapping[str, tf.Variable]
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7

@@ -6,12 +6,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer import augmentation
+from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import DataSpec, Examples
-from trainer.engine import model_loading
-from trainer.engine.randomness import ExampleDraws
-from trainer.errors import UsageError
-from trainer.input import augment
+from trainer.engine import task_checks
+from trainer.randomness import ExampleDraws
 from trainer.task import Batch, Task
 
 
@@ -20,7 +20,7 @@ def to_batch(
     rows: Rows,
     seed: int,
     training: bool,
-    augmentation: Sequence[str] = (),
+    augment: Sequence[str] = (),
     state: Mapping[str, tf.Tensor] | None = None,
 ) -> Batch:
     random = ExampleDraws(seed, rows.epochs, rows.ids)
@@ -30,21 +30,21 @@ def to_batch(
     )
     if training:
         batch = batch.with_inputs(task.augment(batch))
-    if training and augmentation:
+    if training and augment:
         if not tf.is_tensor(batch.inputs) or batch.inputs.shape.rank not in (3, 4):
             raise UsageError(
                 "--augment is for images, and these inputs are not. "
                 "Drop it, or write `augment` in your task."
             )
-        batch = batch.with_inputs(augment.by_flag(batch, augmentation))
+        batch = batch.with_inputs(augmentation.by_flag(batch, augment))
     return batch
 
 
 def measure(task: Task, spec: DataSpec, batch: Batch) -> dict[str, tf.Tensor]:
     """The loss and the metrics of each example."""
     outputs = tf.nest.map_structure(full_precision, task.forward(batch))
-    if not model_loading.overrides(task, "loss"):
-        model_loading.check_classifier(task, spec, batch.labels, outputs)
+    if not task_checks.overrides(task, "loss"):
+        task_checks.check_classifier(task, spec, batch.labels, outputs)
     count = batch.ids.shape[0]
     losses = task.loss(batch, outputs)
     if not tf.is_tensor(losses) or not losses.shape.is_compatible_with([count]):

@@ -4,11 +4,10 @@ from collections.abc import Collection
 
 import numpy as np
 
-from trainer import internals
-from trainer.devices import names
+from trainer.base import device_names, internals
+from trainer.base.errors import UsageError
 from trainer.engine.network import Network
 from trainer.engine.state import Copies, new_variable
-from trainer.errors import UsageError
 from trainer.strategies.strategy import Strategy
 
 # Passing a table of this size by value, and summing its dense gradient, costs more than a step.
@@ -44,7 +43,7 @@ def place_weights(
         {p: np.asarray(v.numpy()) for p, v in network.variables.items() if p not in single}
     )
     for path, variable in network.variables.items():
-        pin, home = network.variable_pins.get(path), names.short(variable.value.device)
+        pin, home = network.variable_pins.get(path), device_names.short(variable.value.device)
         if path in placed:
             internals.rehome(variable, placed[path][0])
         elif path in foreign and pin not in (None, home):
@@ -59,5 +58,5 @@ def place_weights(
 
 def _move(network: Network, path: str, device: str) -> None:
     variable = network.variables[path]
-    if names.short(variable.value.device) != device:
+    if device_names.short(variable.value.device) != device:
         internals.rehome(variable, new_variable(variable.numpy(), device, path))

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from trainer import internals
+from trainer.base import internals
 
 _OWN_LOOPS = {kind: kind.inner_loop for kind in (keras.layers.LSTM, keras.layers.GRU)}
 

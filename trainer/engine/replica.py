@@ -7,9 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainer.base import scopes
+from trainer.base.gradients import Gradient
 from trainer.batching import BatchSplit, MicroBatches, Rows
-from trainer.engine import accumulation, scopes, xla
-from trainer.engine.gradients import Gradient
+from trainer.engine import accumulation, xla
 from trainer.engine.micro_batch import Inputs, Sums
 from trainer.engine.state import Clock
 from trainer.engine.weights import Sent, WeightReader

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from trainer.config.schema import Config
-from trainer.errors import UsageError
-
 
 @dataclass(frozen=True)
 class Schedule:
@@ -18,30 +15,6 @@ class Schedule:
     final: float
     decay_steps: int
     decay_factor: float
-
-    @classmethod
-    def of(cls, config: Config, examples: int | None) -> "Schedule":
-        """`examples` is the size of the training split, or None for generated data."""
-
-        def in_steps(epochs: float, instead: str) -> int:
-            if examples is None:
-                raise UsageError(f"A generator has no epochs. Give --{instead}.")
-            return max(math.ceil(round(epochs * examples / config.batch_size, 6)), 1)
-
-        steps = config.steps or in_steps(config.epochs or 1, "steps")
-        warmup = config.warmup_steps or round((config.warmup_fraction or 0) * steps)
-        decay_steps = config.lr_decay_steps or math.ceil(steps / 3)
-        if config.lr_decay_epochs:
-            decay_steps = in_steps(config.lr_decay_epochs, "lr_decay_steps")
-        return cls(
-            steps,
-            config.lr_schedule,
-            config.learning_rate,
-            warmup,
-            config.lr_final,
-            decay_steps,
-            config.lr_decay_factor,
-        )
 
     def rate(self, done: tf.Tensor) -> tf.Tensor:
         """The rate of the step that follows `done` steps, in float64."""

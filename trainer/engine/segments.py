@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer import internals
+from trainer.base import internals
 
 _OPAQUE = (tf.resource, tf.string, tf.variant)  # these cannot pass in or out of a compiled function
 _OF_SHAPE: dict[str, Callable[[list[int]], Any]] = {

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from trainer.devices import names
-from trainer.runs import checkpoint_keys
+from trainer.base import device_names
+from trainer.run_folder import checkpoint_keys
 
 # One variable, or one for each replica, and then all of them hold the same value.
 Copies: TypeAlias = list[tf.Variable]
@@ -101,4 +101,4 @@ def new_variable(value: Any, device: str, name: str) -> tf.Variable:
 
 
 def homes(copies: Copies) -> tuple[str, ...]:
-    return tuple(names.short(variable.device) for variable in copies)
+    return tuple(device_names.short(variable.device) for variable in copies)

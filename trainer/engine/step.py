@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from trainer.engine import gradients, guard
+from trainer.base import gradients
+from trainer.engine import guard
 from trainer.engine.optimizers import Pace
 from trainer.engine.replica import Replicas
 from trainer.engine.schedule import Schedule

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from trainer.engine import gradients, guard, xla
-from trainer.engine.gradients import Gradient
+from trainer.base import gradients
+from trainer.base.gradients import Gradient
+from trainer.engine import guard, xla
 from trainer.engine.groups import Rule
 from trainer.engine.network import Network
 from trainer.engine.optimizers import Apply, KerasOptimizer, Pace, Slots
@@ -34,7 +35,7 @@ class Totals(NamedTuple):
     gradients: dict[str, Gradient]
     state: dict[str, tf.Tensor]
     rows: dict[str, tf.Tensor]
-    metrics: tf.Tensor | None = None  # with the loss first
+    metrics: Any = None  # with the loss first; only for a part that judges the step
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Updater:
         ]
 
     def merge_rows(self, bucket: Bucket, sums: list[Gradient]) -> list[Gradient]:
-        """Adds up a sparse gradient's repeated rows. It becomes dense if its optimizer needs that."""
+        """Adds up a sparse gradient's repeated rows. It becomes dense if its rule needs that."""
         if not bucket.first.sparse:
             return sums
         densify = functools.partial(gradients.dense, shape=bucket.spec.shape)

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainer.base.errors import UsageError
 from trainer.engine.micro_batch import Facts
 from trainer.engine.segments import Segments
-from trainer.errors import UsageError
 
 _WORDS = {"loop": "the whole loop", "step": "the whole step", "shard": "each micro-batch"}
 
@@ -100,7 +100,7 @@ def convolves(op_types: Collection[str]) -> bool:
 
 
 class Compiler:
-    """Gives a concrete function's compiled form, or the function itself if XLA cannot compile it."""
+    """Gives a concrete function's compiled form, or the function itself if XLA cannot take it."""
 
     def __init__(self, strict: bool) -> None:
         self._strict = strict

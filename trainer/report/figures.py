@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from trainer import console
-from trainer.runs import files
+from trainer.base import console, files
 
 FIGURES = "figures"
 

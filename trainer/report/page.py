@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer import console
-from trainer.errors import UsageError
+from trainer.base import console, files
+from trainer.base.errors import UsageError
 from trainer.report import curves, figures, markup, metrics, placement, steps
 from trainer.report.markup import Html, join, number, tag
-from trainer.runs import files, folder, records
+from trainer.run_folder import folder, records
 from trainer.timeline.words import milliseconds
 
 _HEADLINE_METRICS = 3

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer import console
+from trainer.base import console
 from trainer.report import curves
 from trainer.report.markup import Html, join, table, tag
 

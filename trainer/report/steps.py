@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer import console
+from trainer.base import console
 from trainer.report import curves, markup
 from trainer.report.markup import Html, join, table, tag
 from trainer.timeline import trace_files

@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainer.errors import UsageError
-from trainer.runs import files
+from trainer.base import files
+from trainer.base.errors import UsageError
 
 _OF_A_SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "debug"}
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import keras
 
-from trainer import internals
-from trainer.errors import UsageError
-from trainer.runs.trained import Trained
+from trainer.assembly.trained import Trained
+from trainer.base import internals
+from trainer.base.errors import UsageError
 from trainer.serving import outputs
 from trainer.serving.names import CLASS_NAME, INPUTS
 from trainer.serving.probes import Probes, cause, for_each_input

@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer.base.errors import UsageError
 from trainer.data import DataSpec
-from trainer.engine.model_loading import overrides
-from trainer.errors import UsageError
+from trainer.engine.task_checks import overrides
 from trainer.serving.names import CLASS_ID, CLASS_NAME, LOGITS, OUTPUTS, PROBABILITIES
 from trainer.task import Task
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainer import hashing
+from trainer.assembly.trained import Trained
+from trainer.base import hashing
+from trainer.base.errors import UsageError
 from trainer.data import Examples
-from trainer.engine.randomness import LayerDraws
-from trainer.errors import UsageError
 from trainer.input.loading import spec_of
-from trainer.runs.trained import Trained
+from trainer.randomness import LayerDraws
 from trainer.serving import outputs
 
 

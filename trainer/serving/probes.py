@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from trainer.assembly.trained import Trained
+from trainer.base.errors import UsageError
 from trainer.data import DataSpec
-from trainer.errors import UsageError
-from trainer.runs.trained import Trained
 from trainer.serving.names import CLASS_ID, CLASS_NAME, PROBABILITIES
 from trainer.serving.predictor import Predictor, as_array
 

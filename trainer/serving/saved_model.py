@@ -9,10 +9,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer.assembly.trained import Trained
+from trainer.base import files
+from trainer.base.errors import UsageError
 from trainer.data import DataSpec
-from trainer.errors import UsageError
-from trainer.runs import files
-from trainer.runs.trained import Trained
 from trainer.serving import outputs
 from trainer.serving.names import INPUTS
 from trainer.serving.probes import Probes, cause, for_each_input

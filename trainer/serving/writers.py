@@ -9,9 +9,9 @@ from typing import TextIO
 
 import numpy as np
 
-from trainer.runs import files
+from trainer.base import files
+from trainer.base.spreadsheets import inert
 from trainer.serving.names import PROBABILITIES
-from trainer.spreadsheets import inert
 
 Columns = dict[str, np.ndarray]  # one batch, with a row an example. Text is an object array.
 SUFFIXES = (".csv", ".jsonl", ".npz")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from trainer.engine import scopes
-from trainer.engine.gradients import Gradient
+from trainer.base import scopes
+from trainer.base.gradients import Gradient
 
 # What a bucket holds. `state` is the non-trainable weights that a forward pass assigns to.
 WEIGHTS, GRADIENTS, STATE, ROWS, METRICS = "weights", "gradients", "state", "rows", "metrics"

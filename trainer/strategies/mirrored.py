@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from trainer.base import scopes
 from trainer.config.schema import Config
 from trainer.devices.layout import Layout
-from trainer.engine import scopes
 from trainer.strategies.buckets import Bucket
 from trainer.strategies.strategy import Result, Strategy
 

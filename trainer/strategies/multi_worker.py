@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from trainer import console
+from trainer.base import console
+from trainer.base.gradients import Gradient
 from trainer.batching import BatchSplit
 from trainer.cluster import discovery, link, server
 from trainer.cluster.collectives import Collectives
@@ -17,7 +18,6 @@ from trainer.cluster.health import Health
 from trainer.cluster.messages import Messages
 from trainer.config.schema import Config
 from trainer.devices.layout import Layout
-from trainer.engine.gradients import Gradient
 from trainer.strategies import summation_tree
 from trainer.strategies.towers import Towers
 

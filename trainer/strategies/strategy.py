@@ -9,12 +9,11 @@ from typing import TypeVar
 import numpy as np
 import tensorflow as tf
 
+from trainer.base import device_names, gradients, scopes
+from trainer.base.gradients import Gradient
 from trainer.batching import BatchSplit
 from trainer.config.schema import Config
-from trainer.devices import names
 from trainer.devices.layout import Layout
-from trainer.engine import gradients, scopes
-from trainer.engine.gradients import Gradient
 from trainer.strategies import reductions, summation_tree
 from trainer.strategies.buckets import GRADIENTS, Bucket, Packing
 
@@ -36,7 +35,9 @@ class Strategy(ABC):
             self.reduce = "nccl" if suits and len(self.devices) > 1 else "add_n"
         self.ordered = config.reduce == "ordered"
         self._pack_bytes = config.pack_bytes
-        self._on_cpus = all(names.kind(layout.stands_for.get(d, d)) == "CPU" for d in self.devices)
+        self._on_cpus = all(
+            device_names.kind(layout.stands_for.get(d, d)) == "CPU" for d in self.devices
+        )
 
     @property
     def replicas(self) -> int:

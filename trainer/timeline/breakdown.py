@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from trainer.engine import scopes
+from trainer.base import scopes
+from trainer.input.waits import InputSpeed
 from trainer.timeline import bottleneck
-from trainer.timeline.input_wait import InputSpeed
 from trainer.timeline.spans import Role, Span
 
 _LISTED = 10

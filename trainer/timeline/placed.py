@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from trainer.devices import names
+from trainer.base import device_names
 
 SENDS, RECEIVES = ("_Send", "_HostSend"), ("_Recv", "_HostRecv")
 CALLS = ("PartitionedCall", "StatefulPartitionedCall", "XlaLaunch", "_XlaRun")
@@ -45,7 +45,7 @@ class Placed:
 
 def _device(full_name: str) -> str:
     try:
-        return names.short(full_name)
+        return device_names.short(full_name)
     except ValueError:  # a graph that XLA made on its way to a program
         return ""
 

@@ -6,8 +6,7 @@ The profile carries each program as it was optimised, so nothing is compiled a s
 import collections
 from typing import Any, NamedTuple
 
-from trainer import internals
-from trainer.engine import scopes
+from trainer.base import internals, scopes
 from trainer.timeline.profile import Event, Profile
 
 _CONTROL = ("while", "conditional", "call")
@@ -56,7 +55,7 @@ def _parse(module: Any) -> dict[str, Instruction]:
     # XLA drops the name of a filter's gradient. What a variable's update takes in is its gradient.
     for user in every:
         _, phase, layer, _ = scopes.origin(found[user.name].op)
-        parts = (part for number in user.called_computation_ids for part in bodies[number])
+        parts = [part for number in user.called_computation_ids for part in bodies[number]]
         served = {scopes.origin(_op_name(part)).layer for part in parts} - {None, layer}
         if layer and phase == "update" and not served:  # the check of all gradients serves others
             for name, kind in (nameless[n] for n in user.operand_ids if n in nameless):

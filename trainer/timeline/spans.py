@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trainer.engine import scopes
+from trainer.base import scopes
 from trainer.timeline.placed import CALLS, RECEIVES, SENDS, Placed
 from trainer.timeline.profile import Event, Profile
 from trainer.timeline.programs import Programs, program_of

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer import console
-from trainer.runs.folder import TIMELINE
+from trainer.base import console
+from trainer.run_folder.folder import TIMELINE
 
 _MOST_READ = 40  # traces of one worker, however many it wrote
 

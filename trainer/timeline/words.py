@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainer import console
+from trainer.base import console
 
 _SHOWN_OPS = 3
 

@@ -9,7 +9,7 @@ from trainer.input.modes import choice
 from tests import toys
 from tests.support import largest_difference, saved_weights, toy, trained_weights
 from trainer import Config, Dataset, Examples, Generated, RunError, Split, UsageError, train
-from trainer.engine.experiment import open_experiment
+from trainer.assembly.experiment import open_experiment
 
 
 class Logged(Split):

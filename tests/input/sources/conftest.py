@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from trainer.input.sources import Request, open_dataset
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from trainer.input.sources import cache
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from trainer.input.sources import Request, layout, open_inputs, text_files
 
-from trainer.errors import UsageError
+from trainer.base.errors import UsageError
 
 TEXTS = [
     "Why is the sky blue?",

@@ -11,7 +11,7 @@ from trainer.models.text import sources
 from trainer.models.text_classifier import build
 
 from trainer import Config, DataSpec, UsageError
-from trainer.engine.experiment import open_experiment
+from trainer.assembly.experiment import open_experiment
 
 SPEC = DataSpec((), 2, "string")
 HANDLE = "google/nnlm/tensorFlow2/en-dim128/1"

@@ -21,8 +21,8 @@ from tests.support import (
     trained_weights,
 )
 from trainer import Config, DataSpec, UsageError
+from trainer.assembly.experiment import open_experiment
 from trainer.cli.main import main
-from trainer.engine.experiment import open_experiment
 
 BUCKETS = 70_001  # with 16 dimensions, large enough to be read in place
 

@@ -1,0 +1,186 @@
+"""Builds a network's step from the flags: traces it, places its state, and chooses its programs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.assembly import model_loading
+from trainer.assembly.runtime import Runtime
+from trainer.base import user_code
+from trainer.base.errors import UsageError
+from trainer.batching import Rows
+from trainer.config import rules
+from trainer.config.schema import Config
+from trainer.data import DataSpec
+from trainer.engine import bucketing, groups, placement, update, xla
+from trainer.engine.loop import Loop
+from trainer.engine.micro_batch import Facts, MicroBatchFunction
+from trainer.engine.network import Network
+from trainer.engine.replica import Replicas
+from trainer.engine.schedule import Schedule
+from trainer.engine.state import Copies, Counters, TrainState, homes, new_variable
+from trainer.engine.step import Step
+from trainer.engine.weights import WeightReader
+from trainer.input.modes import choice
+from trainer.input.modes.mode import InputMode, InputPlan
+from trainer.strategies.buckets import WEIGHTS, Bucket, Packing
+
+
+class BuiltStep(NamedTuple):
+    facts: Facts
+    in_place: frozenset[str]  # the weights that are read where they live
+    state: TrainState
+    xla: xla.Plan
+    buckets: list[Bucket]
+    inputs: InputMode
+    input_reason: str
+    loop: Loop
+
+
+def build_step(
+    config: Config,
+    runtime: Runtime,
+    network: Network,
+    spec: DataSpec,
+    schedule: Schedule,
+    input_plan: InputPlan,
+    on_stage: Callable[[str], None],
+) -> BuiltStep:
+    strategy, split = runtime.strategy, input_plan.split
+    update_rules = _update_rules(network, config)
+    row_state = _row_state(network, config.batch_size)
+
+    on_stage("tracing the model's forward and backward passes")
+    # --xla=on asks for the most that XLA can have, which includes the tables that are not pinned.
+    tables = placement.tables_in_place(network, large_ones=config.xla != "on")
+    placement.place_tables(network, tables, strategy.home)
+    function = MicroBatchFunction(
+        network,
+        spec,
+        config.seed,
+        config.batch_size,
+        config.augment,
+        config.precision == "mixed_float16",
+        tables,
+        lazy={path for path, rule in update_rules.items() if rule.lazy},
+        cudnn=runtime.cudnn_layers(network, config.xla),
+    )
+    ids = np.zeros(1, np.int64)
+    like = Rows(input_plan.sample, ids, ids), row_state
+    with model_loading.label_smoothing_checked(network.task, config):
+        traced = {rows: function.trace(_specs(like, rows)) for rows in split.sizes}
+    facts = traced[split.sizes[-1]].facts
+    in_place = tables | facts.foreign
+
+    on_stage("placing the weights and the optimizer's state")
+    weights = placement.place_weights(network, strategy, tables, facts.foreign)
+    state = _state(config, network, weights, update_rules, row_state, facts, strategy.home)
+
+    on_stage("finding what XLA can compile")
+    used = {*strategy.devices, *(d for each in state.variables().values() for d in homes(each))}
+    one_device = len(used) == 1 and strategy.workers == 1
+    reads_afar = facts.captures and (strategy.ordered or not one_device)
+    case = xla.Circumstances(
+        config.xla,
+        on_cpus=not any(map(runtime.is_gpu, used)),
+        one_device=one_device,
+        ordered=strategy.ordered,
+        accumulates=split.grad_accum > 1,
+        cut=bool(network.layer_pins or in_place or reads_afar),
+        sparse_update=any(update_rules[path].takes_rows for path in facts.sparse),
+        update_problem=lambda: update.cannot_compile(network, update_rules, state),
+    )
+    with tf.device(strategy.devices[0]):
+        plan, micro_batch = xla.choose(
+            case,
+            facts,
+            {rows: each.function for rows, each in traced.items()},
+            lambda rows: function.trace(_specs(like, rows), for_xla=True).function,
+        )
+
+    def packing(kind: str) -> Packing:
+        # With nothing to travel, packing pays only as it leaves a loop fewer tensors to carry.
+        stays = one_device and (plan.step_in_xla or split.micro_batches == 1)
+        return Packing(below=0) if stays else strategy.packing(kind)
+
+    on_stage("loading the data")
+    inputs, input_reason = choice.open_mode(input_plan)
+    inputs.compiled = plan.step_in_xla
+    sent = bucketing.of_weights(network, state, in_place, packing(WEIGHTS))
+    summed = bucketing.of_sums(network, state, facts, in_place, packing)
+    replicas = Replicas(
+        micro_batch,
+        inputs.rows,
+        WeightReader(weights, sent, strategy.devices, facts.foreign, plan.update_is_program),
+        state.rows,
+        summed,
+        split,
+        strategy.first_replica,
+        strategy.ordered,
+        plan,
+    )
+    updater = update.Updater(network, update_rules, state, summed, plan.update_is_program)
+    step = Step(strategy, replicas, updater, state.counters, schedule, config.clip_norm, config.ema)
+    loop = Loop(step, plan, network.trainable, as_written=strategy.ordered or bool(facts.foreign))
+    return BuiltStep(facts, in_place, state, plan, [*sent, *summed], inputs, input_reason, loop)
+
+
+def _update_rules(network: Network, config: Config) -> dict[str, groups.Rule]:
+    assigned = groups.assign(network)
+    if all(group.optimizer for group in assigned.values()):
+        for name in ("optimizer", "momentum", "nesterov"):
+            rules.refuse_if_given(config, name, "the task gives every variable an optimizer")
+    optimizer = rules.passed_object(config, "optimizer") or config.optimizer
+    if isinstance(optimizer, str) and ":" in optimizer:
+        optimizer = user_code.load(optimizer, "optimizer")
+    flags = groups.OptimizerFlags(
+        optimizer, config.momentum, config.nesterov, config.learning_rate, config.weight_decay
+    )
+    return groups.rules(assigned, flags)
+
+
+def _row_state(network: Network, batch_size: int) -> dict[str, np.ndarray]:
+    state = {name: np.asarray(v) for name, v in network.task.row_state(batch_size).items()}
+    if wrong := [name for name, value in state.items() if value.shape[:1] != (batch_size,)]:
+        raise UsageError(
+            f"The task's row state {wrong[0]!r} needs {batch_size} rows, one for each of the "
+            "global batch."
+        )
+    return state
+
+
+def _specs(arrays: Any, rows: int) -> Any:
+    def spec(array: np.ndarray | None) -> tf.TensorSpec | None:
+        if array is None:
+            return None
+        dtype = tf.string if array.dtype == object else array.dtype
+        return tf.TensorSpec((rows, *array.shape[1:]), dtype)
+
+    return tf.nest.map_structure(spec, arrays)
+
+
+def _state(
+    config: Config,
+    network: Network,
+    weights: dict[str, Copies],
+    update_rules: Mapping[str, groups.Rule],
+    row_state: Mapping[str, np.ndarray],
+    facts: Facts,
+    home: str,
+) -> TrainState:
+    loss_scale = config.loss_scale if config.precision == "mixed_float16" else None
+    return TrainState(
+        weights,
+        slots={
+            path: rule.optimizer.new_slots(path, network.variables[path], weights[path])
+            for path, rule in update_rules.items()
+        },
+        average={
+            path: new_variable(weights[path][0].numpy(), weights[path][0].device, "average")
+            for path in (network.trainable if config.ema else ())
+        },
+        rows={name: new_variable(value, home, "rows") for name, value in row_state.items()},
+        counters=Counters.new(home, len(facts.metric_names), len(network.trainable), loss_scale),
+    )

@@ -1,0 +1,144 @@
+"""An experiment: a config's data and task with their step, which can advance and be evaluated."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.assembly import building, model_loading, warm_start
+from trainer.assembly.runtime import Runtime, open_runtime
+from trainer.assembly.scheduling import schedule_of
+from trainer.base.device_names import HOST
+from trainer.batching import BatchSplit
+from trainer.config import rules
+from trainer.config.schema import Config
+from trainer.data import ArraySplit, DataSpec, Split
+from trainer.engine import passes, task_checks
+from trainer.engine.evaluation import Evaluator
+from trainer.engine.network import Network
+from trainer.input.loading import Data, open_data
+from trainer.input.modes.mode import InputPlan
+from trainer.input.stored import Storer
+from trainer.run_folder import checkpoint_keys
+
+
+@contextlib.contextmanager
+def open_experiment(config: Config) -> Iterator["Experiment"]:
+    """An experiment at step 0, with no run folder."""
+    config, data = open_data(config)
+    with (
+        open_runtime(config) as runtime,
+        contextlib.closing(Experiment(config, data, runtime)) as made,
+    ):
+        yield made
+
+
+def evaluator_of(config: Config, runtime: Runtime, network: Network, spec: DataSpec) -> Evaluator:
+    strategy = runtime.strategy
+    rows = config.batch_size // (strategy.replicas * config.grad_accum)
+    cudnn = runtime.cudnn_layers(network, config.xla)
+    return Evaluator(
+        network, spec, strategy, config.seed, rows, config.eval_batch_size, config.xla, cudnn
+    )
+
+
+class Experiment:
+    def __init__(
+        self,
+        config: Config,
+        data: Data,
+        runtime: Runtime,
+        saved: Mapping[str, np.ndarray] | None = None,
+        on_stage: Callable[[str], None] = lambda stage: None,
+    ) -> None:
+        """`saved` has the weights of a checkpoint that `restore` is about to be given.
+
+        `on_stage` is told what is being built, as each part of that begins.
+        """
+        self.config, self.data = config, data
+        self.layout, self.strategy, self.all_devices = runtime
+        self.split = BatchSplit(config.batch_size, self.strategy.replicas, config.grad_accum)
+        rules.check_micro_batches(config.batch_size, self.split.micro_batches)
+        self.schedule = schedule_of(config, data.examples)
+        self.step = 0  # steps done
+
+        on_stage("building the model")
+        self.task = model_loading.load_task(config, data.spec)
+        storer = Storer(self.task, config.precision)
+        sample, train = storer(data.sample), data.dataset.train
+        train = storer.split(train) if isinstance(train, Split) else train
+        self.held_out = {name: storer.split(split) for name, split in data.held_out().items()}
+        with tf.device(HOST):
+            passes.build(self.task, sample.map(lambda array: array[:2]))
+            self.network = Network(self.task, config.place)
+            task_checks.check_layers(self.network.layers.values(), self.split.micro_batches)
+            first = train if isinstance(train, Split) else ArraySplit(sample)
+            warm_start.initialize(self.network, first, config.init_from, saved)
+
+        plan = InputPlan(
+            config,
+            train,
+            storer,
+            sample,
+            data.seconds_per_example,
+            self.split,
+            dict(enumerate(self.strategy.devices, self.strategy.first_replica)),
+            self.schedule.steps,
+        )
+        built = building.build_step(
+            config, runtime, self.network, data.spec, self.schedule, plan, on_stage
+        )
+        self.facts, self.in_place, self.state = built.facts, built.in_place, built.state
+        self.xla, self.buckets, self.loop = built.xla, built.buckets, built.loop
+        self.inputs, self.input_reason = built.inputs, built.input_reason
+        self.evaluator = evaluator_of(config, runtime, self.network, data.spec)
+
+    def compile(self) -> None:
+        """Traces and places the loop, if that is still to do. `advance` does so by itself."""
+        if self.loop.function is None:
+            self.loop.compile(self.inputs.window(self.step)[0])
+
+    def advance(self, steps: int) -> None:
+        """Runs `steps` steps, in as few calls as the input allows."""
+        self.compile()
+        end = self.step + steps
+        while self.step < end:
+            window, left = self.inputs.window(self.step)
+            count = min(end - self.step, left, self.config.steps_per_loop or left)
+            self.loop.run(window, count)
+            self.step += count
+
+    def restore(self, values: Mapping[str, np.ndarray]) -> None:
+        """Loads a checkpoint's values, before the first step."""
+        self.state.load(values)
+        self.step = int(values[checkpoint_keys.STEP])
+
+    def take_metrics(self) -> dict[str, float]:
+        """The mean loss and metrics of the steps since the last call."""
+        variable = self.state.counters.metrics
+        *sums, count = variable.numpy()
+        variable.assign(np.zeros(len(sums) + 1))
+        means = zip(self.facts.metric_names, sums, strict=True)
+        return {name: float(total / count) for name, total in means if count}
+
+    def evaluate(self) -> dict[str, dict[str, float]]:
+        """Metrics for `validation`, then `test`, as far as the data has them."""
+        with self.averaged_weights():
+            return {
+                name: self.evaluator.evaluate(split, name) for name, split in self.held_out.items()
+            }
+
+    @contextlib.contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        """Inside, the model holds the moving average of its weights, if there is one."""
+        averages = self.state.average
+        live = {path: self.network.variables[path].numpy() for path in averages}
+        self.network.assign({path: average.numpy() for path, average in averages.items()})
+        try:
+            yield
+        finally:
+            self.network.assign(live)
+
+    def close(self) -> None:
+        self.inputs.close()

@@ -1,0 +1,78 @@
+"""Calls the model's function, with the seed and the types that the flags give."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import keras
+import tensorflow as tf
+
+from trainer.base import user_code
+from trainer.base.device_names import HOST
+from trainer.base.errors import UsageError
+from trainer.config import layers, rules
+from trainer.config.schema import Config
+from trainer.data import DataSpec
+from trainer.engine.task_checks import overrides
+from trainer.task import Task
+
+
+@contextlib.contextmanager
+def precision(name: str) -> Iterator[None]:
+    """Keras's global types. They must hold while a model is built and while it is traced."""
+    floatx, policy = keras.config.floatx(), keras.config.dtype_policy()
+    keras.backend.clear_session(free_memory=False)  # layer names start again from `dense`
+    keras.config.set_floatx("float64" if name == "float64" else "float32")
+    keras.config.set_dtype_policy(name)
+    try:
+        yield
+    finally:
+        keras.config.set_floatx(floatx)
+        keras.config.set_dtype_policy(policy)
+
+
+def load_task(config: Config, spec: DataSpec) -> Task:
+    function: Any = rules.passed_object(config, "model")
+    function = function or user_code.load(layers.model_reference(config.model), "model")
+    keywords = dict(config.model_args)
+    if config.embeddings:
+        if "embeddings" not in inspect.signature(function).parameters:
+            raise UsageError(
+                f"--embeddings would have no effect: {config.model} takes no `embeddings`. "
+                "Drop it, or use --model=text_classifier."
+            )
+        keywords["embeddings"] = config.embeddings
+
+    keras.utils.set_random_seed(config.seed)
+    with tf.device(HOST):  # the same first weights, whatever the devices
+        made = user_code.call(function, "model_args", spec, keywords=keywords)
+    task = Task(made) if isinstance(made, keras.Layer) else made
+    if not isinstance(task, Task) or not isinstance(getattr(task, "model", None), keras.Layer):
+        raise UsageError(
+            f"--model={config.model} returned a {type(made).__name__}. "
+            "It must return a Keras model, or a trainer.Task whose `model` is one."
+        )
+
+    if not overrides(task, "loss") and spec.label_shape is None:
+        raise UsageError(
+            f"{config.model} is trained on cross-entropy, and {config.dataset} has no labels. "
+            "Name them with --label_column, or return a trainer.Task with its own `loss`."
+        )
+    if config.label_smoothing:
+        task.label_smoothing = config.label_smoothing
+    return task
+
+
+@contextlib.contextmanager
+def label_smoothing_checked(task: Task, config: Config) -> Iterator[None]:
+    """Refuses --label_smoothing unless the task reads it while it is traced inside."""
+    if not config.label_smoothing or not overrides(task, "loss"):
+        yield
+        return
+    watched = mock.PropertyMock(return_value=config.label_smoothing)
+    with mock.patch.object(type(task), "label_smoothing", watched):
+        yield
+    if not watched.called:
+        rules.refuse_if_given(config, "label_smoothing", "this task has a loss of its own")

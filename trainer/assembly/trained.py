@@ -1,0 +1,81 @@
+"""Rebuilds a run's task with the weights of a checkpoint. It needs none of the run's data."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.assembly import description, model_loading
+from trainer.assembly.runtime import Runtime, open_runtime
+from trainer.base.device_names import HOST
+from trainer.base.errors import UsageError
+from trainer.data import DataSpec, Examples
+from trainer.engine import passes, placement
+from trainer.engine.network import Network
+from trainer.input.stored import Storer
+from trainer.run_folder import provenance
+from trainer.run_folder.checkpoints import Checkpoint, Checkpoints
+from trainer.run_folder.saved import SavedRun
+
+
+class Trained(NamedTuple):
+    network: Network  # `network.task` is the task
+    spec: DataSpec
+    storer: Storer  # turns raw examples into stored ones
+    runtime: Runtime
+    step: int
+
+
+@contextlib.contextmanager
+def open_trained(run: SavedRun) -> Iterator[Trained]:
+    config, spec = run.config, description.spec_in(run.description)
+    with open_runtime(config) as runtime:
+        checkpoint = Checkpoints(run.path).open(run.options.checkpoint)
+        description.warn_of_edits(run.description, provenance.of_code(config))
+        task = model_loading.load_task(config, spec)
+        storer = Storer(task, config.precision)
+        with tf.device(HOST):
+            passes.build(task, storer(blank_examples(spec)))
+        network = Network(task, config.place)
+        network.assign(_weights(network, checkpoint, run.options.live_weights))
+        placement.place_weights(network, runtime.strategy)
+        yield Trained(network, spec, storer, runtime, checkpoint.step)
+
+
+def blank_examples(spec: DataSpec, rows: int = 2) -> Examples:
+    def blank(shape: Any, dtype: str) -> np.ndarray:
+        return (
+            np.full((rows, *shape), "", object)
+            if dtype == "string"
+            else np.zeros((rows, *shape), dtype)
+        )
+
+    if isinstance(spec.input_shape, dict):
+        inputs: Any = {
+            name: blank(shape, spec.input_dtype[name]) for name, shape in spec.input_shape.items()
+        }
+    else:
+        inputs = blank(spec.input_shape, spec.input_dtype)
+    label_type = "int64" if spec.num_classes else "float32"
+    return Examples(
+        inputs, None if spec.label_shape is None else blank(spec.label_shape, label_type)
+    )
+
+
+def _weights(network: Network, checkpoint: Checkpoint, live: bool) -> dict[str, np.ndarray]:
+    saved, averages = checkpoint.weights, checkpoint.average
+    if live and not averages:
+        raise UsageError(
+            "--live_weights would have no effect: this run kept no moving average. Drop it."
+        )
+    for path in sorted(saved.keys() | network.variables.keys()):
+        there = saved[path].shape if path in saved else "absent"
+        here = tuple(network.variables[path].shape) if path in network.variables else "absent"
+        if there != here:
+            raise UsageError(
+                f"The model no longer fits the checkpoint: {path} is {there} there and {here} "
+                "here. Use the model's file as it was in training."
+            )
+    return saved if live else saved | averages

@@ -1,0 +1,1 @@
+"""What every other package may use. It imports none of them."""

@@ -1,0 +1,70 @@
+"""`export`: writes a run's model in a form that takes raw inputs and loads without `trainer`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.base import console
+from trainer.base.errors import UsageError
+from trainer.cli.command import Command, Invocation
+from trainer.config import values
+from trainer.config.flag import flag
+from trainer.devices.startup import load_tensorflow
+from trainer.run_folder import saved
+from trainer.run_folder.saved import CheckpointOptions
+from trainer.serving import destination
+
+_OTHER_FORMATS = (".h5", ".hdf5", ".onnx", ".tflite", ".pb", ".pt", ".npz", ".zip")
+
+
+@dataclass(frozen=True)
+class Options(CheckpointOptions):
+    output: str | None = flag(None, values.text, "A folder for a SavedModel, or FILE.keras.")
+    overwrite: bool = flag(False, values.boolean, "Replace an earlier export.")
+
+
+def _run(invocation: Invocation) -> int:
+    options = invocation.options
+    # On the CPU, so that nothing in the export asks for a device that its user may lack.
+    run = saved.find(options, invocation.arguments, invocation.flags | {"devices": "CPU:0"})
+    suffix = Path(options.output or "").suffix.lower()
+    if not options.output or suffix in _OTHER_FORMATS:
+        raise UsageError(
+            "`export` writes a SavedModel or a Keras file. Give --output=FOLDER or "
+            "--output=FILE.keras."
+        )
+    path = destination.checked(options.output, options.overwrite, saved_model=suffix != ".keras")
+
+    load_tensorflow()
+    import tensorflow as tf
+
+    from trainer.assembly.trained import open_trained
+    from trainer.base.device_names import HOST
+    from trainer.serving import keras_file, saved_model
+    from trainer.serving.probes import Probes
+
+    with open_trained(run) as trained:
+        if refusal := trained.network.task.export_refusal:
+            raise UsageError(refusal)
+        probes = Probes(trained, run.config.precision, run.config.seed)
+        write = keras_file.write if suffix == ".keras" else saved_model.write
+        with destination.staged(path) as new, tf.device(HOST):
+            inputs, outputs = write(trained, probes, new)
+
+    console.say(f"Exported step {trained.step:,} to {options.output}. It agrees with `predict`.")
+    rows = [
+        (role, name, tf.as_dtype(tensor.dtype).name, tuple(tensor.shape) if tensor.shape else "")
+        for role, tensors in (("takes", inputs), ("gives", outputs))
+        for name, tensor in sorted(tensors.items())
+    ]
+    console.say(console.table(rows))
+    return 0
+
+
+COMMAND = Command(
+    summary="Write a run's model as a SavedModel or a .keras file that takes raw inputs.",
+    example="python -m trainer export --run_dir=runs/first --output=first.keras",
+    run=_run,
+    flags=("model", "embeddings", "precision"),
+    options=Options,
+    arguments="[RUN]",
+)

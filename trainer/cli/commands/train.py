@@ -1,0 +1,76 @@
+"""`train`: the default command, and `trainer.train` from Python."""
+
+import os
+import shlex
+from typing import Any
+
+from trainer.base import console
+from trainer.base.errors import Interrupted
+from trainer.cli.command import Command, Invocation
+from trainer.cluster import discovery, local
+from trainer.config import values
+from trainer.config.schema import FLAGS, Config
+from trainer.devices.startup import load_tensorflow
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Trains, or resumes, and returns what summary.json holds, with `run_dir`.
+
+    Raises UsageError for a mistake in the config or the data, and RunError for a failed run. After
+    SIGTERM or Ctrl-C it saves, and then raises KeyboardInterrupt.
+    """
+    summary, signal = _train(config)
+    if signal:
+        console.say(
+            f"Saved step {summary['step']:,}. To resume, train again with "
+            f"run_dir={summary['run_dir']!r}."
+        )
+        raise Interrupted(signal)
+    return summary
+
+
+def _train(config: Config, only_run: bool = False) -> tuple[dict[str, Any], int]:
+    from trainer.input.loading import open_data
+
+    config, data = open_data(config)  # first, so that bad data is told without a wait
+    load_tensorflow(verbose=config.log_device_placement)
+    from trainer.devices import cards, setup
+    from trainer.training import display, session
+
+    setup.take_share_of_gpus(config, *discovery.card_sharers(config, len(cards.visible())))
+    setup.check_tf32(config)
+    if only_run:
+        setup.hide_unused_gpus(config)
+    summary, signal = session.run(config, data)
+    if not signal:
+        display.result(summary)
+    return summary, signal
+
+
+def _run(invocation: Invocation) -> int:
+    config = Config(**invocation.flags)
+    if config.local_workers and discovery.LAUNCHED not in os.environ:
+        return local.run_workers(config.local_workers, invocation.argv)
+    if config.local_workers:
+        local.exit_with_launcher()
+    summary, signal = _train(config, only_run=True)
+    if summary["status"] in ("stopped", "interrupted"):
+        kept = {name: value for name, value in invocation.flags.items() if name != "stop_after"}
+        flags = [
+            f"--{name}={values.spell(value)}"
+            for name, value in (kept | {"run_dir": summary["run_dir"]}).items()
+        ]
+        console.say(
+            f"Saved step {summary['step']:,}. To resume: python -m trainer {shlex.join(flags)}"
+        )
+    if signal:
+        raise Interrupted(signal)
+    return 0
+
+
+COMMAND = Command(
+    summary="Train a model, or resume its run.",
+    example="python -m trainer --model=cifar_cnn --towers=2",
+    run=_run,
+    flags=tuple(FLAGS),
+)

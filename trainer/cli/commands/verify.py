@@ -1,0 +1,124 @@
+"""`verify`: checks on a user's own model that where it runs does not change what it computes."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from trainer.base import console
+from trainer.base.errors import UsageError, suggest
+from trainer.cli.command import Command, Invocation, groups
+from trainer.config import schema, values
+from trainer.config.flag import flag
+from trainer.config.schema import Config
+from trainer.devices.startup import load_tensorflow
+
+if TYPE_CHECKING:
+    from trainer.verification import Outcome
+
+_NAMES = (
+    "repeat",
+    "resume",
+    "towers",
+    "add_n",
+    "ring",
+    "mirrored",
+    "multi_worker",
+    "xla",
+    "stream",
+    "feed",
+)
+_SHOWN = {"add_n": "replicated, add_n", "ring": "replicated, ring"}
+
+
+@dataclass(frozen=True)
+class Options:
+    steps: int = flag(5, values.integer(1, 1000), "Steps to compare. The schedule is this long.")
+    only: tuple[str, ...] = flag(
+        (), values.listed(values.choice(*_NAMES)), f"Check only these ways: {', '.join(_NAMES)}."
+    )
+
+
+def _run(invocation: Invocation) -> int:
+    from trainer.input.loading import open_data
+
+    config = Config(**invocation.flags, steps=invocation.options.steps)
+    if (config.towers or len(config.devices) or 1) * config.grad_accum == 1:
+        if config.devices or "towers" in invocation.flags:
+            raise UsageError(
+                "One shard leaves the strategies nothing to differ in. "
+                "Give --towers=2, or more --devices."
+            )
+        config = config.replace(towers=2)
+    config, data = open_data(config)
+    load_tensorflow(verbose=config.log_device_placement)
+    from trainer.verification import Verifier
+
+    verifier = Verifier(config, data, invocation.options.only)
+    if missing := [name for name in invocation.options.only if name not in verifier.ways]:
+        raise UsageError(
+            f"--only={missing[0]}: generated data has no such way. "
+            f"{suggest(missing[0], verifier.ways)}"
+        )
+    shards = (config.towers or len(config.devices) or 1) * config.grad_accum
+    console.say(
+        f"{config.model} on {config.dataset}: {console.plural(config.steps or 0, 'step')} of "
+        f"batch {config.batch_size}, against --towers=1 --grad_accum={shards} --xla=off"
+    )
+    console.say(f"{'way':<22}{config.precision:<16}{'float64':<10}verdict")
+    outcomes = []
+    for name in invocation.options.only or verifier.ways:
+        outcomes.append(verifier.check(name))
+        console.say(_row(outcomes[-1]))
+    if verifier.no_float64:
+        console.say(
+            f"This model does not run in float64 ({verifier.no_float64}), so differences were "
+            "judged by their size after the first step."
+        )
+    if verifier.unseeded:
+        console.say(
+            f"FAILED: {verifier.unseeded[0]} draws from TensorFlow's own generator, which no seed "
+            "or checkpoint of the run governs. Use keras.random or batch.random."
+        )
+        return 1
+    if failed := [outcome for outcome in outcomes if outcome.mismatch]:
+        step, path = min(outcome.mismatch for outcome in failed if outcome.mismatch)
+        console.say(
+            f"FAILED: first at step {step}, in {path}. Look for unseeded randomness, Python "
+            "state, or code that asks about devices."
+        )
+        return 1
+    checked = sum(not outcome.skipped for outcome in outcomes)
+    if not checked:
+        raise UsageError("Nothing could be checked. Choose other ways with --only.")
+    rest = "; the rest were skipped" if checked < len(outcomes) else ""
+    console.say(
+        f"OK: the same weights in {checked} of {console.plural(len(outcomes), 'way')}{rest}."
+    )
+    return 0
+
+
+def _row(outcome: "Outcome") -> str:
+    if outcome.skipped:
+        verdict = f"skipped: {outcome.skipped}"
+    elif outcome.mismatch:
+        verdict = "DIFFERS from step {}, in {}".format(*outcome.mismatch)
+    else:
+        verdict = "rounding" if outcome.largest else "identical"
+    own, wide = (
+        "-" if value is None else f"{value:.2g}"
+        for value in (outcome.largest, outcome.largest_float64)
+    )
+    return f"{_SHOWN.get(outcome.way, outcome.way):<22}{own:<16}{wide:<10}{verdict}"
+
+
+COMMAND = Command(
+    summary="Check that every strategy and input mode gives your model the same weights.",
+    example="python -m trainer verify --model=my_model.py:build --dataset=my.csv --towers=2",
+    run=_run,
+    flags=(
+        *groups(schema.MODEL, schema.DATA),
+        *(name for name in groups(schema.TRAINING) if name != "epochs"),
+        *("towers", "devices", "place", "precision", "loss_scale", "config"),
+        *groups(schema.RUNTIME),
+    ),
+    options=Options,
+)

@@ -1,1 +1,0 @@
-"""Watching a run: progress, timelines, the audit and the report."""

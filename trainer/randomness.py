@@ -1,0 +1,162 @@
+"""Random floats made from integer draws, as TensorFlow's own floats differ with and without XLA."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer.base import hashing, internals
+
+
+def unit_interval(bits: tf.Tensor, dtype: Any) -> tf.Tensor:
+    """Floats strictly between 0 and 1, from 23 random bits. They are exact in float32."""
+    wide = tf.float64 if tf.as_dtype(dtype) == tf.float64 else tf.float32
+    kept = tf.bitwise.bitwise_and(bits, tf.constant(2**23 - 1, bits.dtype))
+    return (tf.cast(kept, wide) + 0.5) * 2.0**-23
+
+
+def gaussian(unit: tf.Tensor) -> tf.Tensor:
+    return tf.math.erfinv(2 * unit - 1) * math.sqrt(2)
+
+
+def scaled(unit: tf.Tensor, offset: Any, scale: Any, dtype: Any) -> tf.Tensor:
+    offset, scale = (tf.cast(v, unit.dtype) if tf.is_tensor(v) else v for v in (offset, scale))
+    return tf.cast(unit * scale + offset, dtype)
+
+
+class LayerDraws:
+    """Stands in for `keras.random` while a shard is traced.
+
+    Each call gets a Philox stream of its own, from the shard's key and the number of the call.
+    """
+
+    def __init__(self, key: Callable[[], tf.Tensor]) -> None:
+        self._key = key
+        self.calls = 0
+
+    def installed(self) -> contextlib.AbstractContextManager[None]:
+        # Gamma, beta and binomial draws keep TensorFlow's samplers, with seeds from here.
+        names = (
+            "uniform",
+            "normal",
+            "truncated_normal",
+            "randint",
+            "categorical",
+            "dropout",
+            "shuffle",
+        )
+        return internals.keras_random_replaced(
+            {n: getattr(self, n) for n in names}, self._next_seed
+        )
+
+    def _next_seed(self) -> tf.Tensor:
+        self.calls += 1
+        return tf.stack([self._key(), tf.constant(self.calls, tf.int64)])
+
+    def _bits(self, shape: Any, seed: Any) -> tf.Tensor:
+        # As in Keras, an integer seed asks for the same draw every time.
+        pair = tf.constant([seed, 0], tf.int64) if isinstance(seed, int) else self._next_seed()
+        shape = shape if tf.is_tensor(shape) else list(shape)
+        return tf.raw_ops.StatelessRandomUniformFullIntV2(
+            shape=tf.cast(tf.convert_to_tensor(shape, dtype_hint=tf.int32), tf.int32),
+            key=tf.bitcast(pair[:1], tf.uint64),
+            # The call is the counter's high word; the elements count in its low word.
+            counter=tf.bitcast(pair * tf.constant([0, 1], tf.int64), tf.uint64),
+            alg=tf.random.Algorithm.PHILOX.value,
+            dtype=tf.uint32,
+        )
+
+    def _unit(self, shape: Any, dtype: Any, seed: Any) -> tf.Tensor:
+        return unit_interval(self._bits(shape, seed), dtype)
+
+    def uniform(
+        self, shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None, seed: Any = None
+    ) -> tf.Tensor:
+        dtype = dtype or keras.config.floatx()
+        return scaled(self._unit(shape, dtype, seed), minval, maxval - minval, dtype)
+
+    def normal(
+        self, shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Any = None
+    ) -> tf.Tensor:
+        dtype = dtype or keras.config.floatx()
+        return scaled(gaussian(self._unit(shape, dtype, seed)), mean, stddev, dtype)
+
+    def truncated_normal(
+        self, shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Any = None
+    ) -> tf.Tensor:
+        dtype = dtype or keras.config.floatx()
+        within_two_deviations = math.erf(math.sqrt(2))
+        unit = (self._unit(shape, dtype, seed) - 0.5) * within_two_deviations + 0.5
+        return scaled(gaussian(unit), mean, stddev, dtype)
+
+    def randint(
+        self, shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: Any = None
+    ) -> tf.Tensor:
+        low, high = tf.cast(minval, tf.int64), tf.cast(maxval, tf.int64)
+        return tf.cast(low + tf.cast(self._bits(shape, seed), tf.int64) % (high - low), dtype)
+
+    def categorical(
+        self, logits: Any, num_samples: int, dtype: Any = "int64", seed: Any = None
+    ) -> tf.Tensor:
+        logits = tf.convert_to_tensor(logits)
+        shape = tf.shape(logits)
+        unit = self._unit([shape[0], num_samples, shape[1]], logits.dtype, seed)
+        gumbel = -tf.math.log(-tf.math.log(unit))
+        return tf.cast(tf.argmax(tf.cast(logits, unit.dtype)[:, None] + gumbel, axis=-1), dtype)
+
+    def dropout(
+        self, inputs: Any, rate: Any, noise_shape: Any = None, seed: Any = None
+    ) -> tf.Tensor:
+        inputs = tf.convert_to_tensor(inputs)
+        if not tf.is_tensor(rate) and rate in (0, 1):
+            return tf.zeros_like(inputs) if rate else inputs
+        shape = tf.shape(inputs)
+        if noise_shape is not None:
+            shape = [shape[axis] if n is None else n for axis, n in enumerate(noise_shape)]
+        keep = self._unit(shape, tf.float32, seed) >= tf.cast(rate, tf.float32)
+        kept = tf.cast(1 - rate, inputs.dtype) if tf.is_tensor(rate) else 1 - rate
+        return tf.where(keep, inputs / kept, tf.zeros((), inputs.dtype))
+
+    def shuffle(self, x: Any, axis: int = 0, seed: Any = None) -> tf.Tensor:
+        count = tf.shape(x)[axis]
+        # The position breaks ties, which sorts would otherwise break in their own ways.
+        keys = tf.cast(self._bits([count], seed), tf.int64) * 2**31 + tf.range(
+            count, dtype=tf.int64
+        )
+        return tf.gather(x, tf.argsort(keys), axis=axis)
+
+
+class ExampleDraws:
+    """Random numbers that depend on the seed, the epoch and the example, and not on the shard.
+
+    Each method gives one array of `shape` for every example of the batch.
+    """
+
+    def __init__(self, seed: int, epochs: tf.Tensor, ids: tf.Tensor) -> None:
+        self._seed, self._epochs, self._ids = seed, epochs, ids
+        self._keys: tf.Tensor | None = None
+        self._calls = 0
+
+    def uniform(self, shape: tuple[int, ...] = (), low: Any = 0.0, high: Any = 1.0) -> tf.Tensor:
+        dtype = keras.config.floatx()
+        return scaled(unit_interval(self._bits(shape), dtype), low, high - low, dtype)
+
+    def normal(self, shape: tuple[int, ...] = ()) -> tf.Tensor:
+        return gaussian(unit_interval(self._bits(shape), keras.config.floatx()))
+
+    def integers(self, high: int, shape: tuple[int, ...] = ()) -> tf.Tensor:
+        """int64 values from 0 to `high` - 1."""
+        return self._bits(shape) % high
+
+    def _bits(self, shape: tuple[int, ...]) -> tf.Tensor:
+        if self._keys is None:
+            self._keys = hashing.combine(hashing.EXAMPLE, self._seed, self._epochs, self._ids)
+        self._calls += 1
+        # Offsets are hashed too, or examples with nearby keys would share shifted sequences.
+        offsets = hashing.combine(self._calls, np.arange(math.prod(shape), dtype=np.int64))
+        bits = hashing.mix(self._keys[:, None] + offsets)
+        return tf.reshape(bits, [-1, *shape])

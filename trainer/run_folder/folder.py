@@ -1,0 +1,128 @@
+"""A run folder: its files' names, its format version, and the lock that keeps it to one run."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from trainer.base.errors import UsageError
+from trainer.base.files import PARTIAL
+
+FORMAT_VERSION = 1
+DESCRIPTION, FLAGS, METRICS, SUMMARY = "run.json", "flags.cfg", "metrics.jsonl", "summary.json"
+WEIGHTS, CHECKPOINTS, TIMELINE = "weights.npz", "checkpoints", "timeline"
+AUDIT, REPORT = "audit.json", "report.html"
+_LOCK = ".lock"
+
+
+def read_description(path: Path) -> dict[str, Any]:
+    """What run.json says of a run. Refuses what is no run folder, or is of a newer format."""
+    if not (path / DESCRIPTION).is_file():
+        state = f"has no {DESCRIPTION}" if path.is_dir() else "does not exist"
+        raise UsageError(
+            f"{path} is not a run folder: it {state}. Give the folder that training named."
+        )
+    description = read_json(path / DESCRIPTION)
+    versions = [description.get("format_version")]
+    if not isinstance(versions[0], int):
+        raise UsageError(
+            f"{path / DESCRIPTION} has no format_version, so it is not ours. Choose another folder."
+        )
+    with contextlib.suppress(UsageError):
+        versions.append(read_json(path / SUMMARY).get("format_version"))
+    for version in versions:
+        check_version(version, path)
+    return description
+
+
+def check_version(version: Any, path: Path) -> None:
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format_version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade tf-towers to open it."
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"{path} cannot be read: {error}. Restore it from a copy, or use another folder."
+        ) from None
+    if not isinstance(value, dict):
+        raise UsageError(
+            f"{path} is not a JSON object. Restore it from a copy, or use another folder."
+        )
+    return value
+
+
+def new_folder(model: str) -> Path:
+    """Makes a folder under runs/ that no other process has."""
+    stem = re.sub(r"\W+", "_", model.rpartition(":")[2]) + time.strftime("-%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        path = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        with _unwritable_is_refused(path):
+            path.parent.mkdir(exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                path.mkdir()
+                return path
+    raise AssertionError
+
+
+@contextlib.contextmanager
+def claimed(path: Path) -> Iterator[dict[str, Any] | None]:
+    """Locks a folder, new or ours, for writing. Gives its description if it holds a run.
+
+    The lock is the operating system's, so it ends with the process, however that ends.
+    """
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"--run_dir={path} is a file. Name a folder.")
+    if (path / DESCRIPTION).exists():
+        read_description(path)
+    elif path.exists() and (
+        others := sorted(set(os.listdir(path)) - {_LOCK, DESCRIPTION + PARTIAL})
+    ):
+        raise UsageError(
+            f"--run_dir={path} holds files that are not a run's ({', '.join(others[:3])}). "
+            "Name a new or empty folder."
+        )
+    lock = filelock.FileLock(path / _LOCK)
+    try:
+        with _unwritable_is_refused(path):
+            path.mkdir(parents=True, exist_ok=True)
+            if not os.access(path, os.W_OK):
+                raise PermissionError(13, "it is read-only")
+            lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(
+            f"Another run is using {path}. Wait for it, stop it, or use another --run_dir."
+        ) from None
+    try:
+        yield read_description(path) if (path / DESCRIPTION).exists() else None
+    finally:
+        lock.release()
+        if not (path / DESCRIPTION).exists():  # refused before it began: leave nothing
+            with contextlib.suppress(OSError):
+                (path / _LOCK).unlink(missing_ok=True)
+                path.rmdir()
+
+
+@contextlib.contextmanager
+def _unwritable_is_refused(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except filelock.Timeout:
+        raise
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to {path}: {error.strerror}. Use a --run_dir that is writable and has "
+            "room."
+        ) from None

@@ -1,0 +1,60 @@
+"""Finds a finished run's folder and config, for the commands that use its model. No TensorFlow."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.base.errors import UsageError
+from trainer.config import layers, values
+from trainer.config.flag import Trait, flag, having, parse_all
+from trainer.config.schema import FLAGS, Config
+from trainer.run_folder import folder
+
+
+@dataclass(frozen=True)
+class CheckpointOptions:
+    """The flags of every command that opens a run's model."""
+
+    run_dir: str | None = flag(None, values.text, "The run folder. It may also be given bare.")
+    checkpoint: str = flag("latest", values.text, "latest, best, or a step.")
+    live_weights: bool = flag(
+        False, values.boolean, "Use the live weights of a run that has a moving average."
+    )
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    path: Path
+    description: dict[str, Any]
+    config: Config  # the run's model and data, on the devices that are asked for now
+    options: CheckpointOptions
+
+
+def named_folder(arguments: Sequence[str], run_dir: str | None) -> Path:
+    """The one run folder that a command was given, either bare or as --run_dir."""
+    named = [*arguments, *filter(None, [run_dir])]
+    if len(named) != 1:
+        raise UsageError("Name one run folder, as in --run_dir=runs/mlp-20260101-120000.")
+    return Path(named[0]).expanduser()
+
+
+def find(
+    options: CheckpointOptions, arguments: Sequence[str], flags: Mapping[str, Any]
+) -> SavedRun:
+    path = named_folder(arguments, options.run_dir)
+    description = folder.read_description(path)
+    held = layers.read_flagfile(path / folder.FLAGS)
+    kept = {name: held[name] for name in having(FLAGS, Trait.REOPENS) if name in held}
+    if layers.absolute(FLAGS["dataset"], flags.get("dataset", kept["dataset"])) != kept["dataset"]:
+        kept = layers.for_other_data(FLAGS, kept)
+    if flags.get("strategy") == "multi_worker":
+        raise UsageError(
+            "A saved model runs in one process. Use --towers in place of --strategy=multi_worker."
+        )
+    # Whatever the model's recipe says of placement, the flags given now decide it.
+    placement = {"strategy": "towers", "place": (), "grad_accum": 1} | (
+        {} if "devices" in flags else {"towers": 1}
+    )
+    asked = layers.overlay(FLAGS, parse_all(FLAGS, kept), placement | dict(flags), merge=True)
+    return SavedRun(path, description, Config(**asked), options)

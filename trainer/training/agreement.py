@@ -1,0 +1,71 @@
+"""Keeps the workers of a cluster to one experiment. With one worker there is nothing to do."""
+
+import io
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.assembly import description
+from trainer.base import files
+from trainer.base.errors import UsageError
+from trainer.config import values
+from trainer.config.flag import Trait, having
+from trainer.config.schema import FLAGS, Config
+from trainer.run_folder.checkpoints import Checkpoint
+from trainer.strategies.strategy import Strategy
+
+Opened = tuple[Path, dict[str, Any] | None, Checkpoint | None]
+
+
+def check(strategy: Strategy, config: Config, own: dict[str, Any]) -> None:
+    """Refuses, on every worker, if any worker's flags, code or data differ from the chief's."""
+    if strategy.workers == 1:
+        return
+    flags = {name: values.spell(getattr(config, name)) for name in having(FLAGS, Trait.AGREED)}
+    flags |= {
+        "towers": str(len(strategy.devices)),
+        "model (its file's hash)": str(own["model_sha256"])[:12],
+    }
+    message = files.to_json(own | {"experiment": own["experiment"] | flags})
+    chief, *others = map(json.loads, strategy.exchange(message.encode()))
+    for number, other in enumerate(others, 1):
+        if lines := description.differences(chief, other, "on the chief", f"on worker {number}"):
+            raise UsageError(
+                "\n".join(
+                    [
+                        f"Worker {number} differs from the chief:",
+                        *lines,
+                        "Start every worker with the same flags and data.",
+                    ]
+                )
+            )
+
+
+def from_chief(strategy: Strategy, open_folder: Callable[[], Opened]) -> Opened:
+    """The chief opens the run folder and tells the others, who need not be able to see it."""
+    if strategy.workers == 1:
+        return open_folder()
+    message = b""
+    if strategy.worker == 0:
+        try:
+            message = _packed(open_folder())
+        except UsageError as error:
+            message = b"!" + str(error).encode()
+    message = strategy.exchange(message)[0]
+    if message.startswith(b"!"):
+        raise UsageError(message[1:].decode())
+    with np.load(io.BytesIO(message)) as archive:
+        arrays = dict(archive)
+    path, before, step, progress = json.loads(arrays.pop("head").item())
+    return Path(path), before, Checkpoint(step, arrays, progress) if step else None
+
+
+def _packed(opened: Opened) -> bytes:
+    path, before, checkpoint = opened
+    step, arrays, progress = checkpoint or (0, {}, {})
+    buffer = io.BytesIO()
+    np.savez(buffer, head=files.to_json([str(path), before, step, progress]), **arrays)  # type: ignore[arg-type]
+    return buffer.getvalue()

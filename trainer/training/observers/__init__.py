@@ -1,0 +1,1 @@
+"""What the outer loop calls to trace, audit, report and log."""

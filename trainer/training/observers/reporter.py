@@ -1,0 +1,48 @@
+"""Writes report.html when a run ends, however it ends."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from trainer.base import console
+from trainer.base.errors import RunError
+from trainer.report import figures, page
+from trainer.training.observers.observer import Observer
+
+
+class Reporter(Observer):
+    _recorded = _finished = False
+
+    def on_record(self, record: dict[str, Any]) -> None:
+        self._recorded = True
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        self._finished = True
+        if summary["status"] != "interrupted":  # a job that is told to end has little time left
+            with _only_warning("The task's figures were not saved"):
+                with self.experiment.averaged_weights():
+                    pictures = self.experiment.task.figures()
+                figures.save(self.folder, pictures, self.experiment.step)
+        self._write()
+
+    def close(self) -> None:
+        if self._recorded and not self._finished:  # it failed, and its curves may show why
+            self._write()
+
+    def _write(self) -> None:
+        with _only_warning("report.html was not written"):
+            page.write(self.folder)
+
+
+@contextlib.contextmanager
+def _only_warning(what: str) -> Iterator[None]:
+    """The weights are saved by now, so a fault here must not fail the run."""
+    try:
+        yield
+    except RunError as error:
+        console.warn(f"{what}. {error}")
+    except Exception:
+        console.warn(
+            f"{what}. The run's other results are intact.\n{traceback.format_exc().rstrip()}"
+        )

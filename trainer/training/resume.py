@@ -1,0 +1,97 @@
+"""Goes on from a checkpoint, perhaps on other devices, without changing the experiment."""
+
+from pathlib import Path
+
+import numpy as np
+
+from trainer.assembly.experiment import Experiment
+from trainer.base import console
+from trainer.base.errors import UsageError
+from trainer.config import layers, rules
+from trainer.config.flag import Trait, having
+from trainer.config.schema import FLAGS, Config
+from trainer.run_folder import folder
+from trainer.run_folder.checkpoint_keys import METRICS
+from trainer.run_folder.checkpoints import Checkpoint
+
+
+def keep_micro_batches(config: Config, checkpoint: Checkpoint, replicas: int) -> Config:
+    """Makes up for another number of replicas with --grad_accum, unless that flag was given."""
+    count = checkpoint.progress["shards"]
+    free = not rules.given(config, "grad_accum") and not config.reshard
+    if free and replicas * config.grad_accum != count and count % replicas == 0:
+        console.say(
+            f"resume   with --grad_accum={count // replicas}, which keeps the run's "
+            f"{console.plural(count, 'micro-batch')}"
+        )
+        return config.replace(grad_accum=count // replicas)
+    return config
+
+
+def warn_of_other_rounding(config: Config, run: Path) -> None:
+    """Compares with flags.cfg, which every release writes anew at each start."""
+    try:
+        held = layers.read_flagfile(run / folder.FLAGS)
+    except UsageError:  # a run resumes without that file
+        return
+    ordered = "ordered" in (held.get("reduce"), config.reduce)  # no other order is promised to last
+    for name in [*having(FLAGS, Trait.ROUNDING), *["reduce"] * ordered]:
+        before, now = held.get(name, FLAGS[name].default), getattr(config, name)
+        if before != now:
+            console.warn(
+                f"--{name} was {before or 'not set'} at the last start and is {now or 'not set'} "
+                "now. That changes the rounding, so the run may not match an unbroken one. Use "
+                "the earlier setting to keep it."
+            )
+
+
+def restore(experiment: Experiment, checkpoint: Checkpoint) -> None:
+    config, here = experiment.config, experiment.state.shapes()
+    if checkpoint.step > experiment.schedule.steps:
+        raise UsageError(
+            f"The run is at step {checkpoint.step}, past the {experiment.schedule.steps} steps "
+            "asked for. Ask for more, or use another --run_dir."
+        )
+    if config.stop_after and config.stop_after < checkpoint.step:
+        raise UsageError(
+            f"--stop_after={config.stop_after}: the run is already at step {checkpoint.step}. "
+            "Raise it, or drop it."
+        )
+    _check_micro_batches(experiment, checkpoint)
+    values = dict(checkpoint.values)
+    if values[METRICS].shape != here[METRICS]:  # the task's metrics were edited
+        values[METRICS] = np.zeros(here[METRICS])
+    there = {key: value.shape for key, value in values.items()}
+    for key in sorted(here.keys() | there.keys(), reverse=True):
+        if here.get(key) != there.get(key):
+            raise UsageError(
+                f"The model no longer fits the checkpoint: {key} is {there.get(key, 'absent')} "
+                f"there and {here.get(key, 'absent')} here. Undo the change to its file or its "
+                "--embeddings, or start a new run "
+                "with --init_from."
+            )
+    experiment.restore(values)
+
+
+def _check_micro_batches(experiment: Experiment, checkpoint: Checkpoint) -> None:
+    config, split, before = experiment.config, experiment.split, checkpoint.progress
+    if config.resident_split and split.replicas != before["replicas"]:
+        reason = f"--resident_split ties its order to its {before['replicas']} replicas"
+    elif split.micro_batches == before["shards"]:
+        return
+    elif experiment.facts.depends_on_micro_batches or config.resident_split:
+        reason = "its batch statistics or random layers depend on their number"
+    else:
+        console.say(
+            f"resume   micro-batches go from {before['shards']} to {split.micro_batches}; with no "
+            "batch statistics or random layers, that changes only rounding"
+        )
+        return
+    counts = f"{before['shards']} to {split.micro_batches}"
+    change = f"The run's micro-batches (replicas x grad_accum) would go from {counts}"
+    if not config.reshard:
+        raise UsageError(
+            f"{change}; {reason}. Keep that with --towers and --grad_accum, or pass --reshard to "
+            "accept a different result."
+        )
+    console.warn(f"{change}, so it will not match an unbroken run.")

@@ -1,0 +1,169 @@
+"""One start of a training run: finds its folder, resumes it, and runs the controller."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import Any
+
+from trainer.assembly import description, out_of_memory
+from trainer.assembly.experiment import Experiment
+from trainer.assembly.runtime import open_runtime
+from trainer.base import console
+from trainer.base.errors import RunError, UsageError
+from trainer.base.signals import stop_requests
+from trainer.config import no_effect, rules
+from trainer.config.flag import Trait, having
+from trainer.config.schema import FLAGS, Config
+from trainer.input.loading import Data
+from trainer.run_folder import folder
+from trainer.run_folder.checkpoints import Checkpoint, Checkpoints
+from trainer.run_folder.progress import Progress, check_metrics
+from trainer.training import agreement, display, resume
+from trainer.training.controller import Controller
+from trainer.training.observers.auditor import Auditor
+from trainer.training.observers.observer import Observer
+from trainer.training.observers.reporter import Reporter
+from trainer.training.observers.tensorboard import TensorBoard
+from trainer.training.observers.tracing import Tracer
+from trainer.training.watchdog import Watchdog
+from trainer.training.writer import RunWriter
+
+
+def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
+    """The summary, with `run_dir`, and the number of the signal that stopped the run, or 0."""
+    _check_evaluation_flags(config, data)
+    with contextlib.ExitStack() as stack:
+        watchdog = stack.enter_context(contextlib.closing(Watchdog(config.stall_seconds)))
+        runtime = stack.enter_context(open_runtime(config))
+        runtime.strategy.watch(lambda: watchdog.where)
+        stack.enter_context(out_of_memory.explained(config, runtime.strategy))
+        now = description.describe(config, data, runtime.all_devices)
+        agreement.check(runtime.strategy, config, now)
+        path, before, checkpoint = agreement.from_chief(
+            runtime.strategy, lambda: _open_folder(config, now, stack)
+        )
+        if checkpoint:
+            config = resume.keep_micro_batches(config, checkpoint, runtime.strategy.replicas)
+
+        started = time.perf_counter()
+        saved = checkpoint.weights if checkpoint else None
+        experiment = Experiment(config, data, runtime, saved, on_stage=watchdog.building)
+        stack.callback(experiment.close)
+        watchdog.at("starting")
+        now["data"]["fingerprint"] = data.fingerprint()  # resident data has now been read whole
+        if before:
+            description.refuse_another_experiment(before, now, path)
+        progress = Progress.restored(checkpoint.progress, config) if checkpoint else Progress()
+        if checkpoint:
+            resume.restore(experiment, checkpoint)
+            del checkpoint, saved
+        progress.shards, progress.replicas = (
+            experiment.split.micro_batches,
+            experiment.split.replicas,
+        )
+        progress.train_seconds += time.perf_counter() - started
+
+        _check_metric_flags(experiment)
+        _warn_of_idle_flags(experiment)
+        display.opening(experiment, path)
+        described = description.with_start(before, now, experiment.step)
+        return _train(experiment, progress, path, described, watchdog)
+
+
+def _train(
+    experiment: Experiment,
+    progress: Progress,
+    path: Path,
+    described: dict[str, Any],
+    watchdog: Watchdog,
+) -> tuple[dict[str, Any], int]:
+    """Runs the controller with all that writes and watches. Nothing is written before this."""
+    with contextlib.ExitStack() as stack:
+        writer = None
+        if experiment.strategy.worker == 0:
+            writer = RunWriter(experiment, path, described, progress)
+            stack.callback(writer.close)
+        observers = [
+            stack.enter_context(contextlib.closing(kind(experiment, path)))
+            for kind in _observer_kinds(experiment)
+        ]
+        shown = stack.enter_context(contextlib.closing(display.ProgressDisplay(experiment)))
+        stop = stack.enter_context(stop_requests())
+        controller = Controller(experiment, progress, writer, observers, shown, watchdog, stop)
+        try:
+            summary = controller.run()
+        except RunError as error:
+            saved = controller.saved_step
+            kept = f" The checkpoint of step {saved} is kept." if saved else ""
+            raise RunError(f"{error}{kept}") from None
+        signal = stop.signal if summary["status"] == "interrupted" else 0
+        return summary | {"run_dir": str(path)}, signal
+
+
+def _open_folder(
+    config: Config, now: dict[str, Any], stack: contextlib.ExitStack
+) -> tuple[Path, dict[str, Any] | None, Checkpoint | None]:
+    path = Path(config.run_dir).expanduser() if config.run_dir else folder.new_folder(config.model)
+    before = stack.enter_context(folder.claimed(path))
+    if before is None:
+        return path, None, None
+    checkpoint = Checkpoints(path).newest()
+    if (
+        checkpoint is None
+        and (path / folder.WEIGHTS).exists()
+        and folder.read_json(path / folder.SUMMARY).get("step")
+    ):
+        raise UsageError(
+            f"{path} has results but no checkpoint, and starting again would overwrite them. "
+            "Use another --run_dir."
+        )
+    if checkpoint is None:  # nothing was saved, so there is nothing to differ from
+        return path, None, None
+    description.refuse_another_experiment(before, now, path)
+    description.warn_of_edits(before, now)
+    resume.warn_of_other_rounding(config, path)
+    return path, before, checkpoint
+
+
+def _observer_kinds(experiment: Experiment) -> list[type[Observer]]:
+    config = experiment.config
+    wanted = {
+        Tracer: config.trace_steps,
+        TensorBoard: config.tensorboard,
+        Auditor: True,
+        Reporter: True,
+    }
+    return [
+        kind
+        for kind, on in wanted.items()
+        if on and (kind.on_every_worker or experiment.strategy.worker == 0)
+    ]
+
+
+def _warn_of_idle_flags(experiment: Experiment) -> None:
+    config, schedule = experiment.config, experiment.schedule
+    no_effect.warn_of_replicas(config, experiment.strategy.replicas)
+    no_effect.warn_of_steps(config, experiment.step, schedule.steps, schedule.decay_steps)
+
+
+def _check_metric_flags(experiment: Experiment) -> None:
+    """A misspelt metric is told now, and not at the first evaluation, which may be hours away."""
+    config = experiment.config
+    named = {config.best_metric, config.target_accuracy and "accuracy"} - {None}
+    if experiment.held_out and not named <= set(experiment.facts.metric_names):
+        figures = experiment.evaluate()
+        check_metrics(figures.get("validation") or figures["test"], config)
+
+
+def _check_evaluation_flags(config: Config, data: Data) -> None:
+    if not data.held_out():
+        for name in having(FLAGS, Trait.HELD_OUT):
+            rules.refuse_if_given(
+                config,
+                name,
+                "there is no test or validation data. Set --validation_split or --test_dataset",
+            )
+    elif config.patience and "validation" not in data.held_out():
+        console.warn(
+            "--patience is judging by test data, which flatters the result. Set --validation_split."
+        )

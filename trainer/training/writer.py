@@ -1,0 +1,78 @@
+"""Writes an experiment's state and results to its run folder. Only the chief has one."""
+
+import dataclasses
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainer.assembly.experiment import Experiment
+from trainer.base import files
+from trainer.base.errors import RunError
+from trainer.config import flagfile
+from trainer.run_folder import checkpoint_keys
+from trainer.run_folder import folder as names
+from trainer.run_folder.checkpoints import Checkpoints
+from trainer.run_folder.progress import Progress
+from trainer.run_folder.records import RecordLog
+
+
+class RunWriter:
+    def __init__(
+        self, experiment: Experiment, folder: Path, description: dict[str, Any], progress: Progress
+    ) -> None:
+        self._experiment, self._folder = experiment, folder
+        self._checkpoints = Checkpoints(folder)
+        files.write_json(
+            folder / names.DESCRIPTION, description
+        )  # first: it marks the folder as ours
+        files.write_text(folder / names.FLAGS, flagfile.text(experiment.config))
+        self._checkpoints.set_aside_after(experiment.step)
+        self.records = RecordLog(folder, progress.recorded_step)
+
+    def checkpoint(self, progress: Progress) -> None:
+        experiment = self._experiment
+        values = experiment.state.values()
+        self._refuse_non_finite(values)
+        self.records.sync()
+        self._checkpoints.save(experiment.step, values, dataclasses.asdict(progress))
+        self._checkpoints.prune(experiment.config.keep_checkpoints, progress.best_step)
+
+    def results(self, summary: dict[str, Any]) -> None:
+        # Not np.savez, which would take a variable called `file` for its own argument.
+        with (
+            files.replacing(self._folder / names.WEIGHTS) as file,
+            zipfile.ZipFile(file, "w") as archive,
+        ):
+            for path, value in self._experiment.network.values().items():
+                with archive.open(f"{path}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(
+                        member, _portable(np.asarray(value)), allow_pickle=False
+                    )
+        files.write_json(self._folder / names.SUMMARY, summary)
+
+    def close(self) -> None:
+        self.records.close()
+
+    def _refuse_non_finite(self, values: dict[str, Any]) -> None:
+        """A finite gradient can overflow a weight, which must not displace a good checkpoint."""
+        weights = checkpoint_keys.weights_in(values)
+        trainable = {id(weights[path]) for path in self._experiment.network.trainable}
+        for key, value in values.items():
+            array = np.asarray(value)
+            # State may start at infinity, as a running minimum does.
+            if array.dtype.kind == "f" and (
+                np.isnan(array).any() or (id(value) in trainable and np.isinf(array).any())
+            ):
+                raise RunError(
+                    f"Step {self._experiment.step}: {key.partition('/')[2]} is not finite. "
+                    "Lower --learning_rate, or set --clip_norm."
+                )
+
+
+def _portable(array: np.ndarray) -> np.ndarray:
+    """In a type that NumPy reads with no pickle and no plug-in."""
+    if array.dtype == object:
+        return array.astype(bytes)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
