@@ -16,28 +16,27 @@ import numpy as np
 
 from trainer.base import user_code
 from trainer.base.errors import RunError, UsageError
-from trainer.config.schema import Config
 from trainer.data import Examples, Generated
 
+Timed = Callable[[float], None]  # is told the workers' seconds a batch
 
-def first_batch(source: Generated, config: Config) -> Examples:
-    with contextlib.closing(
-        _made_here(source, config.batch_size, config.seed, range(1, 2))
-    ) as made:
+
+def first_batch(source: Generated, batch_size: int, seed: int) -> Examples:
+    with contextlib.closing(_made_here(source, batch_size, seed, range(1, 2))) as made:
         return next(made)
 
 
 def batches(
-    source: Generated, config: Config, steps: range, timed: Callable[[float], None] = lambda _: None
+    source: Generated, batch_size: int, seed: int, steps: range, workers: int, timed: Timed
 ) -> Generator[Examples, None, None]:
-    """The batch of each of `steps`, from 1. `timed` is told the workers' seconds a batch."""
-    if not config.feed_workers:
-        return _made_here(source, config.batch_size, config.seed, steps)
-    return _made_in_processes(source, config, steps, timed)
+    """The batch of each of `steps`, from 1."""
+    if not workers:
+        return _made_here(source, batch_size, seed, steps)
+    return _made_in_processes(source, batch_size, seed, steps, workers, timed)
 
 
-def check_workers(source: Generated, config: Config) -> None:
-    if not config.feed_workers:
+def check_workers(source: Generated, workers: int) -> None:
+    if not workers:
         return
     if "steps" not in inspect.signature(source.batches).parameters:
         raise UsageError(
@@ -90,10 +89,10 @@ def _checked(batch: Any, batch_size: int, step: int) -> Examples:
 
 
 def _made_in_processes(
-    source: Generated, config: Config, steps: range, timed: Callable[[float], None]
+    source: Generated, batch_size: int, seed: int, steps: range, count: int, timed: Timed
 ) -> Generator[Examples, None, None]:
     """Worker w makes every n-th batch. A pipe blocks when it is full, which bounds the backlog."""
-    context, count = multiprocessing.get_context("spawn"), config.feed_workers
+    context = multiprocessing.get_context("spawn")
     workers = []
     try:
         for number in range(count):
@@ -101,8 +100,8 @@ def _made_in_processes(
             arguments = (
                 sender,
                 user_code.sendable(source),
-                config.batch_size,
-                config.seed,
+                batch_size,
+                seed,
                 steps[number::count],
             )
             process = context.Process(target=_work, args=arguments, daemon=True)

@@ -74,7 +74,7 @@ def open_data(config: Config) -> tuple[Config, Data]:
 
     started = time.perf_counter()
     if isinstance(dataset.train, Generated):
-        sample = generators.first_batch(dataset.train, config)
+        sample = generators.first_batch(dataset.train, config.batch_size, config.seed)
     else:
         sample = spread(dataset.train)
     seconds = (time.perf_counter() - started) / len(sample.arrays()[0])

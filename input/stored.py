@@ -44,17 +44,17 @@ class Storer:
 
 
 class _Stored(Split):
-    def __init__(self, raw: Split, store: Storer) -> None:
-        self._raw, self._store = raw, store
+    def __init__(self, raw: Split, storer: Storer) -> None:
+        self._raw, self._storer = raw, storer
         self._encoded: Split | None = None
 
     def __len__(self) -> int:
         return len(self._raw)
 
     def take(self, rows: np.ndarray) -> Examples:
-        if self._store.encodes:
+        if self._storer.encodes:
             return self.encoded().take(rows)
-        return self._store(self._raw.take(rows))
+        return self._storer(self._raw.take(rows))
 
     def all_labels(self) -> np.ndarray | None:
         return self._raw.all_labels()
@@ -62,8 +62,8 @@ class _Stored(Split):
     def chunks(self, rows: int = 4096) -> Iterator[Examples]:
         return (
             self.encoded().chunks(rows)
-            if self._store.encodes
-            else map(self._store, self._raw.chunks(rows))
+            if self._storer.encodes
+            else map(self._storer, self._raw.chunks(rows))
         )
 
     def encoded(self) -> Split:
@@ -77,7 +77,7 @@ class _Stored(Split):
         with tqdm(
             total=len(self), desc="encoding", unit=" rows", leave=False, disable=None, delay=1
         ) as bar:
-            for chunk in map(self._store, self._raw.chunks()):
+            for chunk in map(self._storer, self._raw.chunks()):
                 whole = whole or chunk.map(lambda array: _scratch(array, len(self)))
                 count = len(chunk.arrays()[0])
                 for target, array in zip(whole.arrays(), chunk.arrays(), strict=True):

@@ -91,7 +91,7 @@ class Outputs(NamedTuple):
 
 
 class Boltzmann(Task):
-    """Its draws come from `batch.random`, so the number of shards does not change the result."""
+    """Its draws come from `batch.random`, so how the batch is split does not change the result."""
 
     def __init__(
         self,

@@ -29,9 +29,9 @@ def scaled(unit: tf.Tensor, offset: Any, scale: Any, dtype: Any) -> tf.Tensor:
 
 
 class LayerDraws:
-    """Stands in for `keras.random` while a shard is traced.
+    """Stands in for `keras.random` while a micro-batch is traced.
 
-    Each call gets a Philox stream of its own, from the shard's key and the number of the call.
+    Each call gets a Philox stream of its own, from the micro-batch's key and the call's number.
     """
 
     def __init__(self, key: Callable[[], tf.Tensor]) -> None:
@@ -131,7 +131,7 @@ class LayerDraws:
 
 
 class ExampleDraws:
-    """Random numbers that depend on the seed, the epoch and the example, and not on the shard.
+    """Random numbers that depend on the seed, the epoch and the example, and on nothing else.
 
     Each method gives one array of `shape` for every example of the batch.
     """

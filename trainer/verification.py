@@ -40,12 +40,12 @@ class Outcome:
 
 
 def ways(config: Config, generated: bool) -> dict[str, dict[str, Any]]:
-    """The flags of each way, over those of a config with at least two shards."""
+    """The flags of each way, over those of a config with at least two micro-batches."""
     replicas = config.towers or len(config.devices) or 1
-    shards = replicas * config.grad_accum
-    alone = {"towers": 1, "grad_accum": shards}
-    spread = {} if replicas > 1 else {"towers": shards, "grad_accum": 1}
-    workers = min(n for n in range(2, shards + 1) if shards % n == 0)
+    micro_batches = replicas * config.grad_accum
+    alone = {"towers": 1, "grad_accum": micro_batches}
+    spread = {} if replicas > 1 else {"towers": micro_batches, "grad_accum": 1}
+    workers = min(n for n in range(2, micro_batches + 1) if micro_batches % n == 0)
     found: dict[str, dict[str, Any]] = {
         REPEATED: alone,
         RESUMED: alone,
@@ -56,28 +56,35 @@ def ways(config: Config, generated: bool) -> dict[str, dict[str, Any]]:
         "multi_worker": {
             "strategy": "multi_worker",
             "local_workers": workers,
-            "towers": shards // workers,
+            "towers": micro_batches // workers,
             "grad_accum": 1,
         },
-        "xla": alone | {"xla": "on", "place": ()},
+        "xla": alone | {"xla": "on"},
         "stream": alone | {"input": "stream"},
         "feed": alone | {"input": "feed"},
     }
+    if config.reduce == "ordered":  # which is the one reduction of every strategy
+        del found["ring"], found["add_n"]["reduce"]
     if generated:  # the reference is fed
         del found["feed"]
     return found
 
 
 class Verifier:
-    """The reference is one device that accumulates all the shards, with no XLA."""
+    """The reference is one device that accumulates all the micro-batches, with no XLA.
+
+    Under --reduce=ordered it has the XLA that a run would have, and only equal weights pass.
+    """
 
     def __init__(self, config: Config, data: Data, only: Collection[str] = ()) -> None:
         # What a preset says of these is not under test.
+        self.ordered = config.reduce == "ordered"
+        self.xla = "auto" if self.ordered else "off"
         self._config = config.replace(
             strategy="towers",
-            reduce="auto",
+            reduce="ordered" if self.ordered else "auto",
             input="auto",
-            xla="off",
+            xla=self.xla,
             resident_split=False,
         )
         self._data = data
@@ -102,7 +109,7 @@ class Verifier:
         if all(device_names.kind(device) == "CPU" for device in own.towers):
             return {}
         done: dict[tuple[str, str], list[Weights] | UsageError | RunError] = {}
-        precisions = dict.fromkeys([self._config.precision, "float64"])
+        precisions = dict.fromkeys([self._config.precision, *["float64"] * (not self.ordered)])
         for way, precision in itertools.product(self.ways.keys() & wanted, precisions):
             try:
                 config = self._config_of(way, precision)
@@ -124,6 +131,12 @@ class Verifier:
             return Outcome(way, skipped=str(error).splitlines()[0])
         outcome = Outcome(way, _largest(differences))
         precision = own
+        if self.ordered and way != "xla":  # compiled and uncompiled ops round differently
+            unequal = (
+                (n, p) for n, step in enumerate(differences, 1) for p, d in step.items() if d
+            )
+            outcome.mismatch = next(unequal, None)
+            return outcome
         if outcome.largest and own != "float64" and (wide := self._in_float64(way)):
             differences, precision = wide, "float64"
             outcome.largest_float64 = _largest(wide)
@@ -157,7 +170,8 @@ class Verifier:
 
     def _reference(self, precision: str) -> list[Weights]:
         if precision not in self._references:
-            config = self._config_of(REPEATED, precision).replace(place=())
+            config = self._config_of(REPEATED, precision)
+            config = config if self.ordered else config.replace(place=())
             self._references[precision] = list(self._steps(config))
         return self._references[precision]
 

@@ -9,6 +9,7 @@ from trainer.base import device_names
 from trainer.base.console import size
 from trainer.base.errors import UsageError
 from trainer.config import rules
+from trainer.config.schema import Config
 from trainer.data import Generated
 from trainer.devices import cards
 
@@ -23,13 +24,12 @@ _AUTO_SHARE, _FORCED_SHARE = 0.5, 0.9
 _SMALLEST_CARD = 4 << 30  # assumed where NVML cannot say
 
 
-def open_mode(plan: InputPlan) -> tuple[InputMode, str]:
+def open_mode(config: Config, plan: InputPlan) -> tuple[InputMode, str]:
     """The mode, and why it was chosen."""
-    config = plan.config
     if isinstance(plan.source, Generated):
         if config.input == "resident" or config.resident_split:
             raise UsageError("A generator's batches cannot be resident. Use --input=feed.")
-        generators.check_workers(plan.source, config)
+        generators.check_workers(plan.source, plan.feed_workers)
         return (Stream if config.input == "stream" else Feed)(plan), "the data is generated"
     if config.feed_workers:
         rules.refuse_if_given(
@@ -39,7 +39,7 @@ def open_mode(plan: InputPlan) -> tuple[InputMode, str]:
     name, why = config.input, "as asked"
     if name in ("auto", "resident"):
         forced = name == "resident" or config.resident_split
-        place, need, free = _tightest(plan, len(plan.source))
+        place, need, free = _tightest(config, plan, len(plan.source))
         fits = need <= (_FORCED_SHARE if forced else _AUTO_SHARE) * (
             free or (need * 2 if forced else _SMALLEST_CARD)
         )
@@ -54,11 +54,11 @@ def open_mode(plan: InputPlan) -> tuple[InputMode, str]:
     return (Resident if name == "resident" else Stream if name == "stream" else Feed)(plan), why
 
 
-def _tightest(plan: InputPlan, examples: int) -> tuple[str, float, int | None]:
+def _tightest(config: Config, plan: InputPlan, examples: int) -> tuple[str, float, int | None]:
     """The memory that resident data would fill most: its name, the bytes needed, and those free."""
     copy = stored.bytes_per_example(plan.sample) * examples
     devices = list(plan.devices.values())
-    if plan.config.resident_split:
+    if config.resident_split:
         copy /= plan.split.replicas
     else:
         devices = list(dict.fromkeys(devices))
@@ -66,17 +66,17 @@ def _tightest(plan: InputPlan, examples: int) -> tuple[str, float, int | None]:
     copies = collections.Counter(
         d if device_names.kind(d) == "GPU" else "the host" for d in devices
     )
-    uses = [(place, count * copy, free_bytes(place, plan)) for place, count in copies.items()]
+    uses = [(place, count * copy, free_bytes(place, config)) for place, count in copies.items()]
     return max(uses, key=lambda use: use[1] / (use[2] or _SMALLEST_CARD))
 
 
-def free_bytes(place: str, plan: InputPlan) -> int | None:
+def free_bytes(place: str, config: Config) -> int | None:
     if place == "the host":
         return min(psutil.virtual_memory().available, _container_room())
-    if limit := plan.config.gpu_memory_mb:
+    if limit := config.gpu_memory_mb:
         return limit << 20
     card = cards.behind(place)  # TensorFlow already holds what NVML would call free
-    return int((card.total_mb << 20) * (plan.config.gpu_memory_fraction or 0.9)) if card else None
+    return int((card.total_mb << 20) * (config.gpu_memory_fraction or 0.9)) if card else None
 
 
 def _container_room() -> int:

@@ -10,7 +10,6 @@ from trainer.input.waits import ReadClock
 
 from trainer.base.device_names import HOST
 from trainer.batching import BatchSplit, Rows
-from trainer.config.schema import Config
 from trainer.data import Examples, Generated, Split
 
 from ..stored import Storer
@@ -46,7 +45,6 @@ class Window(NamedTuple):
 class InputPlan:
     """The training data, and who needs which rows of each batch."""
 
-    config: Config
     source: Split | Generated  # a split is already stored; a generator's batches are still raw
     storer: Storer
     sample: Examples  # stored
@@ -54,6 +52,10 @@ class InputPlan:
     split: BatchSplit
     devices: dict[int, str]  # of this process's replicas, by their numbers in the cluster
     steps: int
+    seed: int
+    steps_per_loop: int | None
+    resident_split: bool
+    feed_workers: int
 
 
 class InputMode(ABC):

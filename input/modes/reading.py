@@ -33,8 +33,8 @@ class Reader:
         step_bytes = stored.bytes_per_example(plan.sample) * len(self.columns)
         step_seconds = max(plan.seconds_per_example * len(self.columns), 1e-9)
         steps = min(_WINDOW_BYTES / step_bytes, _WINDOW_SECONDS / step_seconds, _WINDOW_STEPS)
-        if plan.config.steps_per_loop:
-            steps = min(plan.config.steps_per_loop, _LARGEST_WINDOW_BYTES / step_bytes)
+        if plan.steps_per_loop:
+            steps = min(plan.steps_per_loop, _LARGEST_WINDOW_BYTES / step_bytes)
         self.steps = min(max(int(steps), 1), plan.steps)
 
     def blocks(self, done: int) -> Generator[Block, None, None]:
@@ -48,9 +48,7 @@ class Reader:
         """One block of a split. Threads may ask for blocks in any order."""
         split, count = self._plan.source, min(self.steps, self._plan.steps - done)
         assert isinstance(split, Split)
-        ids, epochs = order.examples_at(
-            self._positions(done, count), len(split), self._plan.config.seed
-        )
+        ids, epochs = order.examples_at(self._positions(done, count), len(split), self._plan.seed)
         with self.clock.timing() as reading:
             examples = split.take(ids.ravel()).map(
                 lambda array: array.reshape(*ids.shape, *array.shape[1:])
@@ -61,8 +59,10 @@ class Reader:
     def _generated(self, source: Generated, done: int) -> Generator[Block, None, None]:
         made = generators.batches(
             source,
-            self._plan.config,
+            self._plan.split.batch_size,
+            self._plan.seed,
             range(done + 1, self._plan.steps + 1),
+            self._plan.feed_workers,
             self.clock.note_worker,
         )
         try:
@@ -100,7 +100,7 @@ class Reader:
         return batch
 
     def _positions(self, done: int, count: int) -> np.ndarray:
-        starts = np.arange(done, done + count, dtype=np.int64) * self._plan.config.batch_size
+        starts = np.arange(done, done + count, dtype=np.int64) * self._plan.split.batch_size
         return starts[:, None] + np.asarray(self.columns, np.int64)
 
     def _padded(self, rows: Rows) -> Block:

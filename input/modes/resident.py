@@ -26,9 +26,8 @@ class Resident(InputMode):
     def __init__(self, plan: InputPlan) -> None:
         super().__init__(plan)
         assert isinstance(plan.source, Split)
-        config = plan.config
         self._size = len(plan.source)
-        self._parts = plan.split.replicas if config.resident_split else 1
+        self._parts = plan.split.replicas if plan.resident_split else 1
         if self._size < self._parts:
             raise UsageError(
                 f"--resident_split: {self._size} examples cannot be split between {self._parts} "
@@ -36,9 +35,9 @@ class Resident(InputMode):
             )
         self._replicas = list(plan.devices.items())
         self._variables = self._load(plan.source)
-        self._steps = config.steps_per_loop or max(_WINDOW_EXAMPLES // config.batch_size, 1)
+        self._steps = plan.steps_per_loop or max(_WINDOW_EXAMPLES // plan.split.batch_size, 1)
         self._steps = min(
-            self._steps, plan.steps, max(64 * _WINDOW_EXAMPLES // config.batch_size, 1)
+            self._steps, plan.steps, max(64 * _WINDOW_EXAMPLES // plan.split.batch_size, 1)
         )
         self._current: tuple[range, Window] | None = None
 
@@ -48,7 +47,7 @@ class Resident(InputMode):
             for replica, device in self._replicas:
                 rows, part = self.plan.split.rows_of(replica), replica % self._parts
                 start, stride = (
-                    (0, len(rows)) if self._parts > 1 else (rows.start, self.plan.config.batch_size)
+                    (0, len(rows)) if self._parts > 1 else (rows.start, self.plan.split.batch_size)
                 )
                 with tf.device(device):
                     orders.append(
@@ -85,9 +84,7 @@ class Resident(InputMode):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         steps = tf.range(self._steps, dtype=tf.int64)[:, None]
         positions = start + steps * stride + tf.range(rows, dtype=tf.int64)
-        return order.examples_at(
-            positions, self._size_of(part), self.plan.config.seed + part * 0x632BE5AB
-        )
+        return order.examples_at(positions, self._size_of(part), self.plan.seed + part * 0x632BE5AB)
 
     def _size_of(self, part: int) -> int:
         return len(range(part, self._size, self._parts))

@@ -12,9 +12,10 @@ load_tensorflow()
 import tensorflow as tf  # noqa: E402
 
 from trainer import Config  # noqa: E402
-from trainer.cluster import health  # noqa: E402
+from trainer.cluster import discovery, health  # noqa: E402
 from trainer.devices import setup  # noqa: E402
 from trainer.strategies.multi_worker import MultiWorker  # noqa: E402
+from trainer.strategies.strategy import Options  # noqa: E402
 
 TIMEOUT = 4
 
@@ -64,7 +65,7 @@ if __name__ == "__main__":
     layout = setup.configure(config)
     print("loaded", flush=True)
     input()  # so that a slow import does not count against the timeout
-    strategy = MultiWorker(config, layout)
+    strategy = MultiWorker(Options(worker_timeout=TIMEOUT, cluster=discovery.find(config)), layout)
     print("listening", flush=True)
     with strategy.running():
         for name, *arguments in map(str.split, sys.stdin):

@@ -7,7 +7,7 @@ from trainer.input.loading import open_data
 from tests.support import as_argv, toy
 from trainer import Config
 from trainer.cli.main import main
-from trainer.strategies import reductions
+from trainer.strategies import reductions, summation_tree
 from trainer.verification import Verifier
 
 
@@ -21,6 +21,19 @@ def test_a_sound_model_passes_and_rounding_is_told_apart(capsys):
     assert code == 0 and "OK: the same weights in 3 of 3 ways" in output
     assert re.search(r"resume +0 +- +identical", output)
     assert re.search(r"replicated, ring +\S+e-(0[7-9]|1\d) +\S+ +rounding", output)
+
+
+def test_a_fixed_order_passes_only_equal_bits(capsys, monkeypatch):
+    flags = {"reduce": "ordered", "towers": 4}
+    code, output = verify(capsys, "towers,add_n", "plain", "plain_data", **flags)
+    assert code == 0 and re.search(r"replicated +0 +- +identical", output)
+
+    def from_the_left(sums, numbers):
+        return tf.add_n(list(sums.values()))
+
+    monkeypatch.setattr(summation_tree, "total", from_the_left)
+    code, output = verify(capsys, "towers", "plain", "plain_data", **flags)
+    assert code == 1 and re.search(r"towers +\S+e-(0[7-9]|1\d) +- +DIFFERS", output)
 
 
 def test_unseeded_tensorflow_randomness_is_caught(capsys):

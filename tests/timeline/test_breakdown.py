@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from trainer.input import waits
 from trainer.input.waits import InputSpeed, InputWatch, ReadClock
 
 from trainer.base.scopes import PHASES, Origin

@@ -106,7 +106,7 @@ def build_step(
         return Packing(below=0) if stays else strategy.packing(kind)
 
     on_stage("loading the data")
-    inputs, input_reason = choice.open_mode(input_plan)
+    inputs, input_reason = choice.open_mode(config, input_plan)
     inputs.compiled = plan.step_in_xla
     sent = bucketing.of_weights(network, state, in_place, packing(WEIGHTS))
     summed = bucketing.of_sums(network, state, facts, in_place, packing)

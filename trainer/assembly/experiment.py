@@ -77,7 +77,6 @@ class Experiment:
             warm_start.initialize(self.network, first, config.init_from, saved)
 
         plan = InputPlan(
-            config,
             train,
             storer,
             sample,
@@ -85,6 +84,10 @@ class Experiment:
             self.split,
             dict(enumerate(self.strategy.devices, self.strategy.first_replica)),
             self.schedule.steps,
+            config.seed,
+            config.steps_per_loop,
+            config.resident_split,
+            config.feed_workers,
         )
         built = building.build_step(
             config, runtime, self.network, data.spec, self.schedule, plan, on_stage
@@ -128,6 +131,11 @@ class Experiment:
             return {
                 name: self.evaluator.evaluate(split, name) for name, split in self.held_out.items()
             }
+
+    def pictures(self) -> Mapping[str, np.ndarray]:
+        """The task's own, for the report."""
+        with self.averaged_weights():
+            return self.task.figures()
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:

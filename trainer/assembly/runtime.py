@@ -9,12 +9,13 @@ import keras
 from trainer import strategies
 from trainer.assembly import model_loading
 from trainer.base import device_names, internals
+from trainer.cluster import discovery
 from trainer.config.schema import Config
 from trainer.devices import setup
 from trainer.devices.layout import Layout
 from trainer.engine import recurrent
 from trainer.engine.network import Network
-from trainer.strategies.strategy import Strategy
+from trainer.strategies.strategy import Options, Strategy
 
 
 class Runtime(NamedTuple):
@@ -36,7 +37,15 @@ class Runtime(NamedTuple):
 def open_runtime(config: Config, layout: Layout | None = None) -> Iterator[Runtime]:
     """`layout` is given if the devices are set up already."""
     layout = layout or setup.configure(config)
-    strategy = strategies.named(config.strategy)(config, layout)
+    options = Options(
+        config.reduce,
+        config.reduce_dtype,
+        config.pack_bytes,
+        config.variable_device,
+        config.worker_timeout,
+        discovery.find(config) if config.strategy == "multi_worker" else None,
+    )
+    strategy = strategies.named(config.strategy)(options, layout)
     on_gpus = any(device_names.kind(device) == "GPU" for device in layout.towers)
     deterministic = strategy.ordered and on_gpus  # a CPU's kernels always are
     with (

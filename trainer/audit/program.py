@@ -166,7 +166,7 @@ class Program:
         return changes
 
     def _body(self, function: str) -> tuple[list[_Node], list[tuple[str, int]]]:
-        if function not in self._bodies:  # every tower calls the same shard
+        if function not in self._bodies:  # every tower calls the same micro-batch
             found = self._library[function]
             returned = [found.ret[output.name] for output in found.signature.output_arg]
             self._bodies[function] = self._parse(found.node_def, returned)

@@ -15,7 +15,7 @@ _LOWER_IS_BETTER = re.compile(r"loss|err|(^|_)(r?mse|mae|mape|nll|perplexity)($|
 
 @dataclass
 class Progress:
-    shards: int = 0
+    shards: int = 0  # the micro-batches of a step, by their name in a checkpoint
     replicas: int = 0
     recorded_step: int = 0  # that of the last record
     train_seconds: float = 0.0

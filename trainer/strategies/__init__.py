@@ -1,4 +1,4 @@
-"""Where variables live, where a shard runs, and how sums are taken. One file a strategy."""
+"""Where variables live, where a micro-batch runs, and how sums are taken. One file a strategy."""
 
 import importlib
 from typing import TYPE_CHECKING

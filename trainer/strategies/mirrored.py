@@ -6,10 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.base import scopes
-from trainer.config.schema import Config
 from trainer.devices.layout import Layout
 from trainer.strategies.buckets import Bucket
-from trainer.strategies.strategy import Result, Strategy
+from trainer.strategies.strategy import Options, Result, Strategy
 
 _CROSS_DEVICE_OPS = {
     "add_n": tf.distribute.ReductionToOneDevice,
@@ -23,8 +22,8 @@ _CROSS_DEVICE_OPS = {
 class Mirrored(Strategy):
     """The update runs outside the strategy's scope, where Keras would reduce a second time."""
 
-    def __init__(self, config: Config, layout: Layout) -> None:
-        super().__init__(config, layout)
+    def __init__(self, options: Options, layout: Layout) -> None:
+        super().__init__(options, layout)
         self._strategy = tf.distribute.MirroredStrategy(
             self.devices, _CROSS_DEVICE_OPS[self.reduce]()
         )

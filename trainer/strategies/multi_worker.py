@@ -12,24 +12,25 @@ import tensorflow as tf
 from trainer.base import console
 from trainer.base.gradients import Gradient
 from trainer.batching import BatchSplit
-from trainer.cluster import discovery, link, server
+from trainer.cluster import link, server
 from trainer.cluster.collectives import Collectives
 from trainer.cluster.health import Health
 from trainer.cluster.messages import Messages
-from trainer.config.schema import Config
 from trainer.devices.layout import Layout
 from trainer.strategies import summation_tree
+from trainer.strategies.strategy import Options
 from trainer.strategies.towers import Towers
 
 
 class MultiWorker(Towers):
-    def __init__(self, config: Config, layout: Layout) -> None:
-        super().__init__(config, layout)
-        cluster = discovery.find(config)
+    def __init__(self, options: Options, layout: Layout) -> None:
+        super().__init__(options, layout)
+        cluster = options.cluster
+        assert cluster
         self.worker, self.workers = cluster.own, len(cluster.addresses)
         server.start(cluster)
-        self._asked, self._layout, self._messages = config.reduce, layout, Messages(cluster)
-        self._health = Health(cluster, config.worker_timeout, lambda: self._messages.marks)
+        self._asked, self._layout, self._messages = options.reduce, layout, Messages(cluster)
+        self._health = Health(cluster, options.worker_timeout, lambda: self._messages.marks)
         console.muted = self.worker > 0
 
     @contextlib.contextmanager

@@ -5,17 +5,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from trainer.config.schema import Config
 from trainer.devices.layout import Layout
 from trainer.strategies import reductions
 from trainer.strategies.buckets import GRADIENTS, Bucket
-from trainer.strategies.strategy import Strategy
+from trainer.strategies.strategy import Options, Strategy
 
 
 class Replicated(Strategy):
-    def __init__(self, config: Config, layout: Layout) -> None:
-        super().__init__(config, layout)
-        self._reduce_dtype = config.reduce_dtype
+    def __init__(self, options: Options, layout: Layout) -> None:
+        super().__init__(options, layout)
+        self._reduce_dtype = options.reduce_dtype
 
     def place(self, values: Mapping[str, np.ndarray]) -> dict[str, list[tf.Variable]]:
         placed: dict[str, list[tf.Variable]] = {path: [] for path in values}

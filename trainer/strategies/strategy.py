@@ -4,7 +4,7 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +12,7 @@ import tensorflow as tf
 from trainer.base import device_names, gradients, scopes
 from trainer.base.gradients import Gradient
 from trainer.batching import BatchSplit
-from trainer.config.schema import Config
+from trainer.cluster.discovery import Cluster
 from trainer.devices.layout import Layout
 from trainer.strategies import reductions, summation_tree
 from trainer.strategies.buckets import GRADIENTS, Bucket, Packing
@@ -22,19 +22,30 @@ Result = TypeVar("Result")
 _SMALL_ON_A_CPU = 64 << 10
 
 
+class Options(NamedTuple):
+    """The flags of these names, and the cluster if the run has one."""
+
+    reduce: str = "auto"
+    reduce_dtype: str | None = None
+    pack_bytes: int = 0
+    variable_device: str | None = None
+    worker_timeout: float = math.inf
+    cluster: Cluster | None = None
+
+
 class Strategy(ABC):
     worker = 0  # this process's number; 0 is the chief
     workers = 1
 
-    def __init__(self, config: Config, layout: Layout) -> None:
+    def __init__(self, options: Options, layout: Layout) -> None:
         self.devices = layout.towers  # of this process's replicas
         self.home = layout.towers[0]  # of the step counter and of all that has a single copy
-        self.reduce = config.reduce
-        if config.reduce == "auto":
-            suits = layout.whole_gpus and config.reduce_dtype != "bfloat16"  # NCCL's op lacks it
+        self.reduce = options.reduce
+        if options.reduce == "auto":
+            suits = layout.whole_gpus and options.reduce_dtype != "bfloat16"  # NCCL's op lacks it
             self.reduce = "nccl" if suits and len(self.devices) > 1 else "add_n"
-        self.ordered = config.reduce == "ordered"
-        self._pack_bytes = config.pack_bytes
+        self.ordered = options.reduce == "ordered"
+        self._pack_bytes = options.pack_bytes
         self._on_cpus = all(
             device_names.kind(layout.stands_for.get(d, d)) == "CPU" for d in self.devices
         )

@@ -5,20 +5,19 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from trainer.config.schema import Config
 from trainer.devices.layout import Layout
-from trainer.strategies.strategy import Strategy
+from trainer.strategies.strategy import Options, Strategy
 
 
 class Towers(Strategy):
     """Each step, the weights go to every tower, and each gradient is summed beside its variable."""
 
-    def __init__(self, config: Config, layout: Layout) -> None:
-        super().__init__(config, layout)
+    def __init__(self, options: Options, layout: Layout) -> None:
+        super().__init__(options, layout)
         self.reduce = "ordered" if self.ordered else "add_n"
-        self._balanced = config.variable_device == "balanced"
-        if config.variable_device and not self._balanced:
-            self.home = config.variable_device
+        self._balanced = options.variable_device == "balanced"
+        if options.variable_device and not self._balanced:
+            self.home = options.variable_device
 
     def place(self, values: Mapping[str, np.ndarray]) -> dict[str, list[tf.Variable]]:
         load = dict.fromkeys(self.devices if self._balanced else [self.home], 0)

@@ -100,7 +100,7 @@ def _origin(op_name: str) -> scopes.Origin:
 
 
 def _within(call: str, op_name: str) -> scopes.Origin:
-    """Every tower runs the same compiled shard, so only the call knows which this one is."""
+    """Every tower runs the same compiled micro-batch, so only the call knows which this one is."""
     inner, tower = _origin(op_name), _origin(call).tower
     return inner if tower is None else inner._replace(tower=tower)
 

@@ -98,7 +98,7 @@ class Controller:
                 self._compile()
             with contextlib.ExitStack() as stack:
                 slowed = [
-                    stack.enter_context(observer.around_call()) for observer in self.observers
+                    stack.enter_context(observer.around_call(step)) for observer in self.observers
                 ]
                 started = elapsed()
                 experiment.advance(count)
@@ -122,7 +122,9 @@ class Controller:
             self._every.until_next(step),
             self.experiment.inputs.window(step)[1],
         ]
-        return min(limits + [limit for observer in self.observers if (limit := observer.limit())])
+        return min(
+            limits + [limit for observer in self.observers if (limit := observer.limit(step))]
+        )
 
     def _agreed(self, count: int) -> int:
         messages = self.experiment.strategy.exchange(f"{count} {self.stop.signal}".encode())

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from trainer.assembly.runtime import open_runtime
 from trainer.base import console
 from trainer.base.errors import RunError, UsageError
 from trainer.base.signals import stop_requests
-from trainer.config import no_effect, rules
+from trainer.config import flagfile, no_effect, rules
 from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
 from trainer.input.loading import Data
@@ -25,6 +26,7 @@ from trainer.training.observers.observer import Observer
 from trainer.training.observers.reporter import Reporter
 from trainer.training.observers.tensorboard import TensorBoard
 from trainer.training.observers.tracing import Tracer
+from trainer.training.pace import Intervals
 from trainer.training.watchdog import Watchdog
 from trainer.training.writer import RunWriter
 
@@ -84,8 +86,7 @@ def _train(
             writer = RunWriter(experiment, path, described, progress)
             stack.callback(writer.close)
         observers = [
-            stack.enter_context(contextlib.closing(kind(experiment, path)))
-            for kind in _observer_kinds(experiment)
+            stack.enter_context(contextlib.closing(each)) for each in _observers(experiment, path)
         ]
         shown = stack.enter_context(contextlib.closing(display.ProgressDisplay(experiment)))
         stop = stack.enter_context(stop_requests())
@@ -125,19 +126,20 @@ def _open_folder(
     return path, before, checkpoint
 
 
-def _observer_kinds(experiment: Experiment) -> list[type[Observer]]:
-    config = experiment.config
-    wanted = {
-        Tracer: config.trace_steps,
-        TensorBoard: config.tensorboard,
-        Auditor: True,
-        Reporter: True,
-    }
-    return [
-        kind
-        for kind, on in wanted.items()
-        if on and (kind.on_every_worker or experiment.strategy.worker == 0)
-    ]
+def _observers(experiment: Experiment, path: Path) -> Iterator[Observer]:
+    config, strategy, last = experiment.config, experiment.strategy, experiment.schedule.steps
+    if config.trace_steps:
+        parts = experiment.loop, experiment.inputs, strategy
+        yield Tracer(path, config.trace_steps, experiment.step, last, *parts)
+    if strategy.worker:
+        return
+    if config.tensorboard:
+        network = experiment.network
+        weights = {name: network.variables[name] for name in network.trainable}
+        every = Intervals.of(config, last, experiment.data.examples).evaluate
+        yield TensorBoard(path, flagfile.applicable(config), weights, every, last)
+    yield Auditor(experiment, path)
+    yield Reporter(path, experiment.pictures)
 
 
 def _warn_of_idle_flags(experiment: Experiment) -> None:

@@ -40,11 +40,16 @@ class Options:
 def _run(invocation: Invocation) -> int:
     from trainer.input.loading import open_data
 
+    if invocation.flags.get("reduce", "auto") not in ("auto", "ordered"):
+        raise UsageError(
+            "`verify` tries the reductions by itself. Drop --reduce, or give --reduce=ordered to "
+            "ask for the same bits."
+        )
     config = Config(**invocation.flags, steps=invocation.options.steps)
     if (config.towers or len(config.devices) or 1) * config.grad_accum == 1:
         if config.devices or "towers" in invocation.flags:
             raise UsageError(
-                "One shard leaves the strategies nothing to differ in. "
+                "One micro-batch leaves the strategies nothing to differ in. "
                 "Give --towers=2, or more --devices."
             )
         config = config.replace(towers=2)
@@ -54,20 +59,21 @@ def _run(invocation: Invocation) -> int:
 
     verifier = Verifier(config, data, invocation.options.only)
     if missing := [name for name in invocation.options.only if name not in verifier.ways]:
+        what = "generated data" if missing[0] == "feed" else "--reduce=ordered"
         raise UsageError(
-            f"--only={missing[0]}: generated data has no such way. "
-            f"{suggest(missing[0], verifier.ways)}"
+            f"--only={missing[0]}: {what} has no such way. {suggest(missing[0], verifier.ways)}"
         )
-    shards = (config.towers or len(config.devices) or 1) * config.grad_accum
+    micro_batches = (config.towers or len(config.devices) or 1) * config.grad_accum
     console.say(
         f"{config.model} on {config.dataset}: {console.plural(config.steps or 0, 'step')} of "
-        f"batch {config.batch_size}, against --towers=1 --grad_accum={shards} --xla=off"
+        f"batch {config.batch_size}, against --towers=1 --grad_accum={micro_batches} "
+        f"--xla={verifier.xla}"
     )
     console.say(f"{'way':<22}{config.precision:<16}{'float64':<10}verdict")
     outcomes = []
     for name in invocation.options.only or verifier.ways:
         outcomes.append(verifier.check(name))
-        console.say(_row(outcomes[-1]))
+        console.say(_row(outcomes[-1], verifier.ordered))
     if verifier.no_float64:
         console.say(
             f"This model does not run in float64 ({verifier.no_float64}), so differences were "
@@ -96,7 +102,7 @@ def _run(invocation: Invocation) -> int:
     return 0
 
 
-def _row(outcome: "Outcome") -> str:
+def _row(outcome: "Outcome", ordered: bool) -> str:
     if outcome.skipped:
         verdict = f"skipped: {outcome.skipped}"
     elif outcome.mismatch:
@@ -107,7 +113,8 @@ def _row(outcome: "Outcome") -> str:
         "-" if value is None else f"{value:.2g}"
         for value in (outcome.largest, outcome.largest_float64)
     )
-    return f"{_SHOWN.get(outcome.way, outcome.way):<22}{own:<16}{wide:<10}{verdict}"
+    shown = _SHOWN.get(outcome.way, outcome.way)
+    return f"{shown.partition(',')[0] if ordered else shown:<22}{own:<16}{wide:<10}{verdict}"
 
 
 COMMAND = Command(
@@ -117,7 +124,7 @@ COMMAND = Command(
     flags=(
         *groups(schema.MODEL, schema.DATA),
         *(name for name in groups(schema.TRAINING) if name != "epochs"),
-        *("towers", "devices", "place", "precision", "loss_scale", "config"),
+        *("towers", "devices", "reduce", "place", "precision", "loss_scale", "config"),
         *groups(schema.RUNTIME),
     ),
     options=Options,

@@ -14,13 +14,13 @@ from trainer.training.observers.observer import Observer
 
 class Auditor(Observer):
     def __init__(self, experiment: Experiment, folder: Path) -> None:
-        super().__init__(experiment, folder)
+        self.experiment, self.folder = experiment, folder
         self._watch: retracing.Watch | None = None
         with _never_fatal():
             self._watch = retracing.Watch(experiment)
 
     @contextlib.contextmanager
-    def around_call(self) -> Iterator[bool]:
+    def around_call(self, done: int) -> Iterator[bool]:
         with self._watch.steps() if self._watch else contextlib.nullcontext():
             yield False
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from trainer.base import console
 from trainer.base.errors import RunError
@@ -12,7 +15,10 @@ from trainer.training.observers.observer import Observer
 
 
 class Reporter(Observer):
-    _recorded = _finished = False
+    def __init__(self, folder: Path, pictures: Callable[[], Mapping[str, np.ndarray]]) -> None:
+        """`pictures` gives the task's own, by title."""
+        self.folder, self._pictures = folder, pictures
+        self._recorded = self._finished = False
 
     def on_record(self, record: dict[str, Any]) -> None:
         self._recorded = True
@@ -21,9 +27,7 @@ class Reporter(Observer):
         self._finished = True
         if summary["status"] != "interrupted":  # a job that is told to end has little time left
             with _only_warning("The task's figures were not saved"):
-                with self.experiment.averaged_weights():
-                    pictures = self.experiment.task.figures()
-                figures.save(self.folder, pictures, self.experiment.step)
+                figures.save(self.folder, self._pictures(), summary["step"])
         self._write()
 
     def close(self) -> None:

@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly.experiment import Experiment
 from trainer.base import files
 from trainer.base.errors import UsageError
-from trainer.config import flagfile, values
+from trainer.config import values
 from trainer.run_folder import records
 from trainer.training.observers.observer import Observer
-from trainer.training.pace import Intervals, due
+from trainer.training.pace import due
 
 FOLDER = "tensorboard"
 _PREFIX = "events.out.tfevents."
@@ -34,7 +33,15 @@ class TensorBoard(Observer):
     they would then drop. Written anew from metrics.jsonl, the file agrees with it in all of them.
     """
 
-    def __init__(self, experiment: Experiment, folder: Path) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        flags: Mapping[str, Any],
+        weights: Mapping[str, Any],
+        every: int,
+        last: int,
+    ) -> None:
+        """`weights` are variables, with histograms `every` so many steps and at the `last`."""
         if importlib.util.find_spec("tensorboard") is None:
             raise UsageError(
                 "--tensorboard needs the `tensorboard` extra. "
@@ -43,9 +50,8 @@ class TensorBoard(Observer):
         from tensorboard.compat.proto.event_pb2 import SessionLog
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-        super().__init__(experiment, folder)
-        steps = experiment.schedule.steps
-        self._every = Intervals.of(experiment.config, steps, experiment.data.examples).evaluate
+        self.folder, self._flags, self._weights = folder, flags, weights
+        self._every, self._last = every, last
         # Readers take the files in the order of their names.
         self._path = folder / FOLDER / f"{_PREFIX}{time.time():017.6f}.{os.getpid()}"
         with self._write_errors():
@@ -63,10 +69,9 @@ class TensorBoard(Observer):
 
     def on_record(self, record: dict[str, Any]) -> None:
         step, summary = record["step"], _scalars(record)
-        if due(self._every, step) or step == self.experiment.schedule.steps:
-            network = self.experiment.network
-            for path in network.trainable:
-                summary.value.append(histogram(f"weights/{path}", network.variables[path].numpy()))
+        if due(self._every, step) or step == self._last:
+            for path, variable in self._weights.items():
+                summary.value.append(histogram(f"weights/{path}", variable.numpy()))
         with self._write_errors():
             self._write(step, summary=summary)
             self._file.flush()
@@ -77,7 +82,7 @@ class TensorBoard(Observer):
 
     def _hyperparameters(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        for name, value in flagfile.applicable(self.experiment.config).items():
+        for name, value in self._flags.items():
             if isinstance(value, Mapping):
                 found |= {f"{name}.{key}": item for key, item in value.items()}
             else:

@@ -10,11 +10,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.assembly.experiment import Experiment
 from trainer.base import console, files, internals
 from trainer.base.errors import RunError, UsageError
 from trainer.config import values
+from trainer.engine.loop import Loop
+from trainer.input.modes.mode import InputMode
 from trainer.input.waits import InputWatch
+from trainer.strategies.strategy import Strategy
 from trainer.timeline import breakdown, chrome, profile, spans, trace_files, words
 from trainer.timeline.placed import Placed
 from trainer.timeline.programs import Programs
@@ -32,38 +34,48 @@ _NO_GPU_EVENTS = (
 class Tracer(Observer):
     on_every_worker = True
 
-    def __init__(self, experiment: Experiment, folder: Path) -> None:
-        super().__init__(experiment, folder)
-        spelled, last = experiment.config.trace_steps or "", experiment.schedule.steps
+    def __init__(
+        self,
+        folder: Path,
+        spelled: str,
+        done: int,
+        last: int,
+        loop: Loop,
+        inputs: InputMode,
+        strategy: Strategy,
+    ) -> None:
+        """`spelled` is the flag's value. The run has `done` steps, and ends at step `last`."""
+        self.folder, self._last = folder, last
+        self._loop, self._inputs, self._strategy = loop, inputs, strategy
         self._wanted = [range(1, last + 1)] if spelled == "all" else values.ranges(spelled)
         if (beyond := max(steps[-1] for steps in self._wanted)) > last:
             raise UsageError(
                 f"--trace_steps={spelled} names step {beyond:,}, and the run ends at step "
                 f"{last:,}. Trace an earlier step, or make the run longer."
             )
-        self._worker, self._started_at = experiment.strategy.worker, experiment.step
-        self._planned = self._count(range(experiment.step + 1, last + 1))
+        self._worker, self._started_at = strategy.worker, done
+        self._planned = self._count(range(done + 1, last + 1))
         self._written = 0
-        self._watch = InputWatch(experiment.inputs.name, experiment.inputs.clock)
+        self._watch = InputWatch(inputs.name, inputs.clock)
         self._programs = Programs()
         self._placed: Placed | None = None
         had = trace_files.traced_steps(folder).get(self._worker, [])
-        kept = sum(step <= experiment.step and self._is_wanted(step) for step in had)
-        if missed := self._count(range(1, experiment.step + 1)) - kept:
+        kept = sum(step <= done and self._is_wanted(step) for step in had)
+        if missed := self._count(range(1, done + 1)) - kept:
             console.warn(
-                f"--trace_steps={spelled}: the run resumes after step {experiment.step:,}, too "
+                f"--trace_steps={spelled}: the run resumes after step {done:,}, too "
                 f"late to trace {missed:,} of these."
             )
 
-    def limit(self) -> int | None:
-        step = self.experiment.step + 1
+    def limit(self, done: int) -> int | None:
+        step = done + 1
         gaps = [max(steps.start - step, 1) for steps in self._wanted if step < steps.stop]
         return min(gaps, default=None)
 
     @contextlib.contextmanager
-    def around_call(self) -> Iterator[bool]:
-        step = self.experiment.step + 1
-        self._watch.note_call(step - 1, self.experiment.inputs.waited)
+    def around_call(self, done: int) -> Iterator[bool]:
+        step = done + 1
+        self._watch.note_call(step - 1, self._inputs.waited)
         if not self._is_wanted(step):
             yield False
             return
@@ -81,7 +93,7 @@ class Tracer(Observer):
             shutil.rmtree(scratch, ignore_errors=True)
 
     def finish(self, summary: dict[str, Any]) -> None:
-        unreached = self._count(range(self.experiment.step + 1, self.experiment.schedule.steps + 1))
+        unreached = self._count(range(summary["step"] + 1, self._last + 1))
         if unreached and summary["status"] == "stopped_early":
             console.warn(f"--trace_steps: the run stopped before {unreached:,} of these steps.")
         if self._worker or not self._written or self._planned <= _MOST_PRINTED:
@@ -109,8 +121,8 @@ class Tracer(Observer):
         return count
 
     def _write(self, step: int, raw: bytes) -> None:
-        strategy = self.experiment.strategy
-        self._placed = self._placed or Placed(self.experiment.loop.placed, strategy.home)
+        strategy = self._strategy
+        self._placed = self._placed or Placed(self._loop.placed, strategy.home)
         read = profile.read(internals.parse_profile(raw))
         found = spans.of_step(read, self._placed, self._programs)
         if not found:
