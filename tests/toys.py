@@ -107,6 +107,20 @@ def adapted(spec):
     return Adapts(keras.Sequential(made))
 
 
+def attending(spec, rows=11):
+    """Two blocks whose inner layers have the same names, on an embedding."""
+
+    def block(name):
+        x = keras.Input((3, 4))
+        seen = layers.MultiHeadAttention(1, 2, dropout=0.2, name="attention")(x, x)
+        return keras.Model(x, layers.LayerNormalization(name="norm")(x + seen), name=name)
+
+    x, ids = keras.Input((6,), name="x"), keras.Input((3,), dtype="int64", name="ids")
+    hidden = block("block2")(block("block1")(layers.Embedding(rows, 4, name="table")(ids)))
+    hidden = layers.Concatenate(name="join")([x, layers.Flatten(name="flatten")(hidden)])
+    return keras.Model({"x": x, "ids": ids}, layers.Dense(3, name="logits")(hidden), name="net")
+
+
 def convolving(spec):
     made = [layers.Conv2D(16, 3, activation="relu"), layers.GlobalMaxPool2D(), layers.Dense(3)]
     return keras.Sequential([keras.Input(spec.input_shape), *made])

@@ -5,6 +5,7 @@ import math
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from trainer.input import order
 
 from tests import toys
@@ -215,3 +216,68 @@ def test_lazy_adam_moves_only_the_rows_that_a_step_saw():
     late = -0.1 * math.sqrt(1 - 0.999**2) / (1 - 0.9**2) * 0.1 / math.sqrt(0.001)
     np.testing.assert_allclose(lazy, [-0.1, -0.1, late, late], rtol=1e-3)
     assert eager[0] < -0.16  # its momentum goes on moving the first step's rows
+
+
+def test_a_group_may_name_a_layer_by_its_path():
+    def model(spec):
+        task = Task(toys.attending(spec))
+        task.groups = lambda: [Group("block2/attention", rate_scale=0)]
+        return task
+
+    with open_experiment(Config(**toy(xla="off") | {"model": model})) as experiment:
+        before, network = experiment.network.values(), experiment.network
+        experiment.advance(2)
+        still = {p for p, value in network.values().items() if np.array_equal(value, before[p])}
+    moved = {network.layer_of(path).rpartition("/")[0] for path in before.keys() - still}
+    assert "block1/attention" in moved and "block2/attention" not in moved
+
+
+@pytest.mark.parametrize("xla", ["on", "off"])
+def test_a_built_in_optimizer_keeps_a_weight_s_constraint(xla):
+    def model(spec):
+        layer = keras.layers.Dense(3, kernel_constraint=keras.constraints.UnitNorm(), name="d")
+        return keras.Sequential([keras.Input((6,)), layer], name="s")
+
+    flags = toy(data="plain_data", strategy="replicated", towers=3, xla=xla) | {"model": model}
+    with open_experiment(Config(**flags)) as experiment:
+        experiment.advance(3)
+        for copy in experiment.state.weights["s/d/kernel"]:
+            np.testing.assert_allclose(np.linalg.norm(copy, axis=0), 1, atol=1e-5)
+
+
+def test_an_optimizer_that_xla_cannot_compile_runs_outside_it():
+    class InPython(keras.optimizers.SGD):
+        def update_step(self, gradient, variable, learning_rate):
+            signs = tf.numpy_function(np.sign, [gradient], gradient.dtype)
+            self.assign_sub(variable, learning_rate * tf.reshape(signs, variable.shape))
+
+    start = trained_weights(**grouped() | {"learning_rate": 0})
+    own = trained_weights(**grouped(Group("hidden", InPython)) | {"xla": "auto"})
+    np.testing.assert_allclose(np.abs(own["hidden/kernel"] - start["hidden/kernel"]), 0.05, 1e-5)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "lazy_adam", "keras.optimizers:Adam"])
+def test_a_skipped_step_changes_no_state_and_is_not_counted(optimizer):
+    flags = toy(optimizer=optimizer, precision="mixed_float16", ema=0.5, xla="off", towers=2)
+    with open_experiment(Config(**flags, loss_scale=8)) as experiment:
+        experiment.advance(2)
+        experiment.state.counters.loss_scale.assign(2.0**24)
+        before = experiment.state.values()
+        experiment.advance(1)
+        after = experiment.state.values()
+    changed = {key for key in before if not np.array_equal(before[key], after[key])}
+    assert changed == {
+        f"loop/{n}" for n in ("step", "loss_scale", "finite_streak", "skipped_steps")
+    }
+    assert after["optimizer/table/embeddings/0"] == 2
+
+
+def test_in_bfloat16_xla_is_as_near_float32_as_tensorflow_s_kernels_are():
+    """Under Adam the two drift apart, as a gradient near zero can round to either sign."""
+    flags = toy(optimizer="adamw", learning_rate=0.003, weight_decay=0.01, steps=20)
+    exact = trained_weights(**flags, xla="off")["table/embeddings"]
+    on, off = (
+        trained_weights(**flags, precision="mixed_bfloat16", xla=xla)["table/embeddings"] - exact
+        for xla in ("on", "off")
+    )
+    assert 0 < np.linalg.norm(on) < 3 * np.linalg.norm(off)

@@ -53,3 +53,10 @@ def signing_in(spec, log):
     with open(log, "a") as file:
         print(sys.argv[1], file=file)
     return watching(spec).model
+
+
+def deep(spec, depth):
+    made = []
+    for _ in range(depth):
+        made += [keras.layers.Dense(4), keras.layers.BatchNormalization()]
+    return keras.Sequential([keras.Input(spec.input_shape), *made, keras.layers.Dense(3)])

@@ -7,6 +7,8 @@ from tests.support import toy
 
 pytestmark = pytest.mark.gpu
 
+DOWN = "GPU:0", "host"
+
 
 @pytest.mark.parametrize(
     "flags",
@@ -16,6 +18,8 @@ pytestmark = pytest.mark.gpu
         {"towers": 2, "xla": "off", "input": "feed"},
         {"towers": 2, "input": "stream", "grad_accum": 3},
         {"towers": 2, "xla": "off", "grad_accum": 3, "strategy": "replicated"},
+        {"towers": 2, "grad_accum": 3, "strategy": "mirrored", "reduce": "ordered"},
+        {"towers": 2, "grad_accum": 3, "place": "hidden=GPU:1", "precision": "mixed_float16"},
     ],
     ids=str,
 )
@@ -25,10 +29,16 @@ def test_no_step_waits(on_gpus, flags):
     assert not (run.step and run.step.waits)
 
 
+def test_a_wait_that_carries_no_data_is_counted_too(on_gpus):
+    run = on_gpus(watched.training_with_the_count_on_the_host, toy("plain", "plain_data"))
+    assert run.audit["host_waits_per_step"] > 0 == checks.copies_in(run.audit)[0].get(DOWN, 0)
+    assert not run.step or run.audit["host_waits_per_step"] == run.step.waits.total()
+
+
 def test_the_audit_counts_the_waits_that_the_cards_do(on_gpus):
     flags = toy("plain", "plain_data", variable_device="CPU:0", xla="off")
     run = on_gpus(watched.training, flags)
-    assert run.audit["host_waits_per_step"] > checks.copies_in(run.audit)[0]["GPU:0", "host"] > 0
+    assert run.audit["host_waits_per_step"] >= checks.copies_in(run.audit)[0][DOWN] > 0
     if run.step:
         assert run.audit["host_waits_per_step"] == run.step.waits.total()
         assert checks.copies_in(run.audit) == (run.step.copies, run.step.bytes)

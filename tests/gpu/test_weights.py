@@ -77,3 +77,11 @@ def test_a_hierarchical_sum_loses_no_replica(on_gpus, towers):
     flags = toy(towers=towers, strategy="mirrored", reduce="hierarchical", xla="off")
     run = on_gpus(watched.training, flags, cards=towers)
     assert checks.gap(run.weights, watched.training(toy(grad_accum=towers, xla="off"))) < 1e-4
+
+
+@pytest.mark.parametrize("xla", ["auto", "off"])
+def test_a_fixed_order_gives_the_same_bits_on_any_number_of_cards(on_gpus, xla):
+    flags = toy(reduce="ordered", xla=xla, **UPDATE)
+    ways = {"grad_accum": 4}, {"towers": 2, "grad_accum": 2, "strategy": "replicated"}
+    one, two = (on_gpus(watched.training, flags | way, cards=2) for way in ways)
+    assert largest_difference(one.weights, two.weights) == 0 and one.figures == two.figures

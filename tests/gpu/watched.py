@@ -4,6 +4,7 @@ import collections
 import contextlib
 import io
 from typing import Any, NamedTuple
+from unittest import mock
 
 from trainer.devices.startup import load_tensorflow
 
@@ -16,6 +17,7 @@ from trainer import Config  # noqa: E402
 from trainer.assembly.experiment import open_experiment  # noqa: E402
 from trainer.audit import result  # noqa: E402
 from trainer.cli.main import main  # noqa: E402
+from trainer.engine import loop  # noqa: E402
 
 STEPS = 4
 
@@ -39,6 +41,12 @@ def training(flags, evaluate=True):
         figures, evaluation = _counted(experiment.evaluate if evaluate else dict)
         weights, audit = experiment.network.values(), result.audit(experiment)
         return Watched(first_weights, weights, audit, step, figures, evaluation)
+
+
+def training_with_the_count_on_the_host(flags):
+    """A planted fault: the loop's arguments are left where they come from."""
+    with mock.patch.object(loop, "tf", mock.Mock(wraps=tf, int32=tf.int32, identity=lambda x: x)):
+        return training(flags)
 
 
 def traced_ops(flags):

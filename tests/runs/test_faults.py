@@ -1,6 +1,8 @@
+import contextlib
 import errno
 import json
 import os
+import queue
 import re
 import resource
 import shlex
@@ -12,15 +14,18 @@ import time
 import numpy as np
 import pytest
 import tensorflow as tf
+from trainer.input.loading import open_data
 
 from benchmarks import soak
 from tests import toys
 from tests.support import as_argv, largest_difference, records, saved_weights, start, toy
 from trainer import Config, Dataset, Generated, RunError, Task, UsageError, train
 from trainer.assembly.experiment import Experiment
+from trainer.assembly.runtime import open_runtime
 from trainer.cli.main import main
 from trainer.run_folder import folder
 from trainer.run_folder.checkpoints import Checkpoints
+from trainer.training import watchdog
 
 FLAGS = toy("plain", "plain_data", steps=12, xla="off", checkpoint_every=3, log_every=2)
 
@@ -339,3 +344,17 @@ def test_sigterm_saves_and_prints_the_command_that_resumes(in_tmp):
 def test_a_run_killed_at_random_ends_bit_for_bit(tmp_path):
     outcome = soak.soak(tmp_path, kills=4, seed=0)
     assert outcome.problems == [] and outcome.kills == 4 and outcome.inside_a_save >= 1
+
+
+def test_a_long_stage_of_building_is_named_and_a_quick_one_is_not(monkeypatch):
+    said = queue.Queue()
+    monkeypatch.setattr(watchdog.console, "say", said.put)
+    monkeypatch.setattr(watchdog, "_PATIENCE_SECONDS", 0.5)
+    stages, (config, data) = [], open_data(Config(**toy(xla="off")))
+    with open_runtime(config) as runtime:
+        Experiment(config, data, runtime, on_stage=stages.append).close()
+    with contextlib.closing(watchdog.Watchdog(600)) as watching:
+        watching.building(stages[0])
+        watching.building(stages[1])
+        assert "tracing the model" in said.get(timeout=60)
+    assert said.empty()
