@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-gpu lint docs
+.PHONY: train test test-gpu test-cluster lint docs
 
 train: .venv/installed
 	$(BIN)/python -m trainer --model=cifar_cnn --towers=2 $(FLAGS)
@@ -13,6 +13,10 @@ test: .venv/installed-dev
 # Real cards take one test at a time, as each run wants them to itself.
 test-gpu: .venv/installed-dev
 	$(BIN)/python -m pytest -q -m gpu $(if $(shell nvidia-smi -L 2> /dev/null),,-n 2 --dist=worksteal) $(FLAGS)
+
+test-cluster: .venv/installed-dev
+	$(BIN)/python -m benchmarks.cluster_soak $(FLAGS)
+	$(BIN)/python -m scripts.check_slurm
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -10,7 +10,8 @@ _INTRODUCTION = """# Flags
 
 `make docs` writes this page from the code. `python -m trainer [COMMAND] --flag=value ...` takes a
 flag from, in rising order: its default here, the model's `RECIPE`, `--config`, the command line.
-A flag on the command line that would have no effect is refused; one from a recipe or a preset is
+A flag on the command line that would have no effect is refused, or
+[draws a warning](runs.md#flags-with-no-effect); one from a recipe or a preset is
 dropped. `--steps` takes back an earlier `--epochs`, and likewise for other pairs that say one thing
 in two ways. `key=value` flags are merged key by key. A switch is `--name`, `--noname` or
 `--name=on|off`.

@@ -1,5 +1,6 @@
 """Builds a network's step from the flags: traces it, places its state, and chooses its programs."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -110,6 +111,7 @@ def build_step(
     inputs.compiled = plan.step_in_xla
     sent = bucketing.of_weights(network, state, in_place, packing(WEIGHTS))
     summed = bucketing.of_sums(network, state, facts, in_place, packing)
+    _check_same_buckets(summed, strategy.exchange)
     replicas = Replicas(
         micro_batch,
         inputs.rows,
@@ -125,6 +127,16 @@ def build_step(
     step = Step(strategy, replicas, updater, state.counters, schedule, config.clip_norm, config.ema)
     loop = Loop(step, plan, network.trainable, as_written=strategy.ordered or bool(facts.foreign))
     return BuiltStep(facts, in_place, state, plan, [*sent, *summed], inputs, input_reason, loop)
+
+
+def _check_same_buckets(buckets: list[Bucket], exchange: Callable[[bytes], list[bytes]]) -> None:
+    """Workers that packed differently would add one weight's gradient to another's."""
+    contents = [[(m.name, m.spec, m.sparse) for m in bucket.members] for bucket in buckets]
+    if len(set(exchange(hashlib.sha256(repr(contents).encode()).digest()[:16]))) > 1:
+        raise UsageError(
+            "The workers' variables differ, or are spread differently over their devices. Give all "
+            "of them the same model, --variable_device and --devices."
+        )
 
 
 def _update_rules(network: Network, config: Config) -> dict[str, groups.Rule]:

@@ -4,7 +4,6 @@ import contextlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -71,8 +70,17 @@ def label_smoothing_checked(task: Task, config: Config) -> Iterator[None]:
     if not config.label_smoothing or not overrides(task, "loss"):
         yield
         return
-    watched = mock.PropertyMock(return_value=config.label_smoothing)
-    with mock.patch.object(type(task), "label_smoothing", watched):
+    reads: list[Task] = []
+
+    def read(task: Task) -> float:
+        reads.append(task)
+        return config.label_smoothing
+
+    own = type(task)
+    task.__class__ = type(own.__name__, (own,), {"label_smoothing": property(read)})
+    try:
         yield
-    if not watched.called:
+    finally:
+        task.__class__ = own
+    if not reads:
         rules.refuse_if_given(config, "label_smoothing", "this task has a loss of its own")

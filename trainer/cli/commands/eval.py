@@ -106,7 +106,6 @@ COMMAND = Command(
             "place",
             "batch_size",
             "eval_batch_size",
-            "xla",
         ),
         *groups(schema.RUNTIME),
     ),

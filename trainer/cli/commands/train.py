@@ -14,10 +14,23 @@ from trainer.devices.startup import load_tensorflow
 
 
 def train(config: Config) -> dict[str, Any]:
-    """Trains, or resumes, and returns what summary.json holds, with `run_dir`.
+    """Trains as `python -m trainer` does with the same flags, and writes the same run folder.
 
-    Raises UsageError for a mistake in the config or the data, and RunError for a failed run. After
-    SIGTERM or Ctrl-C it saves, and then raises KeyboardInterrupt.
+    If `config.run_dir` already holds this experiment, the run resumes from its newest checkpoint.
+    Call it before any other TensorFlow op if the run needs more than the default devices, threads
+    or GPU memory, as TensorFlow fixes those at its first op.
+
+    Args:
+        config: The model, the data and every other flag of the run.
+
+    Returns:
+        What summary.json holds, such as `status`, `step` and the test metrics under `eval`, and
+        the run folder's path under `run_dir`.
+
+    Raises:
+        UsageError: The config, the model or the data has a mistake.
+        RunError: The run failed. Its earlier checkpoints are kept.
+        KeyboardInterrupt: SIGTERM or Ctrl-C came, and the run has been saved.
     """
     summary, signal = _train(config)
     if signal:
