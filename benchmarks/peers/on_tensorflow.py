@@ -30,6 +30,9 @@ def main() -> None:
             {
                 "trainer": ours.trainer,
                 "trainer --towers=2": partial(ours.trainer, towers=2),
+                "trainer --towers=2 --reduce=ordered": partial(
+                    ours.trainer, towers=2, reduce="ordered"
+                ),
                 "trainer --input=stream": partial(ours.trainer, input="stream"),
                 "trainer --input=feed": partial(ours.trainer, input="feed"),
                 "trainer --input=feed --steps_per_loop=1": partial(

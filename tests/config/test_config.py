@@ -136,5 +136,5 @@ def test_a_config_is_resolved_without_the_rest_of_the_project():
     code = "import sys, trainer; trainer.Config(config='cifar86'); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     packages = {name.split(".")[1] for name in loaded if name.startswith("trainer.")}
-    assert packages <= {"config", "console", "devices", "errors", "user_code"}
+    assert packages <= {"base", "config"}
     assert "mlp" in layers.BUILT_IN_MODELS and not {"text", "__init__"} & {*layers.BUILT_IN_MODELS}

@@ -60,6 +60,7 @@ def on_one_device(micro_batches, **flags):
         ({"xla": "off"}, {"towers": 3, "grad_accum": 2, "variable_device": "balanced"}),
         ({"xla": "on"}, {"towers": 2, "grad_accum": 3, "strategy": "replicated"}),
         ({"xla": "on"}, {"towers": 3, "grad_accum": 2, "input": "stream"}),
+        ({"place": "table=CPU:7,norm=CPU:8"}, {"towers": 2, "grad_accum": 3}),
         ({"optimizer": "lazy_adam", "precision": "mixed_float16"}, {"towers": 3, "grad_accum": 2}),
     ],
     ids=str,

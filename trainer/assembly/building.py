@@ -16,6 +16,7 @@ from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.data import DataSpec
 from trainer.engine import bucketing, groups, placement, update, xla
+from trainer.engine.accumulation import Accumulator
 from trainer.engine.loop import Loop
 from trainer.engine.micro_batch import Facts, MicroBatchFunction
 from trainer.engine.network import Network
@@ -120,7 +121,10 @@ def build_step(
         summed,
         split,
         strategy.first_replica,
-        strategy.ordered,
+        [
+            Accumulator(split.micro_batches_of(n), summed, strategy.ordered)
+            for n in input_plan.devices
+        ],
         plan,
     )
     updater = update.Updater(network, update_rules, state, summed, plan.update_is_program)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,97 +13,129 @@ from trainer.input.modes.mode import Cursor
 from trainer.strategies import summation_tree
 from trainer.strategies.buckets import Bucket
 
-# For each bucket: partial sums with the newest first, or a sparse gradient's values and indices.
-Stacks = list[list[tf.Tensor]]
+# A bucket's partial sums with the newest first, or a sparse gradient's values and indices.
+Stack = list[tf.Tensor]
+MicroBatch = Callable[[MicroBatches, Cursor | None], list[Gradient]]
 
 
-def accumulate(
-    micro_batch: Callable[[MicroBatches, Cursor | None], list[Gradient]],
-    work: Sequence[MicroBatches],
-    buckets: Sequence[Bucket],
-    ordered: bool,
-    in_xla: bool,
-) -> list[list[Gradient]]:
-    """For each bucket, its sum or, if `ordered`, the sum of each block of the summation tree.
+class Accumulator:
+    """A plain sum is a stack of one entry. In a fixed order, it follows the summation tree."""
 
-    `micro_batch` gives the buckets of the one at a cursor among some of one size, or of a lone one.
-    """
-    numbers = range(work[0].numbers.start, work[-1].numbers.stop)
-    if len(numbers) == 1:
-        return [[value] for value in micro_batch(work[0], None)]
+    def __init__(
+        self, work: Sequence[MicroBatches], buckets: Sequence[Bucket], ordered: bool
+    ) -> None:
+        self.work, self._buckets, self._ordered = work, buckets, ordered
+        self._numbers = range(work[0].numbers.start, work[-1].numbers.stop)
+        self._merges = summation_tree.merges(self._numbers) if ordered else []
+        heights = list(itertools.accumulate(1 - count for count in self._merges))
+        self._depth = max(map(sum, zip(heights, self._merges, strict=True)), default=1)
+        self._sums = heights[-1] if ordered else 1
+        # What a loop carries passes through the loop's device, so a pinned stack is in variables.
+        self._pinned: dict[str, list[tf.Variable]] = {}
+        for bucket in buckets if len(self._numbers) > 1 else ():
+            if bucket.first.pin:
+                with tf.device(bucket.first.pin):
+                    self._pinned[bucket.name] = [
+                        tf.Variable(zeros, False, name="sum", shape=_loop_shape(bucket, zeros))
+                        for zeros in self._empty(bucket)
+                    ]
 
-    # A plain sum is a stack of one entry, to which each micro-batch is added.
-    merges = summation_tree.merges(numbers) if ordered else []
-    heights = list(itertools.accumulate(1 - count for count in merges)) or [1]
-    depth = max((height + n for height, n in zip(heights, merges, strict=False)), default=1)
-    stacks = _each(buckets, lambda bucket: _empty(bucket, depth))
-    shapes = [
-        [tf.TensorShape([None, *t.shape[1:]]) if bucket.first.sparse else t.shape for t in stack]
-        for bucket, stack in zip(buckets, stacks, strict=True)
-    ]
+    def __call__(self, micro_batch: MicroBatch, in_xla: bool) -> list[list[Gradient]]:
+        """For each bucket, its sum or, in a fixed order, the sum of each block of the tree.
 
-    def repeat(count: Any, body: Callable[[Cursor, Stacks], Stacks], stacks: Stacks) -> Stacks:
-        def turn(position: tf.Tensor, index: tf.Tensor, stacks: Stacks) -> list[Any]:
-            cursor = Cursor(index, None if in_xla else position)
-            return [position + 1, index + 1, body(cursor, stacks)]
+        `micro_batch` gives the buckets of the one at a cursor among some of one size, or of the
+        only one.
+        """
+        if len(self._numbers) == 1:
+            return [[value] for value in micro_batch(self.work[0], None)]
+        stacks = self._each(lambda bucket, _: self._empty(bucket), [[]] * len(self._buckets))
+        for same_size in self.work:
+            stacks = self._add_all(micro_batch, same_size, stacks, in_xla)
+        sums = []
+        for bucket, stack in zip(self._buckets, stacks, strict=True):
+            with _beside(bucket):
+                stack = self._read(bucket, stack)
+            sparse = bucket.first.sparse
+            sums.append([tf.IndexedSlices(*stack)] if sparse else stack[: self._sums][::-1])
+        return sums
 
-        # One turn at a time keeps one micro-batch's activations in memory.
+    def _add_all(
+        self, micro_batch: MicroBatch, same_size: MicroBatches, stacks: list[Stack], in_xla: bool
+    ) -> list[Stack]:
+        def add_one(cursor: Cursor, stacks: list[Stack]) -> list[Stack]:
+            values = micro_batch(same_size, cursor._replace(position=None) if in_xla else cursor)
+            if not self._ordered:
+                return self._each(_added, stacks, values)
+            merges = tf.constant(self._merges[same_size.numbers.start - self._numbers.start :])
+            pushed = self._each(_pushed, stacks, values)
+            return self._repeat(
+                merges[cursor.position], lambda _, s: self._each(_merged, s), pushed
+            )
+
+        return self._repeat(len(same_size.numbers), add_one, stacks)
+
+    def _repeat(self, count: Any, body: Callable[..., Any], stacks: list[Stack]) -> list[Stack]:
+        shapes = [
+            [_loop_shape(bucket, tensor) for tensor in stack]
+            for bucket, stack in zip(self._buckets, stacks, strict=True)
+        ]
         return tf.while_loop(
             lambda position, *_: position < count,
-            turn,
+            lambda position, index, stacks: [
+                position + 1,
+                index + 1,
+                body(Cursor(index, position), stacks),
+            ],
             [tf.constant(0), tf.constant(0, tf.int64), stacks],
             [tf.TensorShape(()), tf.TensorShape(()), shapes],
-            parallel_iterations=1,
+            parallel_iterations=1,  # which keeps one micro-batch's activations in memory at a time
             name="accumulate",
         )[-1]
 
-    for same_size in work:
+    def _each(self, change: Callable[..., Stack], stacks: list[Stack], *more: Any) -> list[Stack]:
+        """Changes every bucket's stack. The loop carries an empty list for one that is pinned."""
+        changed = []
+        for bucket, stack, *own in zip(self._buckets, stacks, *more, strict=True):
+            with _beside(bucket):
+                stack = change(bucket, self._read(bucket, stack), *own)
+                for variable, tensor in zip(self._pinned.get(bucket.name, ()), stack, strict=False):
+                    variable.assign(tensor, read_value=False)
+            changed.append([] if bucket.name in self._pinned else stack)
+        return changed
 
-        def add_one(cursor: Cursor, stacks: Stacks, same_size: MicroBatches = same_size) -> Stacks:
-            values = micro_batch(same_size, cursor)
-            with tf.name_scope("aggregate"):
-                stacks = _each(buckets, _pushed if ordered else _added, stacks, values)
-                if ordered:
-                    count = tf.constant(merges[same_size.numbers.start - numbers.start :])
-                    merge = lambda _, stacks: _each(buckets, _merged, stacks)  # noqa: E731
-                    stacks = repeat(count[cursor.position], merge, stacks)
-            return stacks
+    def _read(self, bucket: Bucket, carried: Stack) -> Stack:
+        return [variable.value() for variable in self._pinned.get(bucket.name, ())] or carried
 
-        stacks = repeat(len(same_size.numbers), add_one, stacks)
-    return [
-        [tf.IndexedSlices(*stack)] if bucket.first.sparse else stack[: heights[-1]][::-1]
-        for bucket, stack in zip(buckets, stacks, strict=True)
-    ]
-
-
-def _each(buckets: Sequence[Bucket], function: Callable[..., Any], *columns: Any) -> Stacks:
-    results = []
-    for bucket, *own in zip(buckets, *columns, strict=True):
-        pinned = tf.device(bucket.first.pin) if bucket.first.pin else contextlib.nullcontext()
-        with pinned, tf.name_scope(bucket.scope):
-            results.append(function(bucket, *own))
-    return results
+    def _empty(self, bucket: Bucket) -> Stack:
+        spec = bucket.spec
+        if bucket.first.sparse:
+            return [tf.zeros([0, *spec.shape[1:]], spec.dtype), tf.zeros([0], tf.int64)]
+        return [tf.zeros(spec.shape, spec.dtype)] * self._depth
 
 
-def _empty(bucket: Bucket, depth: int) -> list[tf.Tensor]:
-    spec = bucket.spec
-    if bucket.first.sparse:
-        return [tf.zeros([0, *spec.shape[1:]], spec.dtype), tf.zeros([0], tf.int64)]
-    return [tf.zeros(spec.shape, spec.dtype)] * depth
+@contextlib.contextmanager
+def _beside(bucket: Bucket) -> Iterator[None]:
+    pinned = tf.device(bucket.first.pin) if bucket.first.pin else contextlib.nullcontext()
+    with pinned, tf.name_scope("aggregate"), tf.name_scope(bucket.scope):
+        yield
 
 
-def _added(bucket: Bucket, stack: list[tf.Tensor], value: Gradient) -> list[tf.Tensor]:
+def _loop_shape(bucket: Bucket, tensor: tf.Tensor) -> tf.TensorShape:
+    return tf.TensorShape([None, *tensor.shape[1:]]) if bucket.first.sparse else tensor.shape
+
+
+def _added(bucket: Bucket, stack: Stack, value: Gradient) -> Stack:
     if bucket.first.sparse:
         return [tf.concat([stack[0], value.values], 0), tf.concat([stack[1], value.indices], 0)]
     return [tf.add_n([stack[0], value])]
 
 
-def _pushed(bucket: Bucket, stack: list[tf.Tensor], value: Gradient) -> list[tf.Tensor]:
+def _pushed(bucket: Bucket, stack: Stack, value: Gradient) -> Stack:
     """Rows that are only put after each other are in a fixed order already."""
     return _added(bucket, stack, value) if bucket.first.sparse else [value, *stack[:-1]]
 
 
-def _merged(bucket: Bucket, stack: list[tf.Tensor]) -> list[tf.Tensor]:
+def _merged(bucket: Bucket, stack: Stack) -> Stack:
     if bucket.first.sparse:
         return stack
     total = tf.add_n([stack[1], stack[0]])

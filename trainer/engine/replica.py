@@ -10,7 +10,8 @@ import tensorflow as tf
 from trainer.base import scopes
 from trainer.base.gradients import Gradient
 from trainer.batching import BatchSplit, MicroBatches, Rows
-from trainer.engine import accumulation, xla
+from trainer.engine import xla
+from trainer.engine.accumulation import Accumulator
 from trainer.engine.micro_batch import Inputs, Sums
 from trainer.engine.state import Clock
 from trainer.engine.weights import Sent, WeightReader
@@ -27,7 +28,7 @@ class Replicas:
     buckets: Sequence[Bucket]
     split: BatchSplit
     first: int  # the number of this worker's first replica
-    ordered: bool
+    accumulators: Sequence[Accumulator]  # one a replica
     plan: xla.Plan
 
     def run(
@@ -44,8 +45,8 @@ class Replicas:
         self, replica: int, batches: Any, cursor: Cursor, sent: Sent, row_state: Any, clock: Clock
     ) -> list[list[Gradient]]:
         with tf.name_scope("forward"):
-            weights = self.weights.read(replica, sent)
-        work = self.split.micro_batches_of(self.first + replica)
+            received = self.weights.unpack(sent)
+        work = self.accumulators[replica].work
         with tf.name_scope("input"):
             own = self.rows_of(batches, cursor, replica), row_state
             by_size = {each: _mapped(_cut(each, work), own) for each in work}
@@ -55,6 +56,9 @@ class Replicas:
                 rows, state = _mapped(cursor.take, by_size[same_size]) if cursor else own
                 index = cursor.index if cursor else tf.constant(0, tf.int64)
                 number = same_size.numbers.start + index
+            # Read in the loop: carried by it, a pinned weight would pass through this device.
+            with tf.name_scope("forward"):
+                weights = self.weights.read(replica) | received
             inputs = Inputs(weights, rows, state, clock.done, number, clock.loss_scale)
             sums = self.micro_batch[same_size.rows](inputs)
             with tf.name_scope("aggregate"):
@@ -67,9 +71,7 @@ class Replicas:
                 }
                 return [bucket.pack(values[bucket.kind]) for bucket in self.buckets]
 
-        return accumulation.accumulate(
-            micro_batch, work, self.buckets, self.ordered, self.plan.replica_in_xla
-        )
+        return self.accumulators[replica](micro_batch, self.plan.replica_in_xla)
 
     def _read_row_state(self, replica: int) -> dict[str, tf.Tensor]:
         rows, state = self.split.rows_of(self.first + replica), {}

@@ -43,12 +43,15 @@ class WeightReader:
                 packed |= (xla.program(pack) if self._compiled else pack)()
         return [{bucket.number: packed[bucket.number] for bucket in own} for own in wanted]
 
-    def read(self, replica: int, sent: Sent) -> dict[str, tf.Tensor | None]:
+    def unpack(self, sent: Sent) -> dict[str, tf.Tensor]:
+        parts = (self.buckets[number].unpack(packed) for number, packed in sent.items())
+        return {path: weight for part in parts for path, weight in part.items()}
+
+    def read(self, replica: int) -> dict[str, tf.Tensor | None]:
+        """The weights that are not sent: the replica's own copies, and those that are pinned."""
         weights: dict[str, tf.Tensor | None] = dict.fromkeys(self._unread)
         for bucket in self.buckets:
-            if bucket.number in sent:
-                weights |= bucket.unpack(sent[bucket.number])
-            else:
+            if not self._travels(bucket, replica):
                 weights |= self._values(bucket, replica)
         return weights
 

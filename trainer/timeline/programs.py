@@ -56,7 +56,8 @@ def _parse(module: Any) -> dict[str, Instruction]:
     for user in every:
         _, phase, layer, _ = scopes.origin(found[user.name].op)
         parts = [part for number in user.called_computation_ids for part in bodies[number]]
-        served = {scopes.origin(_op_name(part)).layer for part in parts} - {None, layer}
+        working = (part for part in parts if part.opcode not in ("constant", "broadcast"))
+        served = {scopes.origin(_op_name(part)).layer for part in working} - {None, layer}
         if layer and phase == "update" and not served:  # the check of all gradients serves others
             for name, kind in (nameless[n] for n in user.operand_ids if n in nameless):
                 found[name] = Instruction(f"backward/{scopes.layer(layer)}/{name}", kind)
