@@ -103,6 +103,13 @@ def test_deterministic_kernels_are_turned_off_again():
     assert draws_with_no_seed().shape == (1,)
 
 
+def test_a_graph_is_optimised_apart_from_any_run():
+    function = tf.function(lambda x: tf.add(tf.sin(x), tf.sin(x), name="sum"))
+    definition = function.get_concrete_function(tf.TensorSpec([2])).graph.as_graph_def()
+    nodes = internals.optimized_for_cpu(definition, ["x", "sum"]).node
+    assert [node.op for node in nodes].count("Sin") == 1 and not any(n.device for n in nodes)
+
+
 def test_a_peer_check_fails_outside_a_cluster():
     """tests/strategies/test_multi_worker.py has it, and `no_cluster_supervision`, in a cluster."""
     with pytest.raises((ValueError, tf.errors.OpError)):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import largest_difference, toy, trained_weights
+from tests.support import ROOT, largest_difference, toy, trained_weights
 from trainer import Config
 from trainer.assembly.experiment import open_experiment
 from trainer.audit import result
@@ -12,6 +12,7 @@ from trainer.base import scopes
 from trainer.engine import placement, xla
 from trainer.engine.segments import Segments
 
+FAULTS = ROOT / "tests" / "audit" / "faults.py"
 OPERATIONS = [
     (lambda a, b: tf.tanh(a) * b, lambda a, b: np.tanh(a) * b),
     (lambda a, b: tf.reshape(a - b, tf.shape_n([b, a])[1]), np.subtract),
@@ -83,3 +84,22 @@ def test_layers_of_one_name_are_told_apart_by_their_paths():
     assert {
         (phase, query) for phase in ("forward", "backward", "update") for query in queries
     } <= origins
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        toy("attending"),
+        toy("convolving", "image_data", place="dense=CPU:4"),
+        toy(data="image_data") | {"model": f"{FAULTS}:convolution_and_loop"},
+    ],
+    ids=["attention", "pinned", "loop"],
+)
+def test_a_model_that_is_optimised_once_for_all_towers_trains_alike(monkeypatch, flags):
+    flags = flags | {"batch_size": 12, "xla": "off"}
+    monkeypatch.setattr(xla, "LARGE_GRAPH_OPS", 0)
+    with open_experiment(Config(**flags, towers=3)) as experiment:
+        experiment.advance(10)
+        weights, audit = experiment.network.values(), result.audit(experiment)
+    assert experiment.xla.optimized_once and all(t["expected"] for t in audit["transfers"])
+    assert largest_difference(weights, trained_weights(**flags, grad_accum=3)) < 1e-5

@@ -90,6 +90,7 @@ def build_step(
         one_device=one_device,
         ordered=strategy.ordered,
         accumulates=split.grad_accum > 1,
+        towers=len(strategy.devices),
         cut=bool(network.layer_pins or in_place or reads_afar),
         sparse_update=any(update_rules[path].takes_rows for path in facts.sparse),
         update_problem=lambda: update.cannot_compile(network, update_rules, state),

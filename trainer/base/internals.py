@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -10,10 +10,12 @@ import tensorflow as tf
 from keras.src.backend.tensorflow import random as keras_random
 from keras.src.backend.tensorflow import rnn as keras_rnn
 from tensorflow.compiler.xla.service import hlo_pb2
+from tensorflow.core.protobuf import device_properties_pb2
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config, kernels
+from tensorflow.python.grappler import cluster, tf_optimizer
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 
@@ -43,6 +45,24 @@ def deterministic_kernels() -> Iterator[None]:
     finally:
         if not before:
             config.disable_op_determinism()
+
+
+def optimized_for_cpu(definition: Any, kept: Collection[str]) -> Any:
+    """A `GraphDef` after one round of Grappler. The nodes in `kept` keep their names."""
+    graph = tf.compat.v1.MetaGraphDef(graph_def=definition)
+    graph.collection_def["train_op"].node_list.value.extend(kept)
+    for node in graph.graph_def.node:
+        node.device = "/job:localhost/replica:0/task:0/device:CPU:0"
+    options = tf.compat.v1.ConfigProto()
+    passes = options.graph_options.rewrite_options
+    passes.meta_optimizer_iterations, passes.memory_optimization = passes.ONE, passes.NO_MEM_OPT
+    # The first would lower loops, which a function cannot hold. The second is for GPUs.
+    passes.function_optimization = passes.layout_optimizer = passes.OFF
+    cpu = device_properties_pb2.NamedDevice(name=node.device, properties={"type": "CPU"})
+    optimized = tf_optimizer.OptimizeGraph(options, graph, cluster=cluster.Cluster(devices=[cpu]))
+    for node in optimized.node:
+        node.ClearField("device")
+    return optimized
 
 
 def registered_kernels(op_type: str) -> list[Any]:

@@ -1,7 +1,7 @@
 """Runs many steps in one call, with no Python between them and no wait for a device."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -18,9 +18,16 @@ class Loop:
     def __init__(
         self, step: Step, plan: xla.Plan, trainable: Sequence[str], as_written: bool
     ) -> None:
-        """`as_written` keeps TensorFlow's optimiser from rearranging arithmetic."""
+        """`as_written` keeps TensorFlow's optimiser from rearranging arithmetic.
+
+        That regroups sums, and turns `embedding_lookup_sparse`'s gather into a copy of the table.
+        """
         self._step, self._plan, self._trainable = step, plan, trainable
-        self._as_written, self._home = as_written, step.strategy.home
+        self._home, self._optimizer_options = step.strategy.home, {}
+        if as_written:
+            self._optimizer_options["arithmetic_optimization"] = False
+        if plan.optimized_once:
+            self._optimizer_options["disable_meta_optimizer"] = True
         self.step_function = tf.function(
             lambda window: step(window), jit_compile=plan.step_in_xla, autograph=False
         )
@@ -37,8 +44,11 @@ class Loop:
 
     def run(self, window: Window, count: int) -> None:
         """Returns when the steps have finished. Raises RunError if one of them was not finite."""
-        options = _no_arithmetic_rewrites() if self._as_written else contextlib.nullcontext()
-        with tf.device(self._home), options:
+        options = self._optimizer_options
+        with (
+            tf.device(self._home),
+            _optimizer_with(options) if options else contextlib.nullcontext(),
+        ):
             fault = self.function(window, tf.constant(count))
         guard.raise_on(fault.numpy(), self._trainable)
 
@@ -62,11 +72,10 @@ class Loop:
 
 
 @contextlib.contextmanager
-def _no_arithmetic_rewrites() -> Iterator[None]:
-    """They regroup sums, and turn `embedding_lookup_sparse`'s gather into a copy of the table."""
-    before = tf.config.optimizer.get_experimental_options().get("arithmetic_optimization")
-    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": False})
+def _optimizer_with(options: Mapping[str, bool]) -> Iterator[None]:
+    before = tf.config.optimizer.get_experimental_options()
+    tf.config.optimizer.set_experimental_options(options)
     try:
         yield
     finally:
-        tf.config.optimizer.set_experimental_options({"arithmetic_optimization": before})
+        tf.config.optimizer.set_experimental_options({name: before.get(name) for name in options})

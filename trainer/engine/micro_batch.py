@@ -50,6 +50,7 @@ class Facts:
     foreign: frozenset[str]  # the weights that a SavedModel's functions read themselves
     captures: bool  # whether it reads any variable or table that is not passed to it
     random: bool  # whether a layer draws random numbers
+    op_count: int
     op_types: frozenset[str]
     unseeded: tuple[str, ...]  # ops that draw from a generator with state
 
@@ -97,6 +98,7 @@ class MicroBatchFunction:
             assigned=tuple(path for path in self.network.variables if path in state),
             sparse=frozenset(p for p, g in gradients.items() if isinstance(g, tf.IndexedSlices)),
             captures=any(tensor.dtype == tf.resource for tensor in function.captured_inputs),
+            op_count=len(operations),
             op_types=frozenset(kind for _, kind in operations),
             unseeded=tuple(name for name, kind in operations if _STATEFUL_RANDOM.match(kind)),
             **found,
@@ -108,7 +110,7 @@ class MicroBatchFunction:
         share = inputs.rows.ids.shape[0] / self.batch_size
         draws = LayerDraws(lambda: _key(self.seed, inputs.step, inputs.number))
         with tf.name_scope("forward"):
-            weights = network.at_their_pins(inputs.weights)
+            weights = network.where_used(inputs.weights)
         with network.tracing(weights, draws, self.cudnn) as scope:
             before = {path: scope.get_current_value(v) for path, v in network.variables.items()}
             with tf.name_scope("input"):

@@ -63,12 +63,12 @@ class Network:
             p: tf.TensorSpec(v.shape, v.dtype) for p, v in self.variables.items() if p not in but
         }
 
-    def at_their_pins(self, weights: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """A gradient is put beside its weight, which an argument has no device to show."""
-        placed = dict(weights)
-        for path in self.variable_pins.keys() & weights.keys():
-            with tf.device(self.variable_pins[path]), tf.name_scope(self.scope_of(path)):
-                placed[path] = tf.identity(weights[path])
+    def where_used(self, weights: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """Loops, and some gradients, go to their input's device, which may be a remote one's."""
+        placed = {}
+        for path, weight in weights.items():
+            with tf.device(self.variable_pins.get(path, "")), tf.name_scope(self.scope_of(path)):
+                placed[path] = tf.identity(weight)
         return placed
 
     def tables(self) -> dict[str, keras.Layer]:

@@ -40,8 +40,14 @@ class Segment(NamedTuple):
 class Segments:
     """Is called like the traced function. An argument that no op uses may be None."""
 
-    def __init__(self, traced: Any, compiled: Callable[[Any], Any] | None = None) -> None:
-        """`compiled` takes a part's concrete function, and gives what to call in its place."""
+    def __init__(
+        self, traced: Any, compiled: Callable[[Any], Any] | None = None, optimized: bool = False
+    ) -> None:
+        """`compiled` takes a part's concrete function, and gives what to call in its place.
+
+        `optimized` has TensorFlow's graph optimiser work on each part now, as for a CPU.
+        """
+        self._optimized = optimized
         self._traced, graph = traced, traced.graph
         self._results = [result.op.inputs[0] for result in graph.outputs]  # behind their Identity
         self._captured = {inner.name: outer for outer, inner in graph.captures}
@@ -95,15 +101,21 @@ class Segments:
         inputs = [tensor for tensor in taken if tensor.name not in captured]
         outputs = [tensor.name for op in members for tensor in op.outputs if tensor.name in ends]
         definition, new_names = self._definition_of(members, taken)
+        wanted = [new_names.get(name, name) for name in outputs]
+        if self._optimized:
+            effects = [op.name for op in members if op.op_def.is_stateful]
+            ends_of_part = [*(new_names[tensor.name] for tensor in taken), *wanted, *effects]
+            definition = internals.optimized_for_cpu(definition, ends_of_part)
 
         def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
-            given = dict(zip((t.name for t in inputs), arguments, strict=True))
+            # A loop keeps a value on the device that it comes from, so arguments are brought here.
+            here = (each if each.dtype == tf.resource else tf.identity(each) for each in arguments)
+            given = dict(zip((tensor.name for tensor in inputs), here, strict=True))
             for variable in self._traced.variables:
                 if any(variable.handle is handle for handle in captured.values()):
                     internals.note_read(variable)
             given |= {name: tf.convert_to_tensor(handle) for name, handle in captured.items()}
             mapped = {new_names[name]: tensor for name, tensor in given.items()}
-            wanted = [new_names.get(name, name) for name in outputs]
             return tf.graph_util.import_graph_def(definition, mapped, wanted, name="") or []
 
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs]
@@ -126,7 +138,7 @@ class Segments:
             return node
 
         for tensor in taken:
-            stand_in(tensor, "Placeholder")
+            stand_in(tensor, "Placeholder").attr["shape"].shape.CopyFrom(tensor.shape.as_proto())
         copied, waiting = {}, list(members)
         while waiting:
             op = waiting.pop()

@@ -1,5 +1,6 @@
 """Decides how much of the step XLA compiles."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,9 @@ from trainer.base.errors import UsageError
 from trainer.engine.micro_batch import Facts
 from trainer.engine.segments import Segments
 
+# TensorFlow's graph optimiser takes about a second for every 2,000 ops, and works on each tower's
+# copy of the model anew.
+LARGE_GRAPH_OPS = 20_000
 _WORDS = {"loop": "the whole loop", "step": "the whole step", "shard": "each micro-batch"}
 
 
@@ -22,6 +26,7 @@ class Plan:
     replica_is_program: bool = False  # with its input, its accumulation and its packing
     update_is_program: bool = False  # one on each device; so is the packing of weights
     gave_up: bool = False  # on a model that XLA cannot compile
+    optimized_once: bool = False  # the micro-batch, in place of the whole loop with all its copies
 
     @property
     def step_in_xla(self) -> bool:
@@ -39,6 +44,7 @@ class Circumstances:
     one_device: bool  # whether the whole step, with all its variables, is on one
     ordered: bool
     accumulates: bool
+    towers: int
     cut: bool  # whether the micro-batch has pinned layers, or reads variables in place
     sparse_update: bool
     update_problem: Callable[[], str]  # why XLA cannot compile the update, if it cannot
@@ -58,7 +64,13 @@ def choose(
     """The plan, and what to call for a micro-batch of each size. `retrace` traces under XLA."""
 
     def uncompiled(plan: Plan) -> tuple[Plan, dict[int, Any]]:
-        return plan, {rows: Segments(f) if case.cut else f for rows, f in traced.items()}
+        is_large = case.towers > 2 and case.towers * facts.op_count > LARGE_GRAPH_OPS
+        # In a fixed order, the choice must not depend on the towers.
+        once = (is_large or case.ordered) and case.on_cpus and not facts.captures
+        if not once and not case.cut:
+            return plan, dict(traced)
+        parts = {rows: Segments(f, optimized=once) for rows, f in traced.items()}
+        return dataclasses.replace(plan, optimized_once=once), parts
 
     if case.asked == "off":
         return uncompiled(Plan("off", "as asked"))
