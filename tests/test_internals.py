@@ -110,6 +110,19 @@ def test_a_graph_is_optimised_apart_from_any_run():
     assert [node.op for node in nodes].count("Sin") == 1 and not any(n.device for n in nodes)
 
 
+def test_a_backward_op_asks_for_its_forward_op_s_device():
+    @tf.function
+    def slope(x):
+        with tf.device("CPU:1"):
+            y = tf.sin(x)
+        return internals.gradients_beside_their_ops(y, [x], "backward")
+
+    (cosine,) = (
+        op for op in slope.get_concrete_function(tf.ones(1)).graph.operations if op.type == "Cos"
+    )
+    assert cosine.device == "/device:CPU:1" and "_class" not in cosine.node_def.attr
+
+
 def test_a_peer_check_fails_outside_a_cluster():
     """tests/strategies/test_multi_worker.py has it, and `no_cluster_supervision`, in a cluster."""
     with pytest.raises((ValueError, tf.errors.OpError)):

@@ -74,6 +74,21 @@ def test_under_accumulation_a_pinned_layer_s_gradient_stays_beside_it():
     assert kinds == {"activation", "activation_gradient", "control"}
 
 
+def test_beside_a_pin_each_tower_runs_its_own_recurrent_loop():
+    flags = toy(data="image_data", towers=3, place="conv2d=CPU:5", xla="off")
+    with open_experiment(
+        Config(**flags | {"model": f"{FAULTS}:convolution_and_loop"})
+    ) as experiment:
+        experiment.compile()
+    ran = {
+        (scopes.origin(node.name).tower, node.device[-5:])
+        for part in experiment.loop.placed[-1].partition_graphs
+        for node in part.node
+        if "MatMul" in node.op and "simple_rnn" in node.name
+    }
+    assert ran == {(tower, f"CPU:{tower}") for tower in range(3)}
+
+
 def test_layers_of_one_name_are_told_apart_by_their_paths():
     with open_experiment(Config(**toy("attending", towers=2, xla="off"))) as experiment:
         layers = {transfer["layer"] for transfer in result.audit(experiment)["transfers"]}

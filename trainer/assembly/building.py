@@ -24,6 +24,7 @@ from trainer.engine.replica import Replicas
 from trainer.engine.schedule import Schedule
 from trainer.engine.state import Copies, Counters, TrainState, homes, new_variable
 from trainer.engine.step import Step
+from trainer.engine.update_parts import UpdateParts
 from trainer.engine.weights import WeightReader
 from trainer.input.modes import choice
 from trainer.input.modes.mode import InputMode, InputPlan
@@ -128,8 +129,11 @@ def build_step(
         ],
         plan,
     )
-    updater = update.Updater(network, update_rules, state, summed, plan.update_is_program)
-    step = Step(strategy, replicas, updater, state.counters, schedule, config.clip_norm, config.ema)
+    updater = update.Updater(network, update_rules)
+    parts = UpdateParts(updater, update_rules, state, summed, plan.update_is_program)
+    step = Step(
+        strategy, replicas, updater, parts, state.counters, schedule, config.clip_norm, config.ema
+    )
     loop = Loop(step, plan, network.trainable, as_written=strategy.ordered or bool(facts.foreign))
     return BuiltStep(facts, in_place, state, plan, [*sent, *summed], inputs, input_reason, loop)
 

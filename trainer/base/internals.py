@@ -134,6 +134,19 @@ def keras_sees_gpu() -> Iterator[None]:
         keras_rnn._is_gpu_available = before
 
 
+def gradients_beside_their_ops(loss: tf.Tensor, sources: list[Any], name: str) -> list[Any]:
+    """As `tf.gradients`, with each backward op on the device that its forward op asks for.
+
+    TensorFlow would tie them by name, which joins the loops of all towers that call one function.
+    """
+    graph = loss.graph
+    graph._colocate_with_for_gradient = lambda op, **_: graph.device(op.device)
+    try:
+        return tf.compat.v1.gradients(loss, sources, name=name, colocate_gradients_with_ops=True)
+    finally:
+        del graph._colocate_with_for_gradient
+
+
 def note_read(variable: tf.Variable) -> None:
     """Lists a variable among those of the function being traced, which has only its handle."""
     tf.compat.v1.get_default_graph().watch_variable(variable)

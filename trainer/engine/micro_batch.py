@@ -150,11 +150,10 @@ class MicroBatchFunction:
             network.variables[path].value if path in in_place else sources[path]
             for path in network.trainable
         ]
-        # Colocation sends a pinned layer's backward ops after its forward ones.
-        colocate = bool(network.layer_pins or in_place)
-        found = tf.compat.v1.gradients(
-            loss, wanted, name="backward", colocate_gradients_with_ops=colocate
-        )
+        if network.layer_pins or in_place:
+            found = internals.gradients_beside_their_ops(loss, wanted, "backward")
+        else:
+            found = tf.compat.v1.gradients(loss, wanted, name="backward")  # which ties no ops
         if missing := [path for path, g in zip(network.trainable, found, strict=True) if g is None]:
             raise UsageError(
                 f"No gradient reaches {', '.join(missing)}: the loss does not depend on it. "

@@ -11,6 +11,7 @@ from trainer.engine.replica import Replicas
 from trainer.engine.schedule import Schedule
 from trainer.engine.state import Clock, Counters
 from trainer.engine.update import Held, Totals, Updater
+from trainer.engine.update_parts import UpdateParts
 from trainer.input.modes.mode import Window
 from trainer.strategies.strategy import Strategy
 
@@ -20,6 +21,7 @@ class Step:
     strategy: Strategy
     replicas: Replicas
     updater: Updater
+    parts: UpdateParts
     counters: Counters
     schedule: Schedule
     clip_norm: float
@@ -42,7 +44,7 @@ class Step:
                 total = strategy.sum(bucket, [t for own in by_replica for t in own], replicas.split)
                 sums.append(self.updater.merge_rows(bucket, total))
 
-        self.updater.run(self._update, self._sizes, sums, clock, clips=bool(self.clip_norm))
+        self.parts.run(self._update, self._sizes, sums, clock, clips=bool(self.clip_norm))
 
     def _update(self, held: Held, totals: Totals, sizes: tf.Tensor | None, clock: Clock) -> None:
         """5. On each device that holds variables: unscale, check, clip, apply; state; average."""

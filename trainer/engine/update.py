@@ -1,9 +1,7 @@
-"""Divides the update between the devices that hold the variables, as one program each."""
+"""Applies summed gradients and state to the variables that one device holds."""
 
-import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -15,8 +13,8 @@ from trainer.engine import guard, xla
 from trainer.engine.groups import Rule
 from trainer.engine.network import Network
 from trainer.engine.optimizers import Apply, KerasOptimizer, Pace, Slots
-from trainer.engine.state import Clock, Counters, TrainState
-from trainer.strategies.buckets import GRADIENTS, METRICS, ROWS, STATE, Bucket
+from trainer.engine.state import Counters, TrainState
+from trainer.strategies.buckets import Bucket
 
 
 class Held(NamedTuple):
@@ -38,115 +36,26 @@ class Totals(NamedTuple):
     metrics: Any = None  # with the loss first; only for a part that judges the step
 
 
-@dataclass(frozen=True)
-class Part:
-    """One copy of some variables, all on one device."""
-
-    device: str
-    copy: int
-    compiled: bool
-    buckets: tuple[Bucket, ...]
-    held: Held
-
-    @property
-    def trainable(self) -> list[str]:
-        return [m.name for b in self.buckets if b.kind == GRADIENTS for m in b.members]
-
-    def unpack(self, sums: Mapping[str, Gradient]) -> Totals:
-        values: dict[str, dict[str, Gradient]] = collections.defaultdict(dict)
-        with tf.name_scope("aggregate"):
-            for bucket in (bucket for bucket in self.buckets if bucket.name in sums):
-                values[bucket.kind] |= bucket.unpack(sums[bucket.name])
-        return Totals(values[GRADIENTS], values[STATE], values[ROWS])
-
-
-Measure = Callable[[Totals, Clock], tf.Tensor]
-Update = Callable[[Held, Totals, tf.Tensor | None, Clock], None]
-
-
 class Updater:
-    def __init__(
-        self,
-        network: Network,
-        rules: Mapping[str, Rule],
-        state: TrainState,
-        buckets: Sequence[Bucket],
-        compiled: bool,
-    ) -> None:
-        self._network, self._rules, self._buckets = network, rules, buckets
-        by_place = collections.defaultdict(list)
-        for bucket in buckets:
-            for copy, device in enumerate(bucket.first.homes):
-                by_place[device, copy, self._stays_sparse(bucket)].append(bucket)
-        self._parts = [
-            # Merged rows have a shape that is not known in advance, which XLA cannot take.
-            Part(device, copy, compiled and not sparse, tuple(own), _held(state, own, copy))
-            for (device, copy, sparse), own in by_place.items()
-        ]
+    def __init__(self, network: Network, rules: Mapping[str, Rule]) -> None:
+        self._network, self._rules = network, rules
 
     def merge_rows(self, bucket: Bucket, sums: list[Gradient]) -> list[Gradient]:
         """Adds up a sparse gradient's repeated rows. It becomes dense if its rule needs that."""
         if not bucket.first.sparse:
             return sums
         densify = functools.partial(gradients.dense, shape=bucket.spec.shape)
-        merge = gradients.merge_rows if self._stays_sparse(bucket) else densify
+        merge = gradients.merge_rows if self.stays_sparse(bucket) else densify
         merged = []
         for device, total in zip(bucket.first.homes, sums, strict=True):
             with tf.device(device), tf.name_scope(bucket.scope):
                 merged.append(merge(total))
         return merged
 
-    def run(
-        self,
-        update: Update,
-        measure: Measure,
-        sums: Sequence[Sequence[Gradient]],
-        clock: Clock,
-        clips: bool,
-    ) -> None:
-        """Calls `update` for each part. `sums` has each bucket's total for each of its copies.
-
-        A part that lacks some gradients is given the sizes of all, which `measure` takes first.
-        """
-        by_name = {bucket.name: total for bucket, total in zip(self._buckets, sums, strict=True)}
-        metrics = next(by_name[b.name][0] for b in self._buckets if b.kind == METRICS)
-
-        def judges(part: Part) -> bool:  # whether the step is finite
-            return clock.loss_scale is not None or part.held.counters is not None
-
-        def own(part: Part) -> dict[str, Gradient]:
-            return {b.name: by_name[b.name][part.copy] for b in part.buckets if b.kind != METRICS}
-
-        def needs_sizes(part: Part) -> bool:
-            return len(part.trainable) < len(self._rules) and (clips or judges(part))
-
-        firsts = [part for part in self._parts if not part.copy and part.trainable]
-        measured = []
-        for part in firsts if any(map(needs_sizes, self._parts)) else ():
-            work = functools.partial(_measure, measure, part)
-            with tf.device(part.device):
-                measured.append((xla.program(work) if part.compiled else work)(own(part), clock))
-
-        order = [path for part in firsts for path in self._in_order(part.trainable)]
-        traces: dict[Any, Any] = {}
-        for part in self._parts:
-            work = functools.partial(self._update, update, part, order)
-            sizes = measured if needs_sizes(part) else []
-            arguments = own(part), metrics if judges(part) else None, sizes, clock
-            with tf.device(part.device):
-                if not self._can_share_a_trace(part):
-                    work = functools.partial(work, part.held)
-                    (xla.program(work) if part.compiled else work)(*arguments)
-                    continue
-                if (key := tuple(bucket.name for bucket in part.buckets)) not in traces:
-                    function = tf.function(work, jit_compile=part.compiled, autograph=False)
-                    traces[key] = function.get_concrete_function(part.held, *arguments)
-                traces[key](part.held, *arguments)
-
     def magnitudes(self, totals: Mapping[str, Gradient], squared: bool) -> tf.Tensor:
         """The size of each gradient, in the order of the model's weights."""
         sizes = []
-        for path in self._in_order(list(totals)):
+        for path in (path for path in self._rules if path in totals):
             with tf.name_scope(self._network.scope_of(path)):
                 sizes.append(gradients.magnitude(totals[path], squared))
         if len({size.dtype for size in sizes}) > 1:
@@ -202,38 +111,8 @@ class Updater:
                 change = tf.cast(pull, average.dtype) * (held.weights[path] - average)
                 average.assign_add(change, read_value=False)
 
-    def _update(
-        self,
-        update: Update,
-        part: Part,
-        order: Sequence[str],
-        held: Held,
-        sums: Mapping[str, Gradient],
-        metrics: tf.Tensor | None,
-        measured: Sequence[tf.Tensor],
-        clock: Clock,
-    ) -> None:
-        totals, sizes = part.unpack(sums)._replace(metrics=metrics), None
-        with tf.name_scope("update"):
-            if measured:
-                place = {path: index for index, path in enumerate(order)}
-                indices = tf.constant([place[path] for path in self._rules], tf.int64)
-                sizes = tf.gather(tf.concat(measured, 0), indices)
-            update(held, totals, sizes, clock)
-
-    def _can_share_a_trace(self, part: Part) -> bool:
-        """The later copies differ in their variables alone, unless an optimizer holds its own."""
-        optimizers = (self._rules[path].optimizer for path in part.trainable)
-        is_functional = not any(isinstance(each, KerasOptimizer) for each in optimizers)
-        is_whole = all(len(set(b.first.homes)) == len(b.first.homes) for b in part.buckets)
-        return part.copy > 0 and is_functional and is_whole
-
-    def _stays_sparse(self, bucket: Bucket) -> bool:
+    def stays_sparse(self, bucket: Bucket) -> bool:
         return bucket.first.sparse and self._rules[bucket.first.name].takes_rows
-
-    def _in_order(self, paths: Sequence[str]) -> list[str]:
-        wanted = set(paths)
-        return [path for path in self._rules if path in wanted]
 
 
 def cannot_compile(network: Network, rules: Mapping[str, Rule], state: TrainState) -> str:
@@ -264,22 +143,3 @@ def _as_keras_would(
     apply(weight, slots, gradient)
     if variable.constraint is not None:
         weight.assign(variable.constraint(weight), read_value=False)
-
-
-def _measure(measure: Measure, part: Part, sums: Mapping[str, Gradient], clock: Clock) -> tf.Tensor:
-    totals = part.unpack(sums)
-    with tf.name_scope("update"):
-        return measure(totals, clock)
-
-
-def _held(state: TrainState, buckets: Sequence[Bucket], copy: int) -> Held:
-    def names(*kinds: str) -> list[str]:
-        return [member.name for b in buckets if b.kind in kinds for member in b.members]
-
-    return Held(
-        {path: state.weights[path][copy] for path in names(GRADIENTS, STATE)},
-        {p: {name: c[copy] for name, c in state.slots[p].items()} for p in names(GRADIENTS)},
-        {p: state.average[p] for p in names(GRADIENTS) if p in state.average and not copy},
-        {name: state.rows[name] for name in names(ROWS)},
-        state.counters if names(METRICS) else None,
-    )

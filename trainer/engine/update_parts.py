@@ -1,0 +1,162 @@
+"""Divides the update between the devices that hold the variables, as one program each."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.base.gradients import Gradient
+from trainer.engine import xla
+from trainer.engine.groups import Rule
+from trainer.engine.optimizers import KerasOptimizer
+from trainer.engine.state import Clock, TrainState
+from trainer.engine.update import Held, Totals, Updater
+from trainer.strategies.buckets import GRADIENTS, METRICS, ROWS, STATE, Bucket
+
+
+@dataclass(frozen=True)
+class Part:
+    """One copy of some variables, all on one device."""
+
+    device: str
+    copy: int
+    compiled: bool
+    buckets: tuple[Bucket, ...]
+    held: Held
+
+    @property
+    def trainable(self) -> list[str]:
+        return [m.name for b in self.buckets if b.kind == GRADIENTS for m in b.members]
+
+    def unpack(self, sums: Mapping[str, Gradient]) -> Totals:
+        values: dict[str, dict[str, Gradient]] = collections.defaultdict(dict)
+        with tf.name_scope("aggregate"):
+            for bucket in (bucket for bucket in self.buckets if bucket.name in sums):
+                values[bucket.kind] |= bucket.unpack(sums[bucket.name])
+        return Totals(values[GRADIENTS], values[STATE], values[ROWS])
+
+
+Measure = Callable[[Totals, Clock], tf.Tensor]
+Update = Callable[[Held, Totals, tf.Tensor | None, Clock], None]
+
+
+class UpdateParts:
+    def __init__(
+        self,
+        updater: Updater,
+        rules: Mapping[str, Rule],
+        state: TrainState,
+        buckets: Sequence[Bucket],
+        compiled: bool,
+    ) -> None:
+        self._rules, self._buckets = rules, buckets
+        by_place = collections.defaultdict(list)
+        for bucket in buckets:
+            for copy, device in enumerate(bucket.first.homes):
+                by_place[device, copy, updater.stays_sparse(bucket)].append(bucket)
+        self._parts = [
+            # Merged rows have a shape that is not known in advance, which XLA cannot take.
+            Part(device, copy, compiled and not sparse, tuple(own), _held(state, own, copy))
+            for (device, copy, sparse), own in by_place.items()
+        ]
+
+    def run(
+        self,
+        update: Update,
+        measure: Measure,
+        sums: Sequence[Sequence[Gradient]],
+        clock: Clock,
+        clips: bool,
+    ) -> None:
+        """Calls `update` for each part. `sums` has each bucket's total for each of its copies.
+
+        A part that lacks some gradients is given the sizes of all, which `measure` takes first. So
+        are all parts under clipping, or copies that rounded the norm differently would drift apart.
+        """
+        by_name = {bucket.name: total for bucket, total in zip(self._buckets, sums, strict=True)}
+        metrics = next(by_name[b.name][0] for b in self._buckets if b.kind == METRICS)
+
+        def judges(part: Part) -> bool:  # whether the step is finite
+            return clock.loss_scale is not None or part.held.counters is not None
+
+        def own(part: Part) -> dict[str, Gradient]:
+            return {b.name: by_name[b.name][part.copy] for b in part.buckets if b.kind != METRICS}
+
+        def needs_sizes(part: Part) -> bool:
+            lacks_some = len(part.trainable) < len(self._rules)
+            return (clips and len(self._parts) > 1) or (lacks_some and judges(part))
+
+        firsts = [part for part in self._parts if not part.copy and part.trainable]
+        measured = []
+        for part in firsts if any(map(needs_sizes, self._parts)) else ():
+            work = functools.partial(_measure, measure, part)
+            with tf.device(part.device):
+                measured.append((xla.program(work) if part.compiled else work)(own(part), clock))
+
+        order = [path for part in firsts for path in self._in_order(part.trainable)]
+        traces: dict[Any, Any] = {}
+        for part in self._parts:
+            work = functools.partial(self._update, update, part, order)
+            sizes = measured if needs_sizes(part) else []
+            arguments = own(part), metrics if judges(part) else None, sizes, clock
+            with tf.device(part.device):
+                if not self._can_share_a_trace(part):
+                    work = functools.partial(work, part.held)
+                    (xla.program(work) if part.compiled else work)(*arguments)
+                    continue
+                if (key := tuple(bucket.name for bucket in part.buckets)) not in traces:
+                    function = tf.function(work, jit_compile=part.compiled, autograph=False)
+                    traces[key] = function.get_concrete_function(part.held, *arguments)
+                traces[key](part.held, *arguments)
+
+    def _update(
+        self,
+        update: Update,
+        part: Part,
+        order: Sequence[str],
+        held: Held,
+        sums: Mapping[str, Gradient],
+        metrics: tf.Tensor | None,
+        measured: Sequence[tf.Tensor],
+        clock: Clock,
+    ) -> None:
+        totals, sizes = part.unpack(sums)._replace(metrics=metrics), None
+        with tf.name_scope("update"):
+            if measured:
+                place = {path: index for index, path in enumerate(order)}
+                indices = tf.constant([place[path] for path in self._rules], tf.int64)
+                sizes = tf.gather(tf.concat(measured, 0), indices)
+            update(held, totals, sizes, clock)
+
+    def _can_share_a_trace(self, part: Part) -> bool:
+        """The later copies differ in their variables alone, unless an optimizer holds its own."""
+        optimizers = (self._rules[path].optimizer for path in part.trainable)
+        is_functional = not any(isinstance(each, KerasOptimizer) for each in optimizers)
+        is_whole = all(len(set(b.first.homes)) == len(b.first.homes) for b in part.buckets)
+        return part.copy > 0 and is_functional and is_whole
+
+    def _in_order(self, paths: Sequence[str]) -> list[str]:
+        wanted = set(paths)
+        return [path for path in self._rules if path in wanted]
+
+
+def _measure(measure: Measure, part: Part, sums: Mapping[str, Gradient], clock: Clock) -> tf.Tensor:
+    totals = part.unpack(sums)
+    with tf.name_scope("update"):
+        return measure(totals, clock)
+
+
+def _held(state: TrainState, buckets: Sequence[Bucket], copy: int) -> Held:
+    def names(*kinds: str) -> list[str]:
+        return [member.name for b in buckets if b.kind in kinds for member in b.members]
+
+    return Held(
+        {path: state.weights[path][copy] for path in names(GRADIENTS, STATE)},
+        {p: {name: c[copy] for name, c in state.slots[p].items()} for p in names(GRADIENTS)},
+        {p: state.average[p] for p in names(GRADIENTS) if p in state.average and not copy},
+        {name: state.rows[name] for name in names(ROWS)},
+        state.counters if names(METRICS) else None,
+    )
