@@ -79,6 +79,10 @@ def test_faults_that_a_cpu_has_too_are_found_in_the_placed_graph(measure):
     assert audit["findings"][0]["cost_bytes"] == ROWS * 100 * 4
 
 
+def test_a_bucket_of_float64_weights_is_no_finding_of_its_own(predict):
+    assert found(predict(planted("float64"), towers=2)) == [("float64", "planted")]
+
+
 def test_float64_everywhere_is_one_finding(predict):
     (finding,) = predict(precision="float64", xla="auto")["findings"]
     assert (finding["kind"], finding["layer"]) == ("float64", "hidden")

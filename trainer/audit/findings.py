@@ -12,7 +12,7 @@ from trainer.audit.predicted import held_on, is_gpu
 from trainer.audit.retracing import Retraced
 from trainer.audit.step import PlacedStep
 from trainer.audit.traffic import Transfer
-from trainer.base import device_names
+from trainer.base import device_names, scopes
 from trainer.base.console import plural, size
 
 LARGE_INT32 = 64_000  # bytes; shapes and a batch's labels are far smaller
@@ -148,6 +148,7 @@ def _float64(step: PlacedStep) -> Iterator[Finding]:
     def is_wide(op: Op) -> bool:
         # Keras casts outside a layer's scope, and the step's own sums are in later phases.
         in_model = op.origin.phase in _OF_THE_MODEL and op.type not in ("Cast", "ReadVariableOp")
+        in_model = in_model and not scopes.bucket_in(op.name) and not op.origin.variable
         return in_model and any(s.dtype == tf.float64 and s.shape != () for s in op.outputs)
 
     groups = _by_layer(step, is_wide)

@@ -91,7 +91,7 @@ def choose(
         functions = {rows: compiler(f) for rows, f in plain.items()}
     if compiler.failures and not (case.cut and compiler.successes):
         update = update and not case.on_cpus
-        reason = "it cannot compile this model" + ", so it has the update alone" * update
+        reason = "it cannot compile this model" + "; the update is compiled" * update
         return uncompiled(Plan("off", reason, update_is_program=update, gave_up=True))
 
     if case.cut:
