@@ -32,6 +32,7 @@ def environment(cards: int, megabytes: int = 16384) -> dict[str, str]:
     paths = [str(_HERE / "startup"), str(_ROOT), os.environ.get("PYTHONPATH")]
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "TF_CPP_MIN_LOG_LEVEL": "3",  # or it logs an error each time that it asks CUDA about a card
         "SIMULATED_GPUS": str(cards),
         "SIMULATED_GPU_MB": str(megabytes),
         "SIMULATED_GPU_LIBRARY": str(library()),

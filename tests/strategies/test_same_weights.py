@@ -71,6 +71,12 @@ def test_xla_placement_and_input_change_nothing(shards, flags):
     assert largest_difference(weights, accumulated(shards)) < 1e-5
 
 
+def test_sparse_gradients_accumulate_under_xla():
+    flags = toy(optimizer="lazy_adam", learning_rate=0.003, batch_size=12)
+    weights = trained_weights(**flags, grad_accum=3, xla="on")
+    assert largest_difference(weights, trained_weights(**flags, towers=3, xla="off")) < 1e-5
+
+
 def test_the_comparison_can_fail():
     assert largest_difference(accumulated(2), accumulated(3)) > 1e-2
 

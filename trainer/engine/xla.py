@@ -101,6 +101,8 @@ def choose(
         return Plan("shard", "and no more, for --reduce=ordered"), functions
     if slow and case.accumulates:
         return Plan("shard", "convolutions crawl in its loops on a CPU", False, update), functions
+    if case.sparse_update and case.accumulates:  # its rows grow from turn to turn of the loop
+        return Plan("shard", "", False, update), functions
     if not case.one_device or case.sparse_update or not update:
         return Plan("shard", "", True, update), plain
     # XLA's own loop is the fastest on a CPU, except that convolutions crawl inside it.

@@ -52,8 +52,9 @@ class Mirrored(Strategy):
         spread = self._strategy.experimental_distribute_values_from_function(
             lambda context: terms[context.replica_id_in_sync_group]
         )
-        total = self._strategy.extended.reduce_to(
-            tf.distribute.ReduceOp.SUM, spread, self._mirrored[bucket.first.name]
+        # `reduce_to` would swap NCCL for add_n on the CPUs that stand for GPUs in an audit.
+        (total,) = self._strategy.extended.batch_reduce_to(
+            tf.distribute.ReduceOp.SUM, [(spread, self._mirrored[bucket.first.name])]
         )
         return list(self._strategy.experimental_local_results(total))
 
