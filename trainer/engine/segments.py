@@ -17,6 +17,7 @@ import tensorflow as tf
 from trainer.base import internals
 
 _OPAQUE = (tf.resource, tf.string, tf.variant)  # these cannot pass in or out of a compiled function
+FEWEST_COMPILED_OPS = 4  # fewer cost less by themselves than a program's launch does
 _OF_SHAPE: dict[str, Callable[[list[int]], Any]] = {
     "Shape": list,
     "ShapeN": list,
@@ -120,7 +121,7 @@ class Segments:
 
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs]
         function = tf.function(run, autograph=False).get_concrete_function(*specs)
-        if compiled and place.compilable:
+        if compiled and place.compilable and len(members) >= FEWEST_COMPILED_OPS:
             function = compiled(function)
         return Segment(place.device, [tensor.name for tensor in inputs], outputs, function)
 
