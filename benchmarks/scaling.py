@@ -1,4 +1,4 @@
-"""Start-up against `import tensorflow` and by tower count, and memory by steps and by data."""
+"""Start-up against `import tensorflow`, and memory by steps and by data."""
 
 import argparse
 import subprocess
@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.racing import ROOT, hardware, spread
-from trainer.base.console import table
 from trainer.run_folder import records
 
 
@@ -55,21 +54,6 @@ def start_up(data_dir: str, rounds: int) -> None:
     )
 
 
-def by_towers() -> None:
-    def seconds(strategy: str, towers: int) -> str:
-        flags = ["--dataset=fashion_sample", f"--towers={towers}", f"--strategy={strategy}"]
-        return f"{_to_first_step(*flags):.1f}"
-
-    rows = [
-        [
-            strategy,
-            *(seconds(strategy, n) for n in (2, 4, 8, 16)),
-        ]
-        for strategy in ("towers", "replicated", "mirrored")
-    ]
-    print(table([["seconds to the first step, by towers", 2, 4, 8, 16], *rows]))
-
-
 def _peaks(steps: int, *flags: str) -> dict[int, float]:
     """A tiny model's peak memory in MB, by step."""
     with tempfile.TemporaryDirectory() as folder:
@@ -109,14 +93,12 @@ def large_data() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["start", "towers", "memory", "data"])
+    parser.add_argument("part", choices=["start", "memory", "data"])
     parser.add_argument("--data_dir", default=".", help="CIFAR-10's folder, for `start`")
     options = parser.parse_args()
     print(hardware())
     if options.part == "start":
         start_up(options.data_dir, rounds=5)
-    elif options.part == "towers":
-        by_towers()
     elif options.part == "memory":
         memory(200_000)
     else:

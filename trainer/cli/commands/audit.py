@@ -7,7 +7,7 @@ from pathlib import Path
 from trainer.base import console, files
 from trainer.base.errors import UsageError
 from trainer.cli.command import Command, Invocation, groups
-from trainer.config import schema, values
+from trainer.config import no_effect, schema, values
 from trainer.config.flag import flag
 from trainer.config.schema import Config
 from trainer.devices.startup import load_tensorflow
@@ -51,6 +51,7 @@ def _run(invocation: Invocation) -> int:
         else:
             runtime, notes = stack.enter_context(open_runtime(config)), []
             experiment = stack.enter_context(contextlib.closing(Experiment(config, data, runtime)))
+        no_effect.warn_of_replicas(config, experiment.strategy.replicas)
         program = hlo.stablehlo(experiment) if options.dump_hlo else None
         audit = result.audit(experiment, notes=notes)
 
