@@ -57,6 +57,13 @@ def test_dump_hlo_writes_the_step_with_its_variables_as_arguments(in_tmp):
     assert written(in_tmp / "out" / "audit.json")["predicted"] is False
 
 
+def test_dump_hlo_takes_a_convolution_with_accumulation(in_tmp):
+    flags = toy("convolving", "image_data", xla="on", grad_accum=3, batch_size=12)
+    assert main(["audit", *as_argv(flags), "--dump_hlo"]) == 0
+    program = (in_tmp / "step.mlir").read_text()
+    assert "stablehlo.while" in program and "stablehlo.convolution" in program
+
+
 @pytest.mark.parametrize(
     ("flag", "words"),
     [

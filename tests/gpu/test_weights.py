@@ -5,10 +5,11 @@ import functools
 import pytest
 
 from tests.gpu import checks, watched
-from tests.support import largest_difference, toy, trained_weights
+from tests.support import ROOT, TOYS, largest_difference, toy, trained_weights
 
 pytestmark = pytest.mark.gpu
 
+FAULTS = ROOT / "tests" / "audit" / "faults.py"
 UPDATE = {"clip_norm": 0.5, "weight_decay": 0.01, "lr_schedule": "cosine", "warmup_steps": 2}
 TOLERANCE = 5e-5
 
@@ -85,3 +86,15 @@ def test_a_fixed_order_gives_the_same_bits_on_any_number_of_cards(on_gpus, xla):
     ways = {"grad_accum": 4}, {"towers": 2, "grad_accum": 2, "strategy": "replicated"}
     one, two = (on_gpus(watched.training, flags | way, cards=2) for way in ways)
     assert largest_difference(one.weights, two.weights) == 0 and one.figures == two.figures
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [("own_variable", f"{TOYS}:plain_data"), ("text_in_step", f"{FAULTS}:text_data")],
+)
+def test_a_model_that_needs_the_host_accumulates_on_a_card(on_gpus, model, data):
+    flags = toy(grad_accum=2, validation_split=0.2) | {
+        "model": f"{FAULTS}:{model}",
+        "dataset": data,
+    }
+    assert checks.gap(on_gpus(watched.training, flags).weights, watched.training(flags)) < 1e-4

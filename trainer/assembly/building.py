@@ -10,6 +10,7 @@ import tensorflow as tf
 from trainer.assembly import model_loading
 from trainer.assembly.runtime import Runtime
 from trainer.base import user_code
+from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.config import rules
@@ -84,7 +85,8 @@ def build_step(
     on_stage("finding what XLA can compile")
     used = {*strategy.devices, *(d for each in state.variables().values() for d in homes(each))}
     one_device = len(used) == 1 and strategy.workers == 1
-    reads_afar = facts.captures and (strategy.ordered or not one_device)
+    # What the model made besides its weights is on the host.
+    reads_afar = facts.captures and (strategy.ordered or not one_device or strategy.home != HOST)
     case = xla.Circumstances(
         config.xla,
         on_cpus=not any(map(runtime.is_gpu, used)),

@@ -19,6 +19,7 @@ from trainer.engine import passes, placement, xla
 from trainer.engine.network import Network
 from trainer.engine.segments import Segments
 from trainer.input import stored
+from trainer.input.modes.mode import home_of
 from trainer.randomness import LayerDraws
 from trainer.strategies.strategy import Strategy
 
@@ -64,8 +65,8 @@ class Evaluator:
             # Static shapes need full batches. The padding's values are cut off below.
             fill = np.minimum(np.arange(at_once), len(real) - 1)
             batch = Rows(split.take(real), real, np.zeros_like(real)).map(operator.itemgetter(fill))
+            batch = batch.map(self._uploaded)
             with tf.device(self.strategy.devices[0]):
-                batch = batch.map(tf.constant)
                 if rows not in self._functions:
                     work = functools.partial(self._on_devices, self._measure(batch, rows), rows)
                     function = tf.function(work, autograph=False)
@@ -73,6 +74,10 @@ class Evaluator:
                 values = self._functions[rows](batch)
             self.on_batch()
             yield {name: value.numpy()[: len(real)] for name, value in values.items()}
+
+    def _uploaded(self, array: np.ndarray) -> tf.Tensor:
+        with tf.device(home_of(array, self.strategy.devices[0])):
+            return tf.constant(array)
 
     def _rows(self, sample: Examples, examples: int) -> int:
         trained = self.micro_batch_rows

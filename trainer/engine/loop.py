@@ -29,7 +29,7 @@ class Loop:
         if plan.optimized_once:
             self._optimizer_options["disable_meta_optimizer"] = True
         self.step_function = tf.function(
-            lambda window: step(window), jit_compile=plan.step_in_xla, autograph=False
+            lambda window: step(window), jit_compile=plan.step_compiles, autograph=False
         )
         self.function: Any = None  # the concrete function of (window, count)
         self.placed: list[Any] = []  # its graphs as TensorFlow placed them

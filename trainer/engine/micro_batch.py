@@ -140,6 +140,10 @@ class MicroBatchFunction:
             }
             rows = {k: tf.cast(batch.state[k], v.dtype) for k, v in inputs.row_state.items()}
             metrics = tf.cast(tf.stack(list(means.values())), tf.float64)
+        for name, value in rows.items():  # a loop that sums them needs their shapes
+            value.set_shape(inputs.row_state[name].shape)
+        for path, value in state.items():
+            value.set_shape(network.variables[path].shape)
         return Sums(gradients, state, rows, metrics), tuple(means), foreign, draws.calls > 0
 
     def _gradients(

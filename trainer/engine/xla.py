@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.engine.micro_batch import Facts
 from trainer.engine.segments import Segments
@@ -27,6 +28,11 @@ class Plan:
     update_is_program: bool = False  # one on each device; so is the packing of weights
     gave_up: bool = False  # on a model that XLA cannot compile
     optimized_once: bool = False  # the micro-batch, in place of the whole loop with all its copies
+    split_for_speed: bool = False  # though the step could be one program
+
+    @property
+    def step_compiles(self) -> bool:
+        return self.step_in_xla or self.split_for_speed
 
     @property
     def step_in_xla(self) -> bool:
@@ -99,11 +105,13 @@ def choose(
         return Plan("shard", reason, False, update, bool(compiler.failures)), functions
     if case.ordered:
         return Plan("shard", "and no more, for --reduce=ordered"), functions
+    several = not case.one_device or case.sparse_update or not update  # programs are needed
     if slow and case.accumulates:
-        return Plan("shard", "convolutions crawl in its loops on a CPU", False, update), functions
+        reason = "convolutions crawl in its loops on a CPU"
+        return Plan("shard", reason, False, update, split_for_speed=not several), functions
     if case.sparse_update and case.accumulates:  # its rows grow from turn to turn of the loop
         return Plan("shard", "", False, update), functions
-    if not case.one_device or case.sparse_update or not update:
+    if several:
         return Plan("shard", "", True, update), plain
     # XLA's own loop is the fastest on a CPU, except that convolutions crawl inside it.
     return Plan("loop" if case.on_cpus and not slow else "step"), plain
@@ -122,7 +130,7 @@ class Compiler:
 
     def __call__(self, function: Any) -> Any:
         compiled, specs = program(lambda *given: function(*given)), _signature(function)
-        zeros = tf.nest.map_structure(lambda s: s and tf.zeros(_known(s.shape), s.dtype), specs)
+        zeros = tf.nest.map_structure(lambda spec: spec and _zeros(spec), specs)
         if problem := why_not(compiled, *zeros):
             if self._strict:
                 raise UsageError(
@@ -149,5 +157,7 @@ def _signature(function: Any) -> Any:
     return tf.nest.map_structure(lambda s: s and tf.TensorSpec(s.shape, s.dtype), specs)
 
 
-def _known(shape: tf.TensorShape) -> list[int]:
-    return [1 if size is None else size for size in shape] if shape.rank is not None else []
+def _zeros(spec: tf.TensorSpec) -> tf.Tensor:
+    shape = [1 if size is None else size for size in spec.shape] if spec.shape else []
+    with tf.device(HOST if spec.dtype == tf.string else ""):
+        return tf.zeros(shape, spec.dtype)
