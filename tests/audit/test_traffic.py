@@ -94,7 +94,7 @@ def test_variables_on_the_host_are_uploaded_to_each_gpu(predict):
 @pytest.mark.parametrize(
     ("model", "flags"),
     [
-        ("plain", {"strategy": "mirrored"}),
+        ("plain", {"strategy": "mirrored", "reduce": "add_n"}),
         ("plain", {"variable_device": "balanced", "optimizer": "adam", "clip_norm": "1"}),
         ("mixed", {"place": "table={0}:3,norm={0}:1"}),
     ],

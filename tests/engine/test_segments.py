@@ -75,6 +75,14 @@ def test_under_accumulation_a_pinned_layer_s_gradient_stays_beside_it():
     assert kinds == {"activation", "activation_gradient", "control"}
 
 
+def test_the_gradients_of_a_pinned_output_are_summed_before_they_cross():
+    flags = toy("attending", batch_size=12, place="table=CPU:1", xla="off")
+    with open_experiment(Config(**flags)) as experiment:
+        transfers = result.audit(experiment)["transfers"]
+    assert [t["bytes"] for t in transfers if t["kind"] == "activation_gradient"] == [12 * 3 * 4 * 4]
+    assert all(transfer["expected"] for transfer in transfers)
+
+
 def test_beside_a_pin_each_tower_runs_its_own_recurrent_loop():
     flags = toy(data="image_data", towers=3, place="conv2d=CPU:5", xla="off")
     with open_experiment(

@@ -140,7 +140,7 @@ def gradients_beside_their_ops(loss: tf.Tensor, sources: list[Any], name: str) -
     TensorFlow would tie them by name, which joins the loops of all towers that call one function.
     """
     graph = loss.graph
-    graph._colocate_with_for_gradient = lambda op, **_: graph.device(op.device)
+    graph._colocate_with_for_gradient = lambda op, **_: graph.device(op.device or None)
     try:
         return tf.compat.v1.gradients(loss, sources, name=name, colocate_gradients_with_ops=True)
     finally:
