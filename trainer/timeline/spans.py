@@ -111,10 +111,19 @@ def _with_calls(instructions: list[Event], calls: list[Event]) -> Iterator[tuple
     A program starts in its caller's thread and may go on in a pool that all devices share. Each
     device has its own copy of a program, so the first instruction tells whose the rest are.
     """
-    started: dict[int, str] = {}
-    for event in sorted(instructions, key=lambda event: event.start):
+    running = [
+        (event, [call for call in calls if call.start <= event.start <= call.end])
+        for event in sorted(instructions, key=lambda event: event.start)
+    ]
+    # These are known first, or a call that has yet to start its own would be given another's.
+    started = {
+        id(call): program_of(event)
+        for event, around in running
+        if (here := [call for call in around if call.line == event.line])
+        for call in [max(here, key=lambda call: call.start)]
+    }
+    for event, around in running:
         program = program_of(event)
-        around = [call for call in calls if call.start <= event.start <= call.end]
         here = [call for call in around if call.line == event.line]
         same = [call for call in around if started.get(id(call)) == program]
         fresh = [call for call in around if id(call) not in started]
