@@ -14,10 +14,8 @@ from trainer.assembly.experiment import open_experiment
 from trainer.base import console
 from trainer.base.signals import StopRequest
 from trainer.run_folder.progress import Progress
-from trainer.training.controller import Controller
-from trainer.training.display import ProgressDisplay
 from trainer.training.watchdog import Watchdog
-from trainer.training.writer import RunWriter
+from trainer.training.wiring import open_controller
 
 OPEN = contextlib.ExitStack()
 _RECORD_EVERY = {"mlp": 1000, "rbm": 1000}  # what a run of 100,000 steps gets by default
@@ -39,6 +37,8 @@ def trainer(model: str, **flags: Any) -> Run:
     config = Config(model=model, dataset=data, steps=10**7, **quiet | flags)
     experiment = OPEN.enter_context(open_experiment(config))
     folder, progress = Path(OPEN.enter_context(tempfile.TemporaryDirectory())), Progress()
-    writer, display = RunWriter(experiment, folder, {}, progress), ProgressDisplay(experiment)
-    controller = Controller(experiment, progress, writer, [], display, Watchdog(1e9), StopRequest())
+    opened = open_controller(
+        experiment, progress, folder, {}, Watchdog(1e9), StopRequest(), observed=False
+    )
+    controller = OPEN.enter_context(opened)
     return lambda steps: controller.train_until(experiment.step + steps)

@@ -2,14 +2,13 @@
 
 import collections
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from trainer.base import device_names
 from trainer.base.console import size
 from trainer.base.errors import UsageError
-from trainer.config import rules
-from trainer.config.schema import Config
 from trainer.data import Generated
 from trainer.devices import cards
 
@@ -24,29 +23,32 @@ _AUTO_SHARE, _FORCED_SHARE = 0.5, 0.9
 _SMALLEST_CARD = 4 << 30  # assumed where NVML cannot say
 
 
-def open_mode(config: Config, plan: InputPlan) -> tuple[InputMode, str]:
-    """The mode, and why it was chosen."""
+class CardLimit(NamedTuple):
+    """The most of each card that the run may take, by --gpu_memory_mb or --gpu_memory_fraction."""
+
+    megabytes: int | None = None
+    fraction: float | None = None
+
+
+def open_mode(asked: str, plan: InputPlan, limit: CardLimit) -> tuple[InputMode, str]:
+    """The mode for --input, and why it was chosen."""
     if isinstance(plan.source, Generated):
-        if config.input == "resident" or config.resident_split:
+        if asked == "resident" or plan.resident_split:
             raise UsageError("A generator's batches cannot be resident. Use --input=feed.")
         generators.check_workers(plan.source, plan.feed_workers)
-        return (Stream if config.input == "stream" else Feed)(plan), "the data is generated"
-    if config.feed_workers:
-        rules.refuse_if_given(
-            config, "feed_workers", "it is for a generator. --input=stream reads files in parallel"
-        )
+        return (Stream if asked == "stream" else Feed)(plan), "the data is generated"
 
-    name, why = config.input, "as asked"
+    name, why = asked, "as asked"
     if name in ("auto", "resident"):
-        forced = name == "resident" or config.resident_split
-        place, need, free = _tightest(config, plan, len(plan.source))
+        forced = name == "resident" or plan.resident_split
+        place, need, free = _tightest(plan, len(plan.source), limit)
         fits = need <= (_FORCED_SHARE if forced else _AUTO_SHARE) * (
             free or (need * 2 if forced else _SMALLEST_CARD)
         )
         room = f"{size(free)} free" if free else "an unknown size"
         why = f"it takes {size(need)} of {room} on {place}"
         if forced and not fits:
-            other = "" if config.resident_split else ", or --resident_split over several devices"
+            other = "" if plan.resident_split else ", or --resident_split over several devices"
             raise UsageError(f"The data cannot be resident: {why}. Use --input=stream{other}.")
         name = "resident" if fits else "stream"
     if name != "resident" and plan.storer.encodes:
@@ -54,11 +56,11 @@ def open_mode(config: Config, plan: InputPlan) -> tuple[InputMode, str]:
     return (Resident if name == "resident" else Stream if name == "stream" else Feed)(plan), why
 
 
-def _tightest(config: Config, plan: InputPlan, examples: int) -> tuple[str, float, int | None]:
+def _tightest(plan: InputPlan, examples: int, limit: CardLimit) -> tuple[str, float, int | None]:
     """The memory that resident data would fill most: its name, the bytes needed, and those free."""
     copy = stored.bytes_per_example(plan.sample) * examples
     devices = list(plan.devices.values())
-    if config.resident_split:
+    if plan.resident_split:
         copy /= plan.split.replicas
     else:
         devices = list(dict.fromkeys(devices))
@@ -66,17 +68,17 @@ def _tightest(config: Config, plan: InputPlan, examples: int) -> tuple[str, floa
     copies = collections.Counter(
         d if device_names.kind(d) == "GPU" else "the host" for d in devices
     )
-    uses = [(place, count * copy, free_bytes(place, config)) for place, count in copies.items()]
+    uses = [(place, count * copy, free_bytes(place, limit)) for place, count in copies.items()]
     return max(uses, key=lambda use: use[1] / (use[2] or _SMALLEST_CARD))
 
 
-def free_bytes(place: str, config: Config) -> int | None:
+def free_bytes(place: str, limit: CardLimit) -> int | None:
     if place == "the host":
         return min(psutil.virtual_memory().available, _container_room())
-    if limit := config.gpu_memory_mb:
-        return limit << 20
+    if limit.megabytes:
+        return limit.megabytes << 20
     card = cards.behind(place)  # TensorFlow already holds what NVML would call free
-    return int((card.total_mb << 20) * (config.gpu_memory_fraction or 0.9)) if card else None
+    return int((card.total_mb << 20) * (limit.fraction or 0.9)) if card else None
 
 
 def _container_room() -> int:

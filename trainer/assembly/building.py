@@ -15,7 +15,7 @@ from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.config import rules
 from trainer.config.schema import Config
-from trainer.data import DataSpec
+from trainer.data import DataSpec, Split
 from trainer.engine import bucketing, groups, placement, update, xla
 from trainer.engine.accumulation import Accumulator
 from trainer.engine.loop import Loop
@@ -112,7 +112,7 @@ def build_step(
         return Packing(below=0) if stays else strategy.packing(kind)
 
     on_stage("loading the data")
-    inputs, input_reason = choice.open_mode(config, input_plan)
+    inputs, input_reason = _input_mode(config, input_plan)
     inputs.compiled = plan.step_in_xla
     sent = bucketing.of_weights(network, state, in_place, packing(WEIGHTS))
     summed = bucketing.of_sums(network, state, facts, in_place, packing)
@@ -138,6 +138,15 @@ def build_step(
     )
     loop = Loop(step, plan, network.trainable, as_written=strategy.ordered or bool(facts.foreign))
     return BuiltStep(facts, in_place, state, plan, [*sent, *summed], inputs, input_reason, loop)
+
+
+def _input_mode(config: Config, plan: InputPlan) -> tuple[InputMode, str]:
+    if config.feed_workers and isinstance(plan.source, Split):
+        rules.refuse_if_given(
+            config, "feed_workers", "it is for a generator. --input=stream reads files in parallel"
+        )
+    limit = choice.CardLimit(config.gpu_memory_mb, config.gpu_memory_fraction)
+    return choice.open_mode(config.input, plan, limit)
 
 
 def _check_same_buckets(buckets: list[Bucket], exchange: Callable[[bytes], list[bytes]]) -> None:

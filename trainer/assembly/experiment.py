@@ -10,7 +10,6 @@ from trainer.assembly import building, model_loading, warm_start
 from trainer.assembly.runtime import Runtime, open_runtime
 from trainer.assembly.scheduling import schedule_of
 from trainer.base.device_names import HOST
-from trainer.batching import BatchSplit
 from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.data import ArraySplit, DataSpec, Split
@@ -58,7 +57,7 @@ class Experiment:
         """
         self.config, self.data = config, data
         self.layout, self.strategy, self.all_devices = runtime
-        self.split = BatchSplit(config.batch_size, self.strategy.replicas, config.grad_accum)
+        self.split = runtime.split(config)
         rules.check_micro_batches(config.batch_size, self.split.micro_batches)
         self.schedule = schedule_of(config, data.examples)
         self.step = 0  # steps done
@@ -97,9 +96,17 @@ class Experiment:
         self.inputs, self.input_reason = built.inputs, built.input_reason
         self.evaluator = evaluator_of(config, runtime, self.network, data.spec)
 
+    @property
+    def compiled(self) -> bool:
+        return self.loop.function is not None
+
+    def steps_at_hand(self, timeout: float) -> int:
+        """How many steps one call could run now; 0 if their input does not come in time."""
+        return self.inputs.window(self.step)[1] if self.inputs.ready(self.step, timeout) else 0
+
     def compile(self) -> None:
         """Traces and places the loop, if that is still to do. `advance` does so by itself."""
-        if self.loop.function is None:
+        if not self.compiled:
             self.loop.compile(self.inputs.window(self.step)[0])
 
     def advance(self, steps: int) -> None:
@@ -125,11 +132,12 @@ class Experiment:
         means = zip(self.facts.metric_names, sums, strict=True)
         return {name: float(total / count) for name, total in means if count}
 
-    def evaluate(self) -> dict[str, dict[str, float]]:
+    def evaluate(self, on_batch: Callable[[], None] = lambda: None) -> dict[str, dict[str, float]]:
         """Metrics for `validation`, then `test`, as far as the data has them."""
         with self.averaged_weights():
             return {
-                name: self.evaluator.evaluate(split, name) for name, split in self.held_out.items()
+                name: self.evaluator.evaluate(split, name, on_batch)
+                for name, split in self.held_out.items()
             }
 
     def pictures(self) -> Mapping[str, np.ndarray]:

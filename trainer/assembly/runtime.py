@@ -9,6 +9,7 @@ import keras
 from trainer import strategies
 from trainer.assembly import model_loading
 from trainer.base import device_names, internals
+from trainer.batching import BatchSplit
 from trainer.cluster import discovery
 from trainer.config.schema import Config
 from trainer.devices import setup
@@ -22,6 +23,9 @@ class Runtime(NamedTuple):
     layout: Layout
     strategy: Strategy
     all_devices: list[str]  # of every replica of every worker
+
+    def split(self, config: Config) -> BatchSplit:
+        return BatchSplit(config.batch_size, self.strategy.replicas, config.grad_accum)
 
     def is_gpu(self, device: str) -> bool:
         return device_names.kind(self.layout.stands_for.get(device, device)) == "GPU"

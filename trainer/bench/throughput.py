@@ -20,7 +20,7 @@ def throughput(
     for number, config in enumerate(configs):
         with (
             open_runtime(config) as runtime,
-            out_of_memory.explained(config, runtime.strategy),
+            out_of_memory.explained(runtime.split(config), runtime.strategy.home),
             contextlib.closing(Experiment(config, data, runtime)) as experiment,
         ):
             each = seconds_each(experiment.advance, seconds)

@@ -39,15 +39,19 @@ class Evaluator:
     batch_rows: int | None  # as the user asked
     xla: str  # the flag. Only GPUs gain enough from compiling to earn back its time.
     cudnn: Sequence[keras.Layer]
-    on_batch: Callable[[], None] = lambda: None
     _functions: dict[int, Any] = field(default_factory=dict)
 
-    def evaluate(self, split: Split, name: str) -> dict[str, float]:
+    def evaluate(
+        self, split: Split, name: str, on_batch: Callable[[], None] = lambda: None
+    ) -> dict[str, float]:
         """The task's figures for a stored split, with `examples`."""
         strategy, rows = self.strategy, self._rows(split.take(np.arange(1)), len(split))
         batches = np.array_split(np.arange(0, len(split), rows), strategy.workers)[strategy.worker]
         own = np.arange(batches[0], min(batches[-1] + rows, len(split))) if len(batches) else ()
-        parts = list(self._measured(split, own, rows))
+        parts = []
+        for part in self._measured(split, own, rows):
+            parts.append(part)
+            on_batch()
         if strategy.workers > 1:
             gathered = strategy.exchange(_packed(_joined(parts)) if parts else b"")
             parts = [dict(np.load(io.BytesIO(message))) for message in gathered if message]
@@ -72,7 +76,6 @@ class Evaluator:
                     function = tf.function(work, autograph=False)
                     self._functions[rows] = function.get_concrete_function(batch)
                 values = self._functions[rows](batch)
-            self.on_batch()
             yield {name: value.numpy()[: len(real)] for name, value in values.items()}
 
     def _uploaded(self, array: np.ndarray) -> tf.Tensor:

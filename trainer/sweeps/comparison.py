@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from trainer.base.errors import UsageError, suggest
 from trainer.config import values
 from trainer.config.flag import flag
-from trainer.config.schema import Config
 from trainer.run_folder import progress
 from trainer.sweeps import grouping, intervals
 from trainer.sweeps.grouping import Group
@@ -161,4 +160,4 @@ def _mode(done: Sequence[Run], metric: str) -> str:
     for run in done:
         if run.summary.get("best", {}).get("metric") == metric:
             return run.summary["best"]["mode"]
-    return str(progress.criterion(Config(best_metric=metric))).partition(" ")[0]
+    return progress.best_mode_of(metric)

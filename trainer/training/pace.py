@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer.config.schema import Config
-
 _CALL_SECONDS = 0.25  # a signal is answered this soon, and a call's overhead is lost in it
 _MOST_EVALUATIONS = 20
 
@@ -19,17 +17,25 @@ class Intervals:
     log: int
     evaluate: int
     checkpoint: int
+    checkpoint_by_time: bool  # besides, so that a kill costs little
 
     @classmethod
-    def of(cls, config: Config, steps: int, examples: int | None) -> "Intervals":
-        per_epoch = examples / config.batch_size if examples else max(steps / 10, 100)
+    def of(
+        cls,
+        steps: int,
+        steps_per_epoch: float | None,
+        log_every: int | None,
+        eval_every: int | None,
+        checkpoint_every: int | None,
+    ) -> "Intervals":
+        per_epoch = steps_per_epoch or max(steps / 10, 100)
         epochs = math.ceil(steps / _MOST_EVALUATIONS / per_epoch)
-        evaluate = math.ceil(epochs * per_epoch) if config.eval_every is None else config.eval_every
-        checkpoint = evaluate if config.checkpoint_every is None else config.checkpoint_every
-        log = config.log_every or min(
+        evaluate = math.ceil(epochs * per_epoch) if eval_every is None else eval_every
+        checkpoint = evaluate if checkpoint_every is None else checkpoint_every
+        log = log_every or min(
             n * 10**p for p in range(1, 10) for n in (1, 2, 5) if 100 * n * 10**p >= steps
         )
-        return cls(log, evaluate, checkpoint)
+        return cls(log, evaluate, checkpoint, checkpoint_every is None)
 
     def until_next(self, step: int) -> int:
         return min(

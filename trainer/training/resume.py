@@ -1,12 +1,13 @@
 """Goes on from a checkpoint, perhaps on other devices, without changing the experiment."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from trainer.assembly.experiment import Experiment
 from trainer.base import console
 from trainer.base.errors import UsageError
+from trainer.batching import BatchSplit
 from trainer.config import layers, rules
 from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
@@ -45,19 +46,20 @@ def warn_of_other_rounding(config: Config, run: Path) -> None:
             )
 
 
-def restore(experiment: Experiment, checkpoint: Checkpoint) -> None:
-    config, here = experiment.config, experiment.state.shapes()
-    if checkpoint.step > experiment.schedule.steps:
+def check_steps(step: int, last: int, stop_after: int | None) -> None:
+    if step > last:
         raise UsageError(
-            f"The run is at step {checkpoint.step}, past the {experiment.schedule.steps} steps "
+            f"The run is at step {step}, past the {last} steps "
             "asked for. Ask for more, or use another --run_dir."
         )
-    if config.stop_after and config.stop_after < checkpoint.step:
+    if stop_after and stop_after < step:
         raise UsageError(
-            f"--stop_after={config.stop_after}: the run is already at step {checkpoint.step}. "
-            "Raise it, or drop it."
+            f"--stop_after={stop_after}: the run is already at step {step}. Raise it, or drop it."
         )
-    _check_micro_batches(experiment, checkpoint)
+
+
+def fitted(checkpoint: Checkpoint, here: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+    """The checkpoint's values, for a state with these shapes."""
     values = dict(checkpoint.values)
     if values[METRICS].shape != here[METRICS]:  # the task's metrics were edited
         values[METRICS] = np.zeros(here[METRICS])
@@ -70,16 +72,22 @@ def restore(experiment: Experiment, checkpoint: Checkpoint) -> None:
                 "--embeddings, or start a new run "
                 "with --init_from."
             )
-    experiment.restore(values)
+    return values
 
 
-def _check_micro_batches(experiment: Experiment, checkpoint: Checkpoint) -> None:
-    config, split, before = experiment.config, experiment.split, checkpoint.progress
-    if config.resident_split and split.replicas != before["replicas"]:
+def check_micro_batches(
+    checkpoint: Checkpoint,
+    split: BatchSplit,
+    resident_split: bool,
+    reshard: bool,
+    dependence: Callable[[], bool],
+) -> None:
+    before = checkpoint.progress
+    if resident_split and split.replicas != before["replicas"]:
         reason = f"--resident_split ties its order to its {before['replicas']} replicas"
     elif split.micro_batches == before["shards"]:
         return
-    elif experiment.facts.depends_on_micro_batches or config.resident_split:
+    elif dependence() or resident_split:
         reason = "its batch statistics or random layers depend on their number"
     else:
         console.say(
@@ -89,7 +97,7 @@ def _check_micro_batches(experiment: Experiment, checkpoint: Checkpoint) -> None
         return
     counts = f"{before['shards']} to {split.micro_batches}"
     change = f"The run's micro-batches (replicas x grad_accum) would go from {counts}"
-    if not config.reshard:
+    if not reshard:
         raise UsageError(
             f"{change}; {reason}. Keep that with --towers and --grad_accum, or pass --reshard to "
             "accept a different result."

@@ -2,33 +2,24 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainer.assembly import description, out_of_memory
+from trainer.assembly import description, out_of_memory, overview
 from trainer.assembly.experiment import Experiment
 from trainer.assembly.runtime import open_runtime
 from trainer.base import console
 from trainer.base.errors import RunError, UsageError
 from trainer.base.signals import stop_requests
-from trainer.config import flagfile, no_effect, rules
+from trainer.config import no_effect, rules
 from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
 from trainer.input.loading import Data
 from trainer.run_folder import folder
 from trainer.run_folder.checkpoints import Checkpoint, Checkpoints
 from trainer.run_folder.progress import Progress, check_metrics
-from trainer.training import agreement, display, resume
-from trainer.training.controller import Controller
-from trainer.training.observers.auditor import Auditor
-from trainer.training.observers.observer import Observer
-from trainer.training.observers.reporter import Reporter
-from trainer.training.observers.tensorboard import TensorBoard
-from trainer.training.observers.tracing import Tracer
-from trainer.training.pace import Intervals
+from trainer.training import agreement, resume, wiring
 from trainer.training.watchdog import Watchdog
-from trainer.training.writer import RunWriter
 
 
 def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
@@ -38,7 +29,7 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         watchdog = stack.enter_context(contextlib.closing(Watchdog(config.stall_seconds)))
         runtime = stack.enter_context(open_runtime(config))
         runtime.strategy.watch(lambda: watchdog.where)
-        stack.enter_context(out_of_memory.explained(config, runtime.strategy))
+        stack.enter_context(out_of_memory.explained(runtime.split(config), runtime.strategy.home))
         now = description.describe(config, data, runtime.all_devices)
         agreement.check(runtime.strategy, config, now)
         path, before, checkpoint = agreement.from_chief(
@@ -55,9 +46,21 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         now["data"]["fingerprint"] = data.fingerprint()  # resident data has now been read whole
         if before:
             description.refuse_another_experiment(before, now, path)
-        progress = Progress.restored(checkpoint.progress, config) if checkpoint else Progress()
+        progress = (
+            Progress.restored(checkpoint.progress, wiring.goals_of(config))
+            if checkpoint
+            else Progress()
+        )
         if checkpoint:
-            resume.restore(experiment, checkpoint)
+            resume.check_steps(checkpoint.step, experiment.schedule.steps, config.stop_after)
+            resume.check_micro_batches(
+                checkpoint,
+                experiment.split,
+                config.resident_split,
+                config.reshard,
+                lambda: experiment.facts.depends_on_micro_batches,
+            )
+            experiment.restore(resume.fitted(checkpoint, experiment.state.shapes()))
             del checkpoint, saved
         progress.shards, progress.replicas = (
             experiment.split.micro_batches,
@@ -67,7 +70,7 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
 
         _check_metric_flags(experiment)
         _warn_of_idle_flags(experiment)
-        display.opening(experiment, path)
+        overview.show(experiment, path)
         described = description.with_start(before, now, experiment.step)
         return _train(experiment, progress, path, described, watchdog)
 
@@ -80,17 +83,10 @@ def _train(
     watchdog: Watchdog,
 ) -> tuple[dict[str, Any], int]:
     """Runs the controller with all that writes and watches. Nothing is written before this."""
-    with contextlib.ExitStack() as stack:
-        writer = None
-        if experiment.strategy.worker == 0:
-            writer = RunWriter(experiment, path, described, progress)
-            stack.callback(writer.close)
-        observers = [
-            stack.enter_context(contextlib.closing(each)) for each in _observers(experiment, path)
-        ]
-        shown = stack.enter_context(contextlib.closing(display.ProgressDisplay(experiment)))
-        stop = stack.enter_context(stop_requests())
-        controller = Controller(experiment, progress, writer, observers, shown, watchdog, stop)
+    with (
+        stop_requests() as stop,
+        wiring.open_controller(experiment, progress, path, described, watchdog, stop) as controller,
+    ):
         try:
             summary = controller.run()
         except RunError as error:
@@ -126,22 +122,6 @@ def _open_folder(
     return path, before, checkpoint
 
 
-def _observers(experiment: Experiment, path: Path) -> Iterator[Observer]:
-    config, strategy, last = experiment.config, experiment.strategy, experiment.schedule.steps
-    if config.trace_steps:
-        parts = experiment.loop, experiment.inputs, strategy
-        yield Tracer(path, config.trace_steps, experiment.step, last, *parts)
-    if strategy.worker:
-        return
-    if config.tensorboard:
-        network = experiment.network
-        weights = {name: network.variables[name] for name in network.trainable}
-        every = Intervals.of(config, last, experiment.data.examples).evaluate
-        yield TensorBoard(path, flagfile.applicable(config), weights, every, last)
-    yield Auditor(experiment, path)
-    yield Reporter(path, experiment.pictures)
-
-
 def _warn_of_idle_flags(experiment: Experiment) -> None:
     config, schedule = experiment.config, experiment.schedule
     no_effect.warn_of_replicas(config, experiment.strategy.replicas)
@@ -154,7 +134,7 @@ def _check_metric_flags(experiment: Experiment) -> None:
     named = {config.best_metric, config.target_accuracy and "accuracy"} - {None}
     if experiment.held_out and not named <= set(experiment.facts.metric_names):
         figures = experiment.evaluate()
-        check_metrics(figures.get("validation") or figures["test"], config)
+        check_metrics(figures.get("validation") or figures["test"], wiring.goals_of(config))
 
 
 def _check_evaluation_flags(config: Config, data: Data) -> None:

@@ -1,10 +1,11 @@
 """The records of metrics.jsonl, and summary.json."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from trainer.assembly.experiment import Experiment
 from trainer.devices.usage import usage
+from trainer.engine.state import Counters
 from trainer.run_folder import provenance
 from trainer.run_folder.folder import FORMAT_VERSION
 from trainer.run_folder.progress import Progress
@@ -12,78 +13,69 @@ from trainer.run_folder.progress import Progress
 Figures = Mapping[str, Mapping[str, float]]  # by split
 
 
-def record(
-    experiment: Experiment, progress: Progress, step_ms: float | None, figures: Figures
-) -> dict[str, Any]:
-    """Takes the training metrics since the last record."""
-    examples, batch = experiment.data.examples, experiment.config.batch_size
-    found: dict[str, Any] = {"step": experiment.step}
-    if examples:
-        found["epoch"] = round(experiment.step * batch / examples, 4)
-    found |= {name: v for name, v in experiment.take_metrics().items() if name not in found}
-    found["learning_rate"] = float(experiment.state.counters.rate.numpy())
-    found |= (
-        _loss_scaling(experiment)
-        | _speed(batch, progress, step_ms)
-        | usage(experiment.strategy.devices)
-    )
-    return found | {"eval" if split == "test" else split: dict(f) for split, f in figures.items()}
+@dataclass(frozen=True)
+class Summarizer:
+    choices: Mapping[str, Any]  # the summary's entries that are known before the first step
+    batch_size: int
+    examples: int | None
+    devices: Sequence[str]  # of this process
+    counters: Counters
+    progress: Progress
+    has_target: bool
 
+    def record(
+        self, step: int, metrics: Mapping[str, float], step_ms: float | None, figures: Figures
+    ) -> dict[str, Any]:
+        found: dict[str, Any] = {"step": step}
+        if self.examples:
+            found["epoch"] = round(step * self.batch_size / self.examples, 4)
+        found |= {name: value for name, value in metrics.items() if name not in found}
+        found["learning_rate"] = float(self.counters.rate.numpy())
+        found |= self._loss_scaling() | self._speed(step_ms) | usage(self.devices)
+        by_split = {"eval" if split == "test" else split: dict(f) for split, f in figures.items()}
+        return found | by_split
 
-def summary(
-    experiment: Experiment, progress: Progress, figures: Figures, status: str
-) -> dict[str, Any]:
-    config, strategy = experiment.config, experiment.strategy
-    split = next((name for name in ("test", "validation") if name in figures), None)
-    found = {
-        "format_version": FORMAT_VERSION,
-        "status": status,
-        "model": config.model,
-        "dataset": config.dataset,
-        "strategy": config.strategy,
-        "devices": experiment.all_devices,
-        "shards": experiment.split.micro_batches,
-        "input": experiment.inputs.name,
-        "xla": experiment.xla.level,
-        "step": experiment.step,
-        "steps": experiment.schedule.steps,
-        **_speed(config.batch_size, progress, progress.step_ms),
-        **_loss_scaling(experiment),
-        **usage(strategy.devices),
-        "eval": dict(figures[split]) if split else {},
-        "eval_split": split,
-        "validation": figures.get("validation"),
-        "stands_in_for": experiment.data.stands_in_for,
-        "target": progress.target,
-        "versions": provenance.versions(),
-    }
-    if config.target_accuracy:
-        found["time_to_target"] = progress.target["seconds"] if progress.target else None
-    if progress.best_of and progress.best_step is not None:
-        mode, _, metric = progress.best_of.partition(" ")
-        found["best"] = {
-            "metric": metric,
-            "mode": mode,
-            "value": progress.best_value,
-            "step": progress.best_step,
+    def summary(self, step: int, figures: Figures, status: str) -> dict[str, Any]:
+        progress = self.progress
+        split = next((name for name in ("test", "validation") if name in figures), None)
+        found = {
+            "format_version": FORMAT_VERSION,
+            "status": status,
+            "step": step,
+            **self.choices,
+            **self._speed(progress.step_ms),
+            **self._loss_scaling(),
+            **usage(self.devices),
+            "eval": dict(figures[split]) if split else {},
+            "eval_split": split,
+            "validation": figures.get("validation"),
+            "target": progress.target,
+            "versions": provenance.versions(),
         }
-    return {
-        key: value
-        for key, value in found.items()
-        if value is not None or key not in ("validation", "stands_in_for", "target")
-    }
+        if self.has_target:
+            found["time_to_target"] = progress.target["seconds"] if progress.target else None
+        if progress.best_of and progress.best_step is not None:
+            mode, _, metric = progress.best_of.partition(" ")
+            found["best"] = {
+                "metric": metric,
+                "mode": mode,
+                "value": progress.best_value,
+                "step": progress.best_step,
+            }
+        return {
+            key: value
+            for key, value in found.items()
+            if value is not None or key not in ("validation", "stands_in_for", "target")
+        }
 
+    def _speed(self, step_ms: float | None) -> dict[str, Any]:
+        return {
+            "step_ms": step_ms and float(f"{step_ms:.5g}"),
+            "examples_per_second": step_ms and round(self.batch_size / step_ms * 1e3, 1),
+            "train_seconds": round(self.progress.train_seconds, 3),
+        }
 
-def _speed(batch: int, progress: Progress, step_ms: float | None) -> dict[str, Any]:
-    return {
-        "step_ms": step_ms and float(f"{step_ms:.5g}"),
-        "examples_per_second": step_ms and round(batch / step_ms * 1e3, 1),
-        "train_seconds": round(progress.train_seconds, 3),
-    }
-
-
-def _loss_scaling(experiment: Experiment) -> dict[str, Any]:
-    loop = experiment.state.counters.existing()
-    return {
-        name: loop[name].numpy().item() for name in ("loss_scale", "skipped_steps") if name in loop
-    }
+    def _loss_scaling(self) -> dict[str, Any]:
+        counters = self.counters.existing()
+        wanted = ("loss_scale", "skipped_steps")
+        return {name: counters[name].numpy().item() for name in wanted if name in counters}

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from trainer.assembly.experiment import Experiment
 from trainer.base import files
 from trainer.base.errors import RunError
-from trainer.config import flagfile
+from trainer.engine.state import TrainState
 from trainer.run_folder import checkpoint_keys
 from trainer.run_folder import folder as names
 from trainer.run_folder.checkpoints import Checkpoints
@@ -20,24 +19,29 @@ from trainer.run_folder.records import RecordLog
 
 class RunWriter:
     def __init__(
-        self, experiment: Experiment, folder: Path, description: dict[str, Any], progress: Progress
+        self,
+        folder: Path,
+        description: dict[str, Any],
+        flags: str,
+        state: TrainState,
+        progress: Progress,
+        keep_checkpoints: int,
     ) -> None:
-        self._experiment, self._folder = experiment, folder
+        """`flags` is the text of flags.cfg. What was written after `state`'s step is taken back."""
+        self._folder, self._state, self._keep = folder, state, keep_checkpoints
         self._checkpoints = Checkpoints(folder)
-        files.write_json(
-            folder / names.DESCRIPTION, description
-        )  # first: it marks the folder as ours
-        files.write_text(folder / names.FLAGS, flagfile.text(experiment.config))
-        self._checkpoints.set_aside_after(experiment.step)
+        files.write_json(folder / names.DESCRIPTION, description)  # it marks the folder as ours
+        files.write_text(folder / names.FLAGS, flags)
+        self._checkpoints.set_aside_after(int(state.counters.step.numpy()))
         self.records = RecordLog(folder, progress.recorded_step)
 
     def checkpoint(self, progress: Progress) -> None:
-        experiment = self._experiment
-        values = experiment.state.values()
-        self._refuse_non_finite(values)
+        values = self._state.values()
+        step = int(values[checkpoint_keys.STEP])
+        self._refuse_non_finite(values, step)
         self.records.sync()
-        self._checkpoints.save(experiment.step, values, dataclasses.asdict(progress))
-        self._checkpoints.prune(experiment.config.keep_checkpoints, progress.best_step)
+        self._checkpoints.save(step, values, dataclasses.asdict(progress))
+        self._checkpoints.prune(self._keep, progress.best_step)
 
     def results(self, summary: dict[str, Any]) -> None:
         # Not np.savez, which would take a variable called `file` for its own argument.
@@ -45,20 +49,20 @@ class RunWriter:
             files.replacing(self._folder / names.WEIGHTS) as file,
             zipfile.ZipFile(file, "w") as archive,
         ):
-            for path, value in self._experiment.network.values().items():
+            for path, (weight, *_) in self._state.weights.items():
                 with archive.open(f"{path}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(
-                        member, _portable(np.asarray(value)), allow_pickle=False
+                        member, _portable(np.asarray(weight.numpy())), allow_pickle=False
                     )
         files.write_json(self._folder / names.SUMMARY, summary)
 
     def close(self) -> None:
         self.records.close()
 
-    def _refuse_non_finite(self, values: dict[str, Any]) -> None:
+    def _refuse_non_finite(self, values: dict[str, Any], step: int) -> None:
         """A finite gradient can overflow a weight, which must not displace a good checkpoint."""
         weights = checkpoint_keys.weights_in(values)
-        trainable = {id(weights[path]) for path in self._experiment.network.trainable}
+        trainable = {id(weights[path]) for path in self._state.slots}
         for key, value in values.items():
             array = np.asarray(value)
             # State may start at infinity, as a running minimum does.
@@ -66,7 +70,7 @@ class RunWriter:
                 np.isnan(array).any() or (id(value) in trainable and np.isinf(array).any())
             ):
                 raise RunError(
-                    f"Step {self._experiment.step}: {key.partition('/')[2]} is not finite. "
+                    f"Step {step}: {key.partition('/')[2]} is not finite. "
                     "Lower --learning_rate, or set --clip_norm."
                 )
 

@@ -1,0 +1,113 @@
+"""Makes the outer loop's parts, and hands each the values that it needs of the experiment."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trainer.assembly.experiment import Experiment
+from trainer.base.signals import StopRequest
+from trainer.config import flagfile
+from trainer.config.schema import Config
+from trainer.run_folder.progress import Goals, Progress
+from trainer.training.controller import Agenda, Controller
+from trainer.training.display import ProgressDisplay
+from trainer.training.observers.auditor import Auditor
+from trainer.training.observers.observer import Observer
+from trainer.training.observers.reporter import Reporter
+from trainer.training.observers.tensorboard import TensorBoard
+from trainer.training.observers.tracing import Tracer
+from trainer.training.pace import Intervals
+from trainer.training.summary import Summarizer
+from trainer.training.watchdog import Watchdog
+from trainer.training.writer import RunWriter
+
+
+def goals_of(config: Config) -> Goals:
+    return Goals(config.best_metric, config.best_mode, config.patience, config.target_accuracy)
+
+
+@contextlib.contextmanager
+def open_controller(
+    experiment: Experiment,
+    progress: Progress,
+    path: Path,
+    description: dict[str, Any],
+    watchdog: Watchdog,
+    stop: StopRequest,
+    observed: bool = True,
+) -> Iterator[Controller]:
+    config, strategy, agenda = experiment.config, experiment.strategy, _agenda(experiment)
+    with contextlib.ExitStack() as stack:
+
+        def opened(part: Any) -> Any:
+            return stack.enter_context(contextlib.closing(part))
+
+        writer = None
+        if strategy.worker == 0:
+            flags, keep = flagfile.text(config), config.keep_checkpoints
+            writer = opened(RunWriter(path, description, flags, experiment.state, progress, keep))
+        observers = list(map(opened, _observers(experiment, agenda, path))) if observed else []
+        metrics = experiment.facts.metric_names
+        yield Controller(
+            experiment,
+            agenda,
+            strategy.workers,
+            strategy.exchange,
+            progress,
+            _summarizer(experiment, progress),
+            experiment.task.on_record,
+            writer,
+            observers,
+            opened(ProgressDisplay(metrics, experiment.step, agenda.last, bool(config.log_every))),
+            watchdog,
+            stop,
+        )
+
+
+def _agenda(experiment: Experiment) -> Agenda:
+    config, last, examples = experiment.config, experiment.schedule.steps, experiment.data.examples
+    per_epoch = examples / config.batch_size if examples else None
+    every = Intervals.of(
+        last, per_epoch, config.log_every, config.eval_every, config.checkpoint_every
+    )
+    return Agenda(last, config.stop_after, every, goals_of(config), config.steps_per_loop)
+
+
+def _summarizer(experiment: Experiment, progress: Progress) -> Summarizer:
+    config = experiment.config
+    choices = {
+        "steps": experiment.schedule.steps,
+        "model": config.model,
+        "dataset": config.dataset,
+        "strategy": config.strategy,
+        "devices": experiment.all_devices,
+        "shards": experiment.split.micro_batches,
+        "input": experiment.inputs.name,
+        "xla": experiment.xla.level,
+        "stands_in_for": experiment.data.stands_in_for,
+    }
+    return Summarizer(
+        choices,
+        config.batch_size,
+        experiment.data.examples,
+        experiment.strategy.devices,
+        experiment.state.counters,
+        progress,
+        has_target=bool(config.target_accuracy),
+    )
+
+
+def _observers(experiment: Experiment, agenda: Agenda, path: Path) -> Iterator[Observer]:
+    config, strategy, last = experiment.config, experiment.strategy, agenda.last
+    if config.trace_steps:
+        parts = experiment.loop, experiment.inputs, strategy
+        yield Tracer(path, config.trace_steps, experiment.step, last, *parts)
+    if strategy.worker:
+        return
+    if config.tensorboard:
+        network = experiment.network
+        weights = {name: network.variables[name] for name in network.trainable}
+        yield TensorBoard(path, flagfile.applicable(config), weights, agenda.every.evaluate, last)
+    yield Auditor(experiment, path)
+    yield Reporter(path, experiment.pictures)
