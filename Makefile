@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-gpu test-cluster lint docs
+.PHONY: train test test-slow test-gpu test-cluster lint docs
 
 train: .venv/installed
 	$(BIN)/python -m trainer --model=cifar_cnn --towers=2 $(FLAGS)
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses=4 --dist=worksteal $(FLAGS)
+
+test-slow: .venv/installed-dev
+	$(BIN)/python -m pytest -q -m 'slow and not gpu' -n auto --maxprocesses=4 --dist=worksteal $(FLAGS)
 
 # Real cards take one test at a time, as each run wants them to itself.
 test-gpu: .venv/installed-dev

@@ -206,6 +206,9 @@ class Config:
         traits=T.WEIGHTS)
     label_smoothing: float = flag(0.0, v.fraction,
         "Smoothing of the default cross-entropy, in training.", TRAINING, traits=T.WEIGHTS)
+    class_weight: Mapping[str, Any] = flag(_NOTHING, v.keywords,
+        "CLASS=WEIGHT,... for the training loss, by a class's name or number. Others weigh 1.",
+        TRAINING, traits=T.WEIGHTS)
     seed: int = flag(0, v.integer(0),
         "Decides initial weights, order, augmentation and random layers.", TRAINING,
         traits=T.WEIGHTS | T.REOPENS)

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from trainer.base import hashing, internals
-from trainer.base.errors import UsageError
-from trainer.base.gradients import Gradient, dense
+from trainer.base import hashing
+from trainer.base.gradients import Gradient
 from trainer.batching import Rows
 from trainer.data import DataSpec
-from trainer.engine import passes
+from trainer.engine import backward, passes
 from trainer.engine.network import Network
 from trainer.randomness import LayerDraws
 
@@ -129,12 +128,14 @@ class MicroBatchFunction:
                     means["loss"] += tf.reduce_sum(tf.cast(regulariser, floatx)) * share
                 loss = means["loss"] * inputs.loss_scale if self.scales_loss else means["loss"]
             after = {path: scope.get_current_value(v) for path, v in network.variables.items()}
-        foreign = self._foreign()
-        gradients = self._gradients(loss, before, {*self.tables, *foreign})
+        foreign = backward.foreign(network, self.tables)
+        gradients = backward.gradients_of(
+            network, loss, before, {*self.tables, *foreign}, self.lazy
+        )
 
         with tf.name_scope("aggregate"):
             state = {
-                path: self._share_of(path, value, share, inputs.number)
+                path: backward.share_of(network, path, value, share, inputs.number)
                 for path, value in after.items()
                 if value is not before[path]
             }
@@ -145,63 +146,6 @@ class MicroBatchFunction:
         for path, value in state.items():
             value.set_shape(network.variables[path].shape)
         return Sums(gradients, state, rows, metrics), tuple(means), foreign, draws.calls > 0
-
-    def _gradients(
-        self, loss: tf.Tensor, sources: Mapping[str, Any], in_place: Collection[str]
-    ) -> dict[str, Gradient]:
-        network = self.network
-        wanted = [
-            network.variables[path].value if path in in_place else sources[path]
-            for path in network.trainable
-        ]
-        if network.layer_pins or in_place:
-            found = internals.gradients_beside_their_ops(loss, wanted, "backward")
-        else:
-            found = tf.compat.v1.gradients(loss, wanted, name="backward")  # which ties no ops
-        if missing := [path for path, g in zip(network.trainable, found, strict=True) if g is None]:
-            raise UsageError(
-                f"No gradient reaches {', '.join(missing)}: the loss does not depend on it. "
-                "Use it in the forward pass, or make it non-trainable."
-            )
-        gradients = {}
-        for path, gradient in zip(network.trainable, found, strict=True):
-            if isinstance(gradient, tf.IndexedSlices):
-                with tf.name_scope("backward"), tf.device(gradient.device):
-                    gradient = tf.IndexedSlices(gradient.values, tf.cast(gradient.indices, "int64"))
-                    if path not in in_place and path not in self.lazy:
-                        gradient = dense(gradient, network.variables[path].shape)
-            else:
-                gradient.set_shape(network.variables[path].shape)
-            gradients[path] = gradient
-        return gradients
-
-    def _share_of(self, path: str, value: tf.Tensor, share: float, number: tf.Tensor) -> tf.Tensor:
-        """Summed over micro-batches, floats are averaged by rows, and counters are the first's."""
-        if path in self.network.trainable:
-            raise UsageError(
-                f"The forward pass assigns to {path}, which is trainable. "
-                "Make it non-trainable, or use a constraint."
-            )
-        if not value.dtype.is_floating and not value.dtype.is_integer:
-            raise UsageError(
-                f"The forward pass assigns to {path}, which is {value.dtype.name} and cannot be "
-                "averaged. Keep it as a number."
-            )
-        with tf.device(value.device):
-            return value * (share if value.dtype.is_floating else tf.cast(number == 0, value.dtype))
-
-    def _foreign(self) -> frozenset[str]:
-        """The model's variables that were read around the scope. It refuses untracked ones."""
-        ours = {id(variable.value): path for path, variable in self.network.variables.items()}
-        read = internals.variables_read(tf.compat.v1.get_default_graph())
-        for variable in read:
-            if id(variable) not in ours and variable.trainable:
-                raise UsageError(
-                    f"The model reads the tf.Variable {variable.name!r}, which Keras does not "
-                    "track, so it would not be trained or saved. "
-                    "Make it with `add_weight`, in a layer of the task's model."
-                )
-        return frozenset(ours[id(v)] for v in read if id(v) in ours).difference(self.tables)
 
 
 def _operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
