@@ -1,7 +1,7 @@
 """The task interface: what a model's file tells the engine. A task never names a device."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainer import classification
 from trainer.data import Split
 from trainer.randomness import ExampleDraws
 
@@ -23,7 +24,8 @@ class Batch:
     Attributes:
         inputs: A tensor, or a dict of them, as `Task.prepare` returned it. In training, the hooks
             that follow `Task.augment` see the augmented inputs.
-        labels: int64 class numbers or float targets. None if the data has no labels.
+        labels: int64 class numbers or float targets, or a dict of them by output. None if the data
+            has no labels. See `Task.integer_labels` for several integers an example.
         training: A Python bool: True in a training step and False in evaluation.
         ids: Each example's row in its split, as int64.
         epochs: The epoch in which each example was drawn, from 0, as int64. 0 in evaluation.
@@ -33,19 +35,28 @@ class Batch:
             call draws anew. Use them in place of `tf.random`.
         state: These rows of each array of `Task.row_state`, by name. Assign a tensor of the same
             shape and type to an entry to keep it for the next step. It is empty in evaluation.
+        sample_weights: Those of the data, or None. The step multiplies the loss by them, so a
+            task's `loss` must not. They are here for metrics.
+        num_classes: As in `DataSpec`.
     """
 
     inputs: Any
-    labels: tf.Tensor | None
+    labels: Any
     training: bool
     ids: tf.Tensor
     epochs: tf.Tensor
     random: ExampleDraws
     state: dict[str, tf.Tensor]
+    sample_weights: Any = None
+    num_classes: int | None = None
 
     def with_inputs(self, inputs: Any) -> "Batch":
         """Returns a batch with these inputs, which shares every other field with this one."""
         return dataclasses.replace(self, inputs=inputs)
+
+    def with_labels(self, labels: Any) -> "Batch":
+        """Returns a batch with these labels, which shares every other field with this one."""
+        return dataclasses.replace(self, labels=labels)
 
 
 @dataclass(frozen=True)
@@ -75,9 +86,9 @@ class Group:
 class Task:
     """A Keras model and how to train it. It takes the place of `compile` and `train_step`.
 
-    A model's function may return a plain Keras model, which is trained as `Task(model)`: a
-    classifier that gives logits, with cross-entropy as its loss and accuracy as its metric. For
-    anything else, return a subclass that overrides the hooks that differ.
+    A model's function may return a plain Keras model, which is trained as `Task(model)`: with the
+    loss, metrics and optimizer that `compile` gave it or, if it is not compiled, as a classifier
+    that gives logits. For anything else, return a subclass that overrides the hooks that differ.
 
     | When | Hooks |
     |---|---|
@@ -97,12 +108,17 @@ class Task:
     Attributes:
         model: That model.
         label_smoothing: The value of --label_smoothing, which the default `loss` applies.
+        integer_labels: Whether a task with its own `loss` gets labels of several integers an
+            example, such as tags or pixel masks, as int64. By default it gets them as floats, as
+            targets for regression, unless the data declares them to be classes.
         export_refusal: None, or a message that says why the task cannot be exported and what to
             do. `export` then stops with that message.
     """
 
     label_smoothing = 0.0
+    integer_labels = False
     export_refusal: str | None = None
+    _raw_pixels: Collection[str] = ()  # the inputs that the model rescales; "" for the only one
 
     def __init__(self, model: keras.Layer) -> None:
         self.model = model
@@ -129,24 +145,30 @@ class Task:
 
         Returns:
             What becomes `batch.inputs`. By default, uint8 images (tensors of three or more axes,
-            counting the batch's) become floats from 0 to 1, and the rest is unchanged.
+            counting the batch's) become floats from 0 to 1, and the rest is unchanged. If this
+            method is not overridden and the model rescales its input itself, they stay 0 to 255.
         """
 
-        def scale(tensor: tf.Tensor) -> tf.Tensor:
-            is_image = tensor.dtype == "uint8" and len(tensor.shape) > 2
-            return keras.ops.cast(tensor, keras.config.floatx()) / 255 if is_image else tensor
+        def scale(path: tuple[Any, ...], tensor: tf.Tensor) -> tf.Tensor:
+            if tensor.dtype != "uint8" or len(tensor.shape) <= 2:
+                return tensor
+            pixels = keras.ops.cast(tensor, keras.config.floatx())
+            return pixels if "/".join(map(str, path)) in self._raw_pixels else pixels / 255
 
-        return tf.nest.map_structure(scale, inputs)
+        scaled = [scale(*each) for each in keras.tree.flatten_with_path(inputs)]
+        return keras.tree.pack_sequence_as(inputs, scaled)
 
     def augment(self, batch: Batch) -> Any:
-        """Changes a training batch's inputs at random. It runs before any --augment.
+        """Changes a training batch at random. It runs before any --augment.
 
         Args:
             batch: A micro-batch with prepared inputs. Draw from `batch.random`, so that the result
                 is the same on any devices and after a resume.
 
         Returns:
-            The new inputs, not a `Batch`. By default, `batch.inputs`.
+            The new inputs, which by default are `batch.inputs`. To change the labels too, as MixUp
+            does, return `batch.with_inputs(...).with_labels(...)`. The default loss takes labels
+            that are a probability for each class.
         """
         return batch.inputs
 
@@ -162,37 +184,39 @@ class Task:
         """
         return self.model(batch.inputs, training=batch.training)
 
-    def loss(self, batch: Batch, outputs: Any) -> tf.Tensor:
+    def loss(self, batch: Batch, outputs: Any) -> Any:
         """Computes each example's loss, in training and in evaluation.
 
-        Do not take the mean. The step divides the sum by the global batch size, and adds the
-        model's own `losses`, such as its regularisers, once.
+        Do not take the mean. The step multiplies by any sample and class weights, takes the mean
+        over the global batch, and adds the model's own `losses`, such as its regularisers, once.
+
+        If this method is not overridden, a compiled model's loss or its `compute_loss` is used in
+        its place, and a Keras mask on the outputs makes the mean one over all real positions.
 
         Args:
             batch: The batch, with its `labels`.
             outputs: What `forward` returned.
 
         Returns:
-            A tensor of shape (rows,); any other shape is a `UsageError`. By default, the
-            cross-entropy of logits against class labels, with `label_smoothing` in training. A
-            single logit is that of class 1 of two. Labels with more axes, as of a sequence, are
-            averaged within each example.
-        """
-        logits = _two_or_more(outputs)
-        if logits.dtype == tf.float64:  # the fused op has no GPU kernel for it
-            chosen = tf.one_hot(batch.labels, logits.shape[-1], dtype=logits.dtype)
-            losses = tf.reduce_logsumexp(logits, -1) - tf.reduce_sum(chosen * logits, -1)
-        else:
-            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(batch.labels, logits)
-        if batch.training and self.label_smoothing:
-            uniform = -tf.reduce_mean(tf.nn.log_softmax(logits), axis=-1)
-            losses += self.label_smoothing * (uniform - losses)
-        return _mean_by_example(losses)
+            A tensor of shape (rows,); any other shape is a `UsageError`. Or a pair of tensors
+            `(values, weights)` with a row an example and any further axes, such as a loss and a
+            mask for each token: the step divides the sum of their products by the sum of the
+            weights over the global batch. No gradient flows through the weights.
 
-    def metrics(self, batch: Batch, outputs: Any) -> Mapping[str, tf.Tensor]:
+            By default, a tensor with the cross-entropy of logits against class labels, with
+            `label_smoothing` in training. A single logit is that of class 1 of two. Labels with
+            more axes, as of a sequence, are averaged within each example, padding left out. Labels
+            in a dict go to the outputs of the same names, whose losses are added.
+        """
+        smoothing = self.label_smoothing if batch.training else 0.0
+        heads = classification.heads(self.model, batch.labels, outputs)
+        return tf.add_n([head.mean_by_example(head.cross_entropy(smoothing)) for head in heads])
+
+    def metrics(self, batch: Batch, outputs: Any) -> Mapping[str, Any]:
         """Computes what is reported beside the loss, in training and in evaluation.
 
         Training records hold each metric's mean. An evaluation hands all values to `summarize`.
+        If this method is not overridden, a compiled model's metrics are reported too.
 
         Args:
             batch: The batch, with its `labels`.
@@ -200,16 +224,12 @@ class Task:
 
         Returns:
             Tensors of shape (rows,), under any names but "loss". In evaluation they may have more
-            axes after the first. By default, "accuracy" if the outputs are logits for integer
-            labels, and otherwise nothing.
+            axes after the first. A value may also be a pair `(values, weights)`, as for `loss`, or
+            a Keras metric that is an attribute of the task and that this method has updated. By
+            default, "accuracy" if the outputs are logits for class labels, and otherwise nothing.
         """
-        labels = batch.labels
-        if labels is None or not labels.dtype.is_integer or not tf.is_tensor(outputs):
-            return {}
-        if outputs.shape[:-1] != labels.shape:
-            return {}
-        right = tf.argmax(_two_or_more(outputs), axis=-1, output_type=labels.dtype) == labels
-        return {"accuracy": _mean_by_example(tf.cast(right, outputs.dtype))}
+        heads = classification.scored_heads(self.model, batch.labels, outputs, batch.num_classes)
+        return {head.metric_name: head.mean_by_example(head.correct()) for head in heads}
 
     def summarize(self, values: Mapping[str, np.ndarray], split: str) -> Mapping[str, float]:
         """Turns the values of a whole evaluation into its results, in NumPy.
@@ -218,6 +238,8 @@ class Task:
 
         Args:
             values: "loss" and each of `metrics`, with one row for each example of the split.
+                Weighted ones are scaled so that their mean is the weighted mean. Keras's stateful
+                metrics are not among them, and are added to the results.
             split: "validation" or "test". In training, validation data is evaluated first.
 
         Returns:
@@ -292,13 +314,3 @@ class Task:
             from 0 to 1. By default, none.
         """
         return {}
-
-
-def _two_or_more(logits: tf.Tensor) -> tf.Tensor:
-    """A single logit is that of class 1 against class 0."""
-    return tf.concat([tf.zeros_like(logits), logits], -1) if logits.shape[-1] == 1 else logits
-
-
-def _mean_by_example(values: tf.Tensor) -> tf.Tensor:
-    rank = values.shape.rank
-    return tf.reduce_mean(values, axis=list(range(1, rank))) if rank > 1 else values

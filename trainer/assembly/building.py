@@ -1,26 +1,28 @@
 """Builds a network's step from the flags: traces it, places its state, and chooses its programs."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from trainer.assembly import model_loading
 from trainer.assembly.runtime import Runtime
+from trainer.assembly.tracing import MicroBatchTraces
 from trainer.base import user_code
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
-from trainer.batching import Rows
 from trainer.config import rules
 from trainer.config.schema import Config
-from trainer.data import DataSpec, Split
+from trainer.data import Split
 from trainer.engine import bucketing, groups, placement, update, xla
 from trainer.engine.accumulation import Accumulator
 from trainer.engine.loop import Loop
 from trainer.engine.micro_batch import Facts, MicroBatchFunction
 from trainer.engine.network import Network
+from trainer.engine.objective import Objective
 from trainer.engine.replica import Replicas
 from trainer.engine.schedule import Schedule
 from trainer.engine.state import Copies, Counters, TrainState, homes, new_variable
@@ -33,7 +35,7 @@ from trainer.strategies.buckets import WEIGHTS, Bucket, Packing
 
 
 class BuiltStep(NamedTuple):
-    facts: Facts
+    traces: MicroBatchTraces
     in_place: frozenset[str]  # the weights that are read where they live
     state: TrainState
     xla: xla.Plan
@@ -47,7 +49,7 @@ def build_step(
     config: Config,
     runtime: Runtime,
     network: Network,
-    spec: DataSpec,
+    objective: Objective,
     schedule: Schedule,
     input_plan: InputPlan,
     on_stage: Callable[[str], None],
@@ -62,7 +64,7 @@ def build_step(
     placement.place_tables(network, tables, strategy.home)
     function = MicroBatchFunction(
         network,
-        spec,
+        objective,
         config.seed,
         config.batch_size,
         config.augment,
@@ -71,11 +73,9 @@ def build_step(
         lazy={path for path, rule in update_rules.items() if rule.lazy},
         cudnn=runtime.cudnn_layers(network, config.xla),
     )
-    ids = np.zeros(1, np.int64)
-    like = Rows(input_plan.sample, ids, ids), row_state
     with model_loading.label_smoothing_checked(network.task, config):
-        traced = {rows: function.trace(_specs(like, rows)) for rows in split.sizes}
-    facts = traced[split.sizes[-1]].facts
+        traces = MicroBatchTraces.of(function, input_plan.sample, row_state, split)
+    facts = traces.facts
     in_place = tables | facts.foreign
 
     on_stage("placing the weights and the optimizer's state")
@@ -99,12 +99,7 @@ def build_step(
         update_problem=lambda: update.cannot_compile(network, update_rules, state),
     )
     with tf.device(strategy.devices[0]):
-        plan, micro_batch = xla.choose(
-            case,
-            facts,
-            {rows: each.function for rows, each in traced.items()},
-            lambda rows: function.trace(_specs(like, rows), for_xla=True).function,
-        )
+        plan, micro_batch = xla.choose(case, facts, traces.by_rows, traces.for_xla)
 
     def packing(kind: str) -> Packing:
         # With nothing to travel, packing pays only as it leaves a loop fewer tensors to carry.
@@ -131,13 +126,38 @@ def build_step(
         ],
         plan,
     )
+    weighing = _weighing(replicas, traces, state)
     updater = update.Updater(network, update_rules)
     parts = UpdateParts(updater, update_rules, state, summed, plan.update_is_program)
     step = Step(
-        strategy, replicas, updater, parts, state.counters, schedule, config.clip_norm, config.ema
+        strategy,
+        replicas,
+        weighing,
+        updater,
+        parts,
+        state.counters,
+        schedule,
+        config.clip_norm,
+        config.ema,
     )
-    loop = Loop(step, plan, network.trainable, as_written=strategy.ordered or bool(facts.foreign))
-    return BuiltStep(facts, in_place, state, plan, [*sent, *summed], inputs, input_reason, loop)
+    loop = Loop(
+        step,
+        plan,
+        network.trainable,
+        facts.loss.checks,
+        as_written=strategy.ordered or bool(facts.foreign),
+    )
+    return BuiltStep(traces, in_place, state, plan, [*sent, *summed], inputs, input_reason, loop)
+
+
+def _weighing(replicas: Replicas, traces: MicroBatchTraces, state: TrainState) -> Replicas | None:
+    if not (functions := traces.weighing()):
+        return None
+    buckets = [bucketing.of_weighing(state, traces.function.weighted_means)]
+    accumulators = [Accumulator(a.work, buckets, a.ordered) for a in replicas.accumulators]
+    return dataclasses.replace(
+        replicas, micro_batch=functions, buckets=buckets, accumulators=accumulators
+    )
 
 
 def _input_mode(config: Config, plan: InputPlan) -> tuple[InputMode, str]:
@@ -183,16 +203,6 @@ def _row_state(network: Network, batch_size: int) -> dict[str, np.ndarray]:
     return state
 
 
-def _specs(arrays: Any, rows: int) -> Any:
-    def spec(array: np.ndarray | None) -> tf.TensorSpec | None:
-        if array is None:
-            return None
-        dtype = tf.string if array.dtype == object else array.dtype
-        return tf.TensorSpec((rows, *array.shape[1:]), dtype)
-
-    return tf.nest.map_structure(spec, arrays)
-
-
 def _state(
     config: Config,
     network: Network,
@@ -203,6 +213,7 @@ def _state(
     home: str,
 ) -> TrainState:
     loss_scale = config.loss_scale if config.precision == "mixed_float16" else None
+    faults = len(network.trainable) + len(facts.loss.checks)
     return TrainState(
         weights,
         slots={
@@ -214,5 +225,5 @@ def _state(
             for path in (network.trainable if config.ema else ())
         },
         rows={name: new_variable(value, home, "rows") for name, value in row_state.items()},
-        counters=Counters.new(home, len(facts.metric_names), len(network.trainable), loss_scale),
+        counters=Counters.new(home, facts.loss.tallies.size, faults, loss_scale),
     )

@@ -9,13 +9,16 @@ import tensorflow as tf
 from trainer.assembly import building, model_loading, warm_start
 from trainer.assembly.runtime import Runtime, open_runtime
 from trainer.assembly.scheduling import schedule_of
+from trainer.base import device_names
 from trainer.base.device_names import HOST
 from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.data import ArraySplit, DataSpec, Split
-from trainer.engine import passes, task_checks
+from trainer.engine import example_weights, passes, pixels, task_checks
 from trainer.engine.evaluation import Evaluator
+from trainer.engine.evaluation_batch import BatchFunction
 from trainer.engine.network import Network
+from trainer.engine.objective import Objective
 from trainer.input.loading import Data, open_data
 from trainer.input.modes.mode import InputPlan
 from trainer.input.stored import Storer
@@ -36,10 +39,11 @@ def open_experiment(config: Config) -> Iterator["Experiment"]:
 def evaluator_of(config: Config, runtime: Runtime, network: Network, spec: DataSpec) -> Evaluator:
     strategy = runtime.strategy
     rows = config.batch_size // (strategy.replicas * config.grad_accum)
-    cudnn = runtime.cudnn_layers(network, config.xla)
-    return Evaluator(
-        network, spec, strategy, config.seed, rows, config.eval_batch_size, config.xla, cudnn
-    )
+    # Only GPUs gain enough from compiling to earn back its time.
+    compiled = config.xla != "off" and all(device_names.kind(d) != "CPU" for d in strategy.devices)
+    cudnn, objective = runtime.cudnn_layers(network, config.xla), Objective(network.task, spec)
+    function = BatchFunction(network, objective, config.seed, config.batch_size, compiled, cudnn)
+    return Evaluator(function, strategy, rows, config.eval_batch_size)
 
 
 class Experiment:
@@ -50,10 +54,12 @@ class Experiment:
         runtime: Runtime,
         saved: Mapping[str, np.ndarray] | None = None,
         on_stage: Callable[[str], None] = lambda stage: None,
+        keeps_scaling: bool = False,
     ) -> None:
         """`saved` has the weights of a checkpoint that `restore` is about to be given.
 
-        `on_stage` is told what is being built, as each part of that begins.
+        `on_stage` is told what is being built, as each part of that begins. `keeps_scaling`
+        divides pixels by 255 even for a model that rescales them, as a run that began so needs.
         """
         self.config, self.data = config, data
         self.layout, self.strategy, self.all_devices = runtime
@@ -69,11 +75,16 @@ class Experiment:
         train = storer.split(train) if isinstance(train, Split) else train
         self.held_out = {name: storer.split(split) for name, split in data.held_out().items()}
         with tf.device(HOST):
-            passes.build(self.task, sample.map(lambda array: array[:2]))
+            passes.build(self.task, data.spec, sample.map(lambda array: array[:2]))
             self.network = Network(self.task, config.place)
             task_checks.check_layers(self.network.layers.values(), self.split.micro_batches)
             first = train if isinstance(train, Split) else ArraySplit(sample)
             warm_start.initialize(self.network, first, config.init_from, saved)
+        self.rescaled = pixels.rescaled_inputs(self.network, data.spec, sample)
+        pixels.leave_raw(self.task, () if keeps_scaling else self.rescaled)
+        objective = Objective(
+            self.task, data.spec, example_weights.by_class_number(config.class_weight, data.spec)
+        )
 
         plan = InputPlan(
             train,
@@ -89,9 +100,10 @@ class Experiment:
             config.feed_workers,
         )
         built = building.build_step(
-            config, runtime, self.network, data.spec, self.schedule, plan, on_stage
+            config, runtime, self.network, objective, self.schedule, plan, on_stage
         )
-        self.facts, self.in_place, self.state = built.facts, built.in_place, built.state
+        self.traces, self.facts = built.traces, built.traces.facts
+        self.in_place, self.state = built.in_place, built.state
         self.xla, self.buckets, self.loop = built.xla, built.buckets, built.loop
         self.inputs, self.input_reason = built.inputs, built.input_reason
         self.evaluator = evaluator_of(config, runtime, self.network, data.spec)
@@ -127,10 +139,9 @@ class Experiment:
     def take_metrics(self) -> dict[str, float]:
         """The mean loss and metrics of the steps since the last call."""
         variable = self.state.counters.metrics
-        *sums, count = variable.numpy()
-        variable.assign(np.zeros(len(sums) + 1))
-        means = zip(self.facts.metric_names, sums, strict=True)
-        return {name: float(total / count) for name, total in means if count}
+        sums = variable.numpy()
+        variable.assign(np.zeros_like(sums))
+        return self.facts.loss.tallies.results(sums[:-1], sums[-1]) if sums[-1] else {}
 
     def evaluate(self, on_batch: Callable[[], None] = lambda: None) -> dict[str, dict[str, float]]:
         """Metrics for `validation`, then `test`, as far as the data has them."""

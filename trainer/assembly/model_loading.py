@@ -14,6 +14,7 @@ from trainer.base.errors import UsageError
 from trainer.config import layers, rules
 from trainer.config.schema import Config
 from trainer.data import DataSpec
+from trainer.engine import compiled, task_checks
 from trainer.engine.task_checks import overrides
 from trainer.task import Task
 
@@ -54,12 +55,21 @@ def load_task(config: Config, spec: DataSpec) -> Task:
             "It must return a Keras model, or a trainer.Task whose `model` is one."
         )
 
-    if not overrides(task, "loss") and spec.label_shape is None:
+    task_checks.check_steps(task)
+    has_loss = overrides(task, "loss") or compiled.has_loss(task.model)
+    if not has_loss and not getattr(task.model, "compiled", False) and spec.label_shape is None:
         raise UsageError(
             f"{config.model} is trained on cross-entropy, and {config.dataset} has no labels. "
-            "Name them with --label_column, or return a trainer.Task with its own `loss`."
+            "Name them with --label_column, compile a model that adds its own losses, or return a "
+            "trainer.Task with its own `loss`."
         )
-    if config.label_smoothing:
+    if (
+        config.label_smoothing
+        and compiled.overrides(task.model, "compute_loss")
+        and not overrides(task, "loss")
+    ):
+        rules.refuse_if_given(config, "label_smoothing", "this model has its own `compute_loss`")
+    elif config.label_smoothing:
         task.label_smoothing = config.label_smoothing
     return task
 

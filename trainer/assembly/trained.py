@@ -37,7 +37,7 @@ def open_trained(run: SavedRun) -> Iterator[Trained]:
         task = model_loading.load_task(config, spec)
         storer = Storer(task, config.precision)
         with tf.device(HOST):
-            passes.build(task, storer(blank_examples(spec)))
+            passes.build(task, spec, storer(blank_examples(spec)))
         network = Network(task, config.place)
         network.assign(_weights(network, checkpoint, run.options.live_weights))
         placement.place_weights(network, runtime.strategy)

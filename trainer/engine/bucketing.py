@@ -36,7 +36,7 @@ def of_sums(
     packing: Callable[[str], Packing],
 ) -> list[Bucket]:
     """All that a micro-batch gives."""
-    metrics = tf.TensorSpec([len(facts.metric_names)], tf.float64)
+    metrics = tf.TensorSpec([facts.metric_count], tf.float64)
     members = {
         GRADIENTS: [
             _member(network, state, path, in_place)._replace(sparse=path in facts.sparse)
@@ -50,6 +50,13 @@ def of_sums(
         METRICS: [Member(METRICS, metrics, homes([state.counters.step]), scopes.variable(METRICS))],
     }
     return [bucket for kind, own in members.items() for bucket in packing(kind).buckets(kind, own)]
+
+
+def of_weighing(state: TrainState, weighted_means: int) -> Bucket:
+    """The weights of the loss's weighted means, which are summed before the micro-batches run."""
+    spec = tf.TensorSpec([weighted_means], tf.float64)
+    member = Member(METRICS, spec, homes([state.counters.step]), scopes.variable("loss_weights"))
+    return Bucket(METRICS, 0, (member,))
 
 
 def _member(network: Network, state: TrainState, path: str, in_place: Collection[str]) -> Member:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
+from trainer.base import bounds
 from trainer.base.errors import RunError
 from trainer.engine.state import Counters
 
@@ -43,8 +44,13 @@ def undone_unless(
             variable.scatter_update(tf.IndexedSlices(kept, rows))
 
 
-def note(counters: Counters, done: tf.Tensor, loss: tf.Tensor, sizes: tf.Tensor) -> None:
-    """Adapts the loss scale, and keeps the first fault on the device, to be read after the call."""
+def note(
+    counters: Counters, done: tf.Tensor, loss: tf.Tensor, sizes: tf.Tensor, checks: tf.Tensor
+) -> None:
+    """Adapts the loss scale, and keeps the first fault on the device, to be read after the call.
+
+    `checks` has the number of values that each check found out of range.
+    """
     finite = is_finite(loss, sizes)
     failed, scale = ~finite, counters.loss_scale
     if scale is not None:
@@ -55,14 +61,17 @@ def note(counters: Counters, done: tf.Tensor, loss: tf.Tensor, sizes: tf.Tensor)
         scale.assign(tf.clip_by_value(scale * factor, 1.0, _LARGEST_SCALE))
         counters.finite_streak.assign(streak % GROWTH_INTERVAL)
         counters.skipped_steps.assign_add(tf.cast(~finite, tf.int64))
-    record = tf.concat([[tf.cast(done + 1, tf.float64), loss], sizes], 0)
+    if checks.shape[0]:
+        failed |= tf.reduce_sum(checks) > 0
+    record = tf.concat([[tf.cast(done + 1, tf.float64), loss], sizes, checks], 0)
     counters.fault.assign(tf.where(failed & (counters.fault[0] == 0), record, counters.fault))
 
 
-def raise_on(fault: np.ndarray, trainable: Sequence[str]) -> None:
-    step, loss, *sizes = fault
+def raise_on(fault: np.ndarray, trainable: Sequence[str], checks: Sequence[str]) -> None:
+    (step, loss), sizes, counts = np.split(fault, [2, 2 + len(trainable)])
     if not step:
         return
+    bounds.raise_on(dict(zip(checks, counts, strict=True)), f"Step {int(step)}")
     bad = [path for path, size in zip(trainable, sizes, strict=True) if not np.isfinite(size)]
     causes = [] if np.isfinite(loss) else [f"the loss is {loss}"]
     if bad:

@@ -16,13 +16,19 @@ class Loop:
     """The number of steps is an argument, so one trace serves the whole run."""
 
     def __init__(
-        self, step: Step, plan: xla.Plan, trainable: Sequence[str], as_written: bool
+        self,
+        step: Step,
+        plan: xla.Plan,
+        trainable: Sequence[str],
+        checks: Sequence[str],
+        as_written: bool,
     ) -> None:
         """`as_written` keeps TensorFlow's optimiser from rearranging arithmetic.
 
         That regroups sums, and turns `embedding_lookup_sparse`'s gather into a copy of the table.
         """
         self._step, self._plan, self._trainable = step, plan, trainable
+        self._checks = checks
         self._home, self._optimizer_options = step.strategy.home, {}
         if as_written:
             self._optimizer_options["arithmetic_optimization"] = False
@@ -50,7 +56,7 @@ class Loop:
             _optimizer_with(options) if options else contextlib.nullcontext(),
         ):
             fault = self.function(window, tf.constant(count))
-        guard.raise_on(fault.numpy(), self._trainable)
+        guard.raise_on(fault.numpy(), self._trainable, self._checks)
 
     def _loop(self, window: Window, count: tf.Tensor) -> tf.Tensor:
         # A loop's values stay on the device that they come from, and arguments come from the CPU.

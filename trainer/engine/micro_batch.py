@@ -1,6 +1,5 @@
 """A micro-batch: a pure function from weights and rows to gradients, state and metric sums."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,14 +10,15 @@ import tensorflow as tf
 from trainer.base import hashing
 from trainer.base.gradients import Gradient
 from trainer.batching import Rows
-from trainer.data import DataSpec
-from trainer.engine import backward, passes
+from trainer.engine import backward, forward
+from trainer.engine.dependence import STATEFUL_RANDOM
 from trainer.engine.network import Network
+from trainer.engine.objective import Objective
+from trainer.engine.portion import Portion
+from trainer.engine.segments import Segments
 from trainer.randomness import LayerDraws
 
-_STATEFUL_RANDOM = re.compile(
-    r"Random|Multinomial|(Parameterized)?TruncatedNormal|Rng|Stateful(?!Part)"
-)
+Specs = tuple[Rows, Mapping[str, Any]]  # of a micro-batch's rows, and of their state
 
 
 class Inputs(NamedTuple):
@@ -28,6 +28,7 @@ class Inputs(NamedTuple):
     step: tf.Tensor
     number: tf.Tensor  # the micro-batch's
     loss_scale: tf.Tensor | None
+    mean_weights: tf.Tensor | None  # see `Portion`
 
 
 class Sums(NamedTuple):
@@ -36,14 +37,14 @@ class Sums(NamedTuple):
     gradients: dict[str, Gradient]
     state: dict[str, tf.Tensor]  # its share of each weight that the forward pass assigns to
     rows: dict[str, tf.Tensor]  # the new state of its own rows
-    metrics: tf.Tensor  # its share of the mean loss, and of each metric
+    metrics: tf.Tensor  # its share of the tallies, and then what each check counted
 
 
 @dataclass(frozen=True)
 class Facts:
     """What tracing shows of a task."""
 
-    metric_names: tuple[str, ...]
+    loss: forward.LossFacts
     assigned: tuple[str, ...]  # the weights that the forward pass assigns to
     sparse: frozenset[str]  # the weights whose gradients are rows
     foreign: frozenset[str]  # the weights that a SavedModel's functions read themselves
@@ -54,9 +55,9 @@ class Facts:
     unseeded: tuple[str, ...]  # ops that draw from a generator with state
 
     @property
-    def depends_on_micro_batches(self) -> bool:
-        """Through batch statistics or random layers."""
-        return self.random or bool(self.assigned)
+    def metric_count(self) -> int:
+        """The length of `Sums.metrics`."""
+        return self.loss.tallies.size + len(self.loss.checks)
 
 
 class Traced(NamedTuple):
@@ -67,7 +68,7 @@ class Traced(NamedTuple):
 @dataclass(frozen=True)
 class MicroBatchFunction:
     network: Network
-    spec: DataSpec
+    objective: Objective
     seed: int
     batch_size: int
     augmentation: Sequence[str]
@@ -75,22 +76,21 @@ class MicroBatchFunction:
     tables: Collection[str]  # those that are read in place
     lazy: Collection[str]  # the weights whose gradients must stay sparse
     cudnn: Sequence[keras.Layer]
+    # Two things that a first trace shows, and that matter only if the batch is cut.
+    weighted_means: int = 0
+    sums: Collection[int] = ()  # the terms of the loss that are sums over the rows
 
-    def trace(self, specs: tuple[Rows, Mapping[str, Any]], for_xla: bool = False) -> Traced:
-        """`specs` are of the rows and their state. A trace serves all micro-batches of its size."""
-        rows, row_state = specs
+    def trace(self, specs: Specs, for_xla: bool = False) -> Traced:
+        """A trace serves all micro-batches of its size."""
         found: dict[str, Any] = {}
 
         def micro_batch(inputs: Inputs) -> Sums:
-            sums, found["metric_names"], found["foreign"], found["random"] = self._run(inputs)
+            sums, facts = self._run(inputs)
+            found.update(facts)
             return sums
 
-        counter, scale = tf.TensorSpec((), tf.int64), tf.TensorSpec(())
-        weights = self.network.specs(but=self.tables)
         function = tf.function(micro_batch, jit_compile=for_xla, autograph=False)
-        function = function.get_concrete_function(
-            Inputs(weights, rows, row_state, counter, counter, scale if self.scales_loss else None)
-        )
+        function = function.get_concrete_function(self._signature(specs, self.weighted_means))
         gradients, state, *_ = function.structured_outputs
         operations = list(_operations(function.graph))
         facts = Facts(
@@ -99,33 +99,45 @@ class MicroBatchFunction:
             captures=any(tensor.dtype == tf.resource for tensor in function.captured_inputs),
             op_count=len(operations),
             op_types=frozenset(kind for _, kind in operations),
-            unseeded=tuple(name for name, kind in operations if _STATEFUL_RANDOM.match(kind)),
+            unseeded=tuple(name for name, kind in operations if STATEFUL_RANDOM.match(kind)),
             **found,
         )
         return Traced(function, facts)
 
-    def _run(self, inputs: Inputs) -> tuple[Sums, tuple[str, ...], frozenset[str], bool]:
-        network = self.network
+    def trace_weighing(self, specs: Specs) -> Segments:
+        """A function whose `metrics` are the rows' share of the weight of each weighted mean.
+
+        It keeps only the ops that lead to those, which for a mask are few.
+        """
+
+        def weigh(inputs: Inputs) -> Sums:
+            weights, portion = self.network.where_used(inputs.weights), self._portion(inputs)
+            with self.network.tracing(weights, self._draws(inputs), self.cudnn) as scope:
+                self._forward(inputs, portion, scope)
+            with tf.name_scope("aggregate"):
+                found = tf.stack([tf.cast(weight, tf.float64) for weight in portion.weights])
+                return Sums({}, {}, {}, found / self.batch_size)
+
+        function = tf.function(weigh, autograph=False)
+        return Segments(function.get_concrete_function(self._signature(specs, 0)))
+
+    def _run(self, inputs: Inputs) -> tuple[Sums, dict[str, Any]]:
+        network, draws = self.network, self._draws(inputs)
         share = inputs.rows.ids.shape[0] / self.batch_size
-        draws = LayerDraws(lambda: _key(self.seed, inputs.step, inputs.number))
         with tf.name_scope("forward"):
             weights = network.where_used(inputs.weights)
         with network.tracing(weights, draws, self.cudnn) as scope:
             before = {path: scope.get_current_value(v) for path, v in network.variables.items()}
-            with tf.name_scope("input"):
-                batch = passes.to_batch(
-                    network.task, inputs.rows, self.seed, True, self.augmentation, inputs.row_state
-                )
+            batch, measured, counts, facts = self._forward(inputs, self._portion(inputs), scope)
             with tf.name_scope("forward"):
-                values = passes.measure(network.task, self.spec, batch)
                 floatx = keras.config.floatx()
                 means = {
                     name: tf.reduce_sum(tf.cast(v, floatx)) / self.batch_size
-                    for name, v in values.items()
+                    for name, v in measured.values.items()
                 }
                 # By its share of the rows each adds a part, and all add a regulariser once.
-                for regulariser in network.task.model.losses:
-                    means["loss"] += tf.reduce_sum(tf.cast(regulariser, floatx)) * share
+                for term in measured.shared:
+                    means["loss"] += tf.reduce_sum(tf.cast(term, floatx)) * share
                 loss = means["loss"] * inputs.loss_scale if self.scales_loss else means["loss"]
             after = {path: scope.get_current_value(v) for path, v in network.variables.items()}
         foreign = backward.foreign(network, self.tables)
@@ -141,11 +153,44 @@ class MicroBatchFunction:
             }
             rows = {k: tf.cast(batch.state[k], v.dtype) for k, v in inputs.row_state.items()}
             metrics = tf.cast(tf.stack(list(means.values())), tf.float64)
+            metrics = tf.concat([metrics, *counts], 0) if counts else metrics
         for name, value in rows.items():  # a loop that sums them needs their shapes
             value.set_shape(inputs.row_state[name].shape)
         for path, value in state.items():
             value.set_shape(network.variables[path].shape)
-        return Sums(gradients, state, rows, metrics), tuple(means), foreign, draws.calls > 0
+        found = {"loss": facts, "foreign": foreign, "random": draws.calls > 0}
+        return Sums(gradients, state, rows, metrics), found
+
+    def _forward(
+        self, inputs: Inputs, portion: Portion, scope: keras.StatelessScope
+    ) -> forward.Forward:
+        return forward.run(
+            self.objective,
+            scope,
+            inputs.rows,
+            portion,
+            self.seed,
+            True,
+            self.augmentation,
+            inputs.row_state,
+        )
+
+    def _portion(self, inputs: Inputs) -> Portion:
+        return Portion(inputs.rows.ids.shape[0], self.batch_size, inputs.mean_weights, self.sums)
+
+    def _draws(self, inputs: Inputs) -> LayerDraws:
+        return LayerDraws(lambda: _key(self.seed, inputs.step, inputs.number))
+
+    def _signature(self, specs: Specs, weighted_means: int) -> Inputs:
+        counter = tf.TensorSpec((), tf.int64)
+        return Inputs(
+            self.network.specs(but=self.tables),
+            *specs,
+            counter,
+            counter,
+            tf.TensorSpec(()) if self.scales_loss else None,
+            tf.TensorSpec([weighted_means], tf.float64) if weighted_means else None,
+        )
 
 
 def _operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:

@@ -1,9 +1,10 @@
 """A batch's way through a task, which training and evaluation share."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from trainer import augmentation
@@ -15,67 +16,81 @@ from trainer.randomness import ExampleDraws
 from trainer.task import Batch, Task
 
 
+class Prepared(NamedTuple):
+    batch: Batch
+    relabelled: bool  # whether the task's `augment` has replaced the labels
+
+
 def to_batch(
     task: Task,
+    spec: DataSpec,
     rows: Rows,
     seed: int,
     training: bool,
     augment: Sequence[str] = (),
     state: Mapping[str, tf.Tensor] | None = None,
-) -> Batch:
-    random = ExampleDraws(seed, rows.epochs, rows.ids)
-    inputs = task.prepare(rows.examples.inputs)
+) -> Prepared:
+    whole = keras.config.floatx() if task_checks.labels_become_floats(task, spec) else "int64"
+
+    def widened(labels: Any) -> Any:
+        is_whole = labels is not None and (labels.dtype.is_integer or labels.dtype.is_bool)
+        return tf.cast(labels, whole) if is_whole else labels
+
+    labels = tf.nest.map_structure(widened, rows.examples.labels)
     batch = Batch(
-        inputs, rows.examples.labels, training, rows.ids, rows.epochs, random, dict(state or {})
+        task.prepare(rows.examples.inputs),
+        labels,
+        training,
+        rows.ids,
+        rows.epochs,
+        ExampleDraws(seed, rows.epochs, rows.ids),
+        dict(state or {}),
+        rows.examples.weights,
+        spec.num_classes,
     )
     if training:
-        batch = batch.with_inputs(task.augment(batch))
+        changed = task.augment(batch)
+        batch = changed if isinstance(changed, Batch) else batch.with_inputs(changed)
     if training and augment:
-        if not tf.is_tensor(batch.inputs) or batch.inputs.shape.rank not in (3, 4):
-            raise UsageError(
-                "--augment is for images, and these inputs are not. "
-                "Drop it, or write `augment` in your task."
-            )
-        batch = batch.with_inputs(augmentation.by_flag(batch, augment))
-    return batch
+        batch = _augmented(batch, augment)
+    return Prepared(batch, batch.labels is not labels)
 
 
-def measure(task: Task, spec: DataSpec, batch: Batch) -> dict[str, tf.Tensor]:
-    """The loss and the metrics of each example."""
-    outputs = tf.nest.map_structure(full_precision, task.forward(batch))
-    if not task_checks.overrides(task, "loss"):
-        task_checks.check_classifier(task, spec, batch.labels, outputs)
-    count = batch.ids.shape[0]
-    losses = task.loss(batch, outputs)
-    if not tf.is_tensor(losses) or not losses.shape.is_compatible_with([count]):
-        raise UsageError(
-            f"The task's loss has shape {getattr(losses, 'shape', None)} for {count} examples. "
-            "Return one loss an example, of shape (rows,): the step takes the mean."
-        )
-    values = {"loss": full_precision(losses)}
-    for name, metric in task.metrics(batch, outputs).items():
-        shape = tf.convert_to_tensor(metric).shape
-        if name == "loss" or not (shape if batch.training else shape[:1]).is_compatible_with(
-            [count]
-        ):
-            raise UsageError(
-                f"The metric {name!r} has shape {shape} for {count} examples. "
-                "Return one value an example, of shape (rows,), under a name other than `loss`."
-            )
-        values[name] = full_precision(metric)
-    return values
-
-
-def full_precision(value: Any) -> Any:
-    is_half = tf.is_tensor(value) and value.dtype in (tf.float16, tf.bfloat16)
-    return tf.cast(value, keras.config.floatx()) if is_half else value
-
-
-def build(task: Task, sample: Examples) -> None:
+def build(task: Task, spec: DataSpec, sample: Examples) -> None:
     """Makes the variables of a model that waits for its first input."""
     if isinstance(task.model, keras.Function | keras.Sequential) and task.model.built:
         return
-    count = len(sample.arrays()[0])
-    ids = tf.range(count, dtype=tf.int64)
-    rows = Rows(sample.map(tf.convert_to_tensor), ids, tf.zeros_like(ids))
-    task.forward(to_batch(task, rows, seed=0, training=False))
+    task.forward(to_batch(task, spec, numbered(sample), seed=0, training=False).batch)
+
+
+def numbered(sample: Examples) -> Rows:
+    """As tensors, and as if they were the first rows of their split."""
+    ids = tf.range(len(sample.arrays()[0]), dtype=tf.int64)
+    return Rows(sample.map(tf.convert_to_tensor), ids, tf.zeros_like(ids))
+
+
+def specs_of(like: Examples, rows: int) -> Rows:
+    """The types of so many stored rows."""
+    ids = np.zeros(1, np.int64)
+    return Rows(like, ids, ids).map(lambda array: spec_of(array, rows))
+
+
+def spec_of(array: np.ndarray, rows: int) -> tf.TensorSpec:
+    return tf.TensorSpec(
+        (rows, *array.shape[1:]), tf.string if array.dtype == object else array.dtype
+    )
+
+
+def _augmented(batch: Batch, kinds: Sequence[str]) -> Batch:
+    if not tf.is_tensor(batch.inputs) or batch.inputs.shape.rank not in (3, 4):
+        raise UsageError(
+            "--augment is for images, and these inputs are not. "
+            "Drop it, or write `augment` in your task."
+        )
+    for labels in tf.nest.flatten(batch.labels):
+        if labels is not None and labels.shape[:3] == batch.inputs.shape[:3]:
+            raise UsageError(
+                "--augment moves an image's pixels and not its labels, and these labels are one "
+                "for each pixel. Drop it, and move both in your task's `augment`."
+            )
+    return batch.with_inputs(augmentation.by_flag(batch, kinds))

@@ -59,7 +59,9 @@ class Replicas:
             # Read in the loop: carried by it, a pinned weight would pass through this device.
             with tf.name_scope("forward"):
                 weights = self.weights.read(replica) | received
-            inputs = Inputs(weights, rows, state, clock.done, number, clock.loss_scale)
+            inputs = Inputs(
+                weights, rows, state, clock.done, number, clock.loss_scale, clock.mean_weights
+            )
             sums = self.micro_batch[same_size.rows](inputs)
             with tf.name_scope("aggregate"):
                 start = same_size.start + index * same_size.rows if sums.rows else None

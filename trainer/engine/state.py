@@ -21,6 +21,7 @@ class Clock(NamedTuple):
     done: tf.Tensor  # steps
     skipped: tf.Tensor | None  # those of them that made no update; None without loss scaling
     loss_scale: tf.Tensor | None
+    mean_weights: tf.Tensor | None = None  # of the global batch, for the replicas; see `Portion`
 
     @property
     def updates(self) -> tf.Tensor:
@@ -34,15 +35,15 @@ class Counters(NamedTuple):
     step: tf.Variable
     rate: tf.Variable  # the last step's learning rate
     metrics: tf.Variable  # the sum of each since the last record, and then the number of steps
-    fault: tf.Variable  # the first step that was not finite, or 0; its loss; its gradients' sizes
+    fault: tf.Variable  # the first step that was not finite, or 0; its loss; its sizes; its checks
     loss_scale: tf.Variable | None = None
     finite_streak: tf.Variable | None = None
     skipped_steps: tf.Variable | None = None
 
     @classmethod
-    def new(cls, device: str, metrics: int, trainable: int, loss_scale: float | None) -> "Counters":
+    def new(cls, device: str, metrics: int, faults: int, loss_scale: float | None) -> "Counters":
         first: dict[str, Any] = {"step": np.int64(0), "rate": np.float64(0)}
-        first |= {"metrics": np.zeros(metrics + 1), "fault": np.zeros(trainable + 2)}
+        first |= {"metrics": np.zeros(metrics + 1), "fault": np.zeros(faults + 2)}
         if loss_scale:
             first |= {"loss_scale": np.float32(loss_scale)}
             first |= {"finite_streak": np.int64(0), "skipped_steps": np.int64(0)}

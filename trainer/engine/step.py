@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from trainer.base import gradients
+from trainer.base.gradients import Gradient
 from trainer.engine import guard
 from trainer.engine.optimizers import Pace
 from trainer.engine.replica import Replicas
@@ -20,6 +21,7 @@ from trainer.strategies.strategy import Strategy
 class Step:
     strategy: Strategy
     replicas: Replicas
+    weighing: Replicas | None  # if the loss is a weighted mean, and the batch is cut
     updater: Updater
     parts: UpdateParts
     counters: Counters
@@ -28,22 +30,27 @@ class Step:
     ema: float
 
     def __call__(self, window: Window) -> None:
-        strategy, replicas, clock = self.strategy, self.replicas, self.counters.read()
+        clock = self.counters.read()
         # 1. The rows depend on the seed and the step alone.
-        cursor, weights = window.cursor(clock.done), replicas.weights.send()
+        cursor, weights = window.cursor(clock.done), self.replicas.weights.send()
 
-        # 2. Each micro-batch is a pure function. 3. Its loss is divided by the global count.
-        terms = strategy.run(
-            lambda index: replicas.run(index, window.replicas[index], cursor, weights[index], clock)
-        )
+        def summed(replicas: Replicas, clock: Clock) -> list[list[Gradient]]:
+            # 2. Each micro-batch is a pure function.
+            terms = self.strategy.run(
+                lambda n: replicas.run(n, window.replicas[n], cursor, weights[n], clock)
+            )
+            # 4. Sum over the micro-batches, once, and merge the repeated rows of sparse gradients.
+            sums = []
+            with tf.name_scope("aggregate"):
+                for bucket, *by_replica in zip(replicas.buckets, *terms, strict=True):
+                    own = [term for each in by_replica for term in each]
+                    total = self.strategy.sum(bucket, own, replicas.split)
+                    sums.append(self.updater.merge_rows(bucket, total))
+            return sums
 
-        # 4. Sum over the micro-batches, once, and merge the repeated rows of sparse gradients.
-        sums = []
-        with tf.name_scope("aggregate"):
-            for bucket, *by_replica in zip(replicas.buckets, *terms, strict=True):
-                total = strategy.sum(bucket, [t for own in by_replica for t in own], replicas.split)
-                sums.append(self.updater.merge_rows(bucket, total))
-
+        # 3. The loss is divided by the global weight: of examples or, if they differ, real tokens.
+        mean_weights = summed(self.weighing, clock)[0][0] if self.weighing else None
+        sums = summed(self.replicas, clock._replace(mean_weights=mean_weights))
         self.parts.run(self._update, self._sizes, sums, clock, clips=bool(self.clip_norm))
 
     def _update(self, held: Held, totals: Totals, sizes: tf.Tensor | None, clock: Clock) -> None:
@@ -63,9 +70,10 @@ class Step:
         updater.average(held, self.ema, clock.done, finite)
 
         if counters := held.counters:
+            tallies, checks = tf.split(totals.metrics, [counters.metrics.shape[0] - 1, -1])
             with guard.undone_unless(finite, [counters.metrics]):
-                counters.metrics.assign_add(tf.concat([totals.metrics, [1]], 0))
-            guard.note(counters, clock.done, totals.metrics[0], sizes)
+                counters.metrics.assign_add(tf.concat([tallies, [1]], 0))
+            guard.note(counters, clock.done, totals.metrics[0], sizes, checks)
             counters.rate.assign(pace.rate)
             counters.step.assign(clock.done + 1)
 

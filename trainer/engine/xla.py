@@ -1,6 +1,7 @@
 """Decides how much of the step XLA compiles."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -88,33 +89,33 @@ def choose(
     # micro-batch is compiled, as it alone is the same under every strategy.
     update = not case.ordered and not case.update_problem()
     compiler = Compiler(strict=case.asked == "on")
-    if case.cut:
-        functions = {rows: Segments(f, compiler) for rows, f in traced.items()}
-    else:
-        # A loop's gradient gets the fixed sizes that XLA needs only if it is traced under XLA.
-        loops = any(kind.endswith("While") for kind in facts.op_types)
-        plain = {rows: retrace(rows) if loops else f for rows, f in traced.items()}
-        functions = {rows: compiler(f) for rows, f in plain.items()}
+    # A loop's gradient gets the fixed sizes that XLA needs only if it is traced under XLA.
+    loops = not case.cut and any(kind.endswith("While") for kind in facts.op_types)
+    plain = {rows: retrace(rows) if loops else function for rows, function in traced.items()}
+    compiled = {rows: compiler.around(function, case.cut) for rows, function in plain.items()}
     if compiler.failures and not (case.cut and compiler.successes):
         update = update and not case.on_cpus
         reason = "it cannot compile this model" + "; the update is compiled" * update
         return uncompiled(Plan("off", reason, update_is_program=update, gave_up=True))
+    plan = _largest_programs(case, slow, update)
+    plan = dataclasses.replace(plan, gave_up=bool(compiler.failures))
+    return plan, plain if plan.replica_in_xla else compiled
 
-    if case.cut:
-        reason = "in parts, around pins and variables that are read in place"
-        return Plan("shard", reason, False, update, bool(compiler.failures)), functions
-    if case.ordered:
-        return Plan("shard", "and no more, for --reduce=ordered"), functions
+
+def _largest_programs(case: Circumstances, slow: bool, update: bool) -> Plan:
+    """For a micro-batch that XLA can compile. `update` says whether it can compile that too."""
+    each = functools.partial(Plan, "shard", update_is_program=update)
     several = not case.one_device or case.sparse_update or not update  # programs are needed
+    if case.cut:
+        return each("in parts, around pins and variables that are read in place")
+    if case.ordered:
+        return each("and no more, for --reduce=ordered")
     if slow and case.accumulates:
-        reason = "convolutions crawl in its loops on a CPU"
-        return Plan("shard", reason, False, update, split_for_speed=not several), functions
-    if case.sparse_update and case.accumulates:  # its rows grow from turn to turn of the loop
-        return Plan("shard", "", False, update), functions
-    if several:
-        return Plan("shard", "", True, update), plain
+        return each("convolutions crawl in its loops on a CPU", split_for_speed=not several)
+    if several:  # a sparse gradient's rows would grow from turn to turn of a compiled loop
+        return each(replica_is_program=not (case.sparse_update and case.accumulates))
     # XLA's own loop is the fastest on a CPU, except that convolutions crawl inside it.
-    return Plan("loop" if case.on_cpus and not slow else "step"), plain
+    return Plan("loop" if case.on_cpus and not slow else "step")
 
 
 def convolves(op_types: Collection[str]) -> bool:
@@ -127,6 +128,10 @@ class Compiler:
     def __init__(self, strict: bool) -> None:
         self._strict = strict
         self.successes = self.failures = 0
+
+    def around(self, function: Any, cut: bool) -> Any:
+        """In parts if it is `cut`: if it has pinned layers, or reads variables in place."""
+        return Segments(function, self) if cut else self(function)
 
     def __call__(self, function: Any) -> Any:
         compiled, specs = program(lambda *given: function(*given)), _signature(function)

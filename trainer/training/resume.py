@@ -80,19 +80,19 @@ def check_micro_batches(
     split: BatchSplit,
     resident_split: bool,
     reshard: bool,
-    dependence: Callable[[], bool],
+    dependence: Callable[[], list[str]],
 ) -> None:
     before = checkpoint.progress
     if resident_split and split.replicas != before["replicas"]:
         reason = f"--resident_split ties its order to its {before['replicas']} replicas"
     elif split.micro_batches == before["shards"]:
         return
-    elif dependence() or resident_split:
-        reason = "its batch statistics or random layers depend on their number"
+    elif reasons := dependence() + ["--resident_split ties its order to them"] * resident_split:
+        reason = f"the result depends on their number, as {', and '.join(reasons)}"
     else:
         console.say(
-            f"resume   micro-batches go from {before['shards']} to {split.micro_batches}; with no "
-            "batch statistics or random layers, that changes only rounding"
+            f"resume   micro-batches go from {before['shards']} to {split.micro_batches}; as nothing "
+            "joins an example to the others of its micro-batch, that changes only rounding"
         )
         return
     counts = f"{before['shards']} to {split.micro_batches}"

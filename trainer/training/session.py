@@ -58,7 +58,7 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
                 experiment.split,
                 config.resident_split,
                 config.reshard,
-                lambda: experiment.facts.depends_on_micro_batches,
+                experiment.traces.why_micro_batches_matter,
             )
             experiment.restore(resume.fitted(checkpoint, experiment.state.shapes()))
             del checkpoint, saved
@@ -132,7 +132,7 @@ def _check_metric_flags(experiment: Experiment) -> None:
     """A misspelt metric is told now, and not at the first evaluation, which may be hours away."""
     config = experiment.config
     named = {config.best_metric, config.target_accuracy and "accuracy"} - {None}
-    if experiment.held_out and not named <= set(experiment.facts.metric_names):
+    if experiment.held_out and not named <= set(experiment.facts.loss.tallies.names):
         figures = experiment.evaluate()
         check_metrics(figures.get("validation") or figures["test"], wiring.goals_of(config))
 

@@ -48,7 +48,7 @@ def open_controller(
             flags, keep = flagfile.text(config), config.keep_checkpoints
             writer = opened(RunWriter(path, description, flags, experiment.state, progress, keep))
         observers = list(map(opened, _observers(experiment, agenda, path))) if observed else []
-        metrics = experiment.facts.metric_names
+        metrics = experiment.facts.loss.tallies.names
         yield Controller(
             experiment,
             agenda,

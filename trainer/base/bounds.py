@@ -2,9 +2,11 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
+
+from trainer.base.errors import UsageError
 
 # For each message, the number of values that broke its rule.
 Violations = dict[str, tf.Tensor]
@@ -33,3 +35,9 @@ def check(wrong: tf.Tensor, message: str) -> bool:
     count = tf.reduce_sum(tf.cast(wrong, tf.float32))
     found[message] = found[message] + count if message in found else count
     return True
+
+
+def raise_on(counts: Mapping[str, float], where: str) -> None:
+    for message, count in counts.items():
+        if count:
+            raise UsageError(f"{where}: {message}")

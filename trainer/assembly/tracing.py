@@ -1,0 +1,122 @@
+"""Traces the micro-batch, so that its loss is that of the global batch however that is cut."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trainer.base.errors import UsageError
+from trainer.batching import BatchSplit
+from trainer.data import Examples
+from trainer.engine import compiled, dependence, passes
+from trainer.engine.micro_batch import Facts, MicroBatchFunction, Specs
+from trainer.engine.objective import Source
+
+_ONE_MICRO_BATCH = "Train on one tower with --grad_accum=1"
+
+
+@dataclass(frozen=True)
+class MicroBatchTraces:
+    function: MicroBatchFunction
+    sample: Examples  # stored
+    row_state: Mapping[str, np.ndarray]
+    by_rows: dict[int, Any]  # the concrete function for each size of micro-batch
+    facts: Facts
+
+    @classmethod
+    def of(
+        cls,
+        function: MicroBatchFunction,
+        sample: Examples,
+        row_state: Mapping[str, np.ndarray],
+        split: BatchSplit,
+    ) -> "MicroBatchTraces":
+        *larger, smallest = split.sizes
+        first = function.trace(_specs(sample, row_state, smallest))
+        traces = cls(function, sample, row_state, {smallest: first.function}, first.facts)
+        if split.micro_batches == 1:
+            return traces
+        function = dataclasses.replace(
+            function, weighted_means=first.facts.loss.weighted_means, sums=traces._checked_sums()
+        )
+        by_rows = {
+            rows: function.trace(_specs(sample, row_state, rows)).function for rows in larger
+        }
+        if function.weighted_means or function.sums:
+            first = function.trace(_specs(sample, row_state, smallest))
+        return cls(function, sample, row_state, by_rows | {smallest: first.function}, first.facts)
+
+    def for_xla(self, rows: int) -> Any:
+        return self.function.trace(_specs(self.sample, self.row_state, rows), for_xla=True).function
+
+    def weighing(self) -> dict[int, Any]:
+        """The functions that find the global weights first; none if the loss needs none."""
+        sizes = self.by_rows if self.function.weighted_means else ()
+        return {
+            rows: self.function.trace_weighing(_specs(self.sample, self.row_state, rows))
+            for rows in sizes
+        }
+
+    def why_micro_batches_matter(self) -> list[str]:
+        """Each reason why the weights depend on the number of micro-batches, beyond rounding."""
+        facts, reasons = self.facts, []
+        if facts.assigned:
+            owners = dict.fromkeys(map(self.function.network.layer_of, facts.assigned))
+            first = next(iter(owners))
+            others = f" and {len(owners) - 1} more" if len(owners) > 1 else ""
+            reasons.append(
+                f"layers that keep batch statistics or other state ({first}{others}) see one micro-batch at a time"
+            )
+        if facts.random or facts.unseeded:
+            reasons.append("random layers draw for each micro-batch")
+        if self._probe(training=True).augment_mixes_rows():
+            reasons.append("`augment` mixes the examples of a micro-batch")
+        probe = self._probe(training=not facts.assigned)
+        terms = probe.terms() if facts.loss.terms else dependence.Terms()
+        if terms.neither or any(probe.coupled(terms.sums)):
+            reasons.append("an example's loss depends on the other examples of its micro-batch")
+        return reasons
+
+    def _checked_sums(self) -> frozenset[int]:
+        """The terms that are sums. It refuses a loss of Keras's that the cut would change."""
+        loss, model = self.facts.loss, self.function.network.task.model
+        by_keras = loss.source is Source.KERAS
+        if not loss.terms and not (by_keras and not compiled.is_known_by_example(model)):
+            return frozenset()
+        terms = self._probe(training=True).terms()
+        if terms.neither:
+            raise UsageError(
+                f"The batch is cut into micro-batches, and {terms.neither[0]} is neither a mean "
+                "nor a sum over the examples, so it cannot be put together from theirs. Make each "
+                f"term a mean or a sum. Or: {_ONE_MICRO_BATCH}."
+            )
+        # Batch statistics join the rows too, and are allowed to, so they are switched off.
+        probe = self._probe(training=not self.facts.assigned)
+        own, *shared = probe.coupled(terms.sums if probe.training else probe.terms().sums)
+        if any(shared) and (by_keras or not own):
+            raise UsageError(
+                "The batch is cut into micro-batches, and the model's loss or one of its `add_loss` "
+                "terms joins the examples of a batch, as Dice without `axis` or a contrastive loss "
+                f"does. The cut would change it. {_ONE_MICRO_BATCH}, or write it as the `loss` of a "
+                "trainer.Task, which is defined to see one micro-batch."
+            )
+        return terms.sums
+
+    def _probe(self, training: bool) -> dependence.Probe:
+        function = self.function
+        return dependence.Probe(
+            function.network,
+            function.objective,
+            self.sample,
+            training,
+            dependence.is_repeatable(self.facts.op_types),
+            function.augmentation,
+            self.row_state,
+        )
+
+
+def _specs(sample: Examples, row_state: Mapping[str, np.ndarray], rows: int) -> Specs:
+    state = {name: passes.spec_of(array, rows) for name, array in row_state.items()}
+    return passes.specs_of(sample, rows), state

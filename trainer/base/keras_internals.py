@@ -1,0 +1,117 @@
+"""The private parts of Keras's masks, losses and metrics. tests/test_internals.py pins each one."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state, masking
+from keras.src.losses import loss as keras_loss
+
+
+def mask_of(tensor: Any) -> tf.Tensor | None:
+    return masking.get_keras_mask(tensor)
+
+
+def set_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> None:
+    masking.set_keras_mask(tensor, mask)
+
+
+def compiled_loss(model: keras.Layer) -> Any:
+    """The `loss` that `compile` was given, or None."""
+    return None if getattr(model, "_compile_loss", None) is None else model.loss
+
+
+def has_compiled_metrics(model: keras.Layer) -> bool:
+    return getattr(model, "_compile_metrics", None) is not None
+
+
+def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, w: Any, training: bool) -> Any:
+    """Calls the model's `compute_loss`, which may be from before that took `training`."""
+    return model._compute_loss(x, y, y_pred, w, training=training)
+
+
+def regularisation_losses(model: keras.Layer) -> list[tf.Tensor]:
+    """Those of `model.losses` that depend on the weights alone."""
+    return model._get_regularization_losses()
+
+
+def total_weight(weights: Any, mask: Any, dtype: Any) -> tf.Tensor:
+    """What a Keras loss with the reduction `mean_with_sample_weight` divides by."""
+    return tf.reduce_sum(tf.cast(keras_loss.apply_mask(weights, mask, dtype, "sum"), dtype))
+
+
+def loss_reduction_wrapped(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Inside, a Keras loss ends with `wrapper(reduced, values, sample_weight, mask, reduction)`."""
+    reduce = keras_loss.reduce_weighted_values
+
+    def wrapped(values: Any, sample_weight: Any, mask: Any, reduction: Any, dtype: Any) -> Any:
+        reduced = reduce(values, sample_weight, mask, reduction, dtype)
+        return wrapper(reduced, values, sample_weight, mask, reduction)
+
+    return _replaced(keras_loss, "reduce_weighted_values", wrapped)
+
+
+def added_losses_mapped(
+    function: Callable[[keras.Layer, tf.Tensor], tf.Tensor],
+) -> contextlib.AbstractContextManager[None]:
+    """Inside, `add_loss` keeps `function(layer, term)` in place of each term."""
+    add_loss = keras.Layer.add_loss
+
+    def mapped(layer: keras.Layer, loss: Any) -> None:
+        terms = keras.tree.flatten(loss)
+        add_loss(layer, [function(layer, t) if tf.is_tensor(t) else t for t in terms])
+
+    return _replaced(keras.Layer, "add_loss", mapped)
+
+
+@contextlib.contextmanager
+def added_losses_kept(model: keras.Layer, on_spared: Callable[[], None]) -> Iterator[None]:
+    """Keras forgets a layer's `add_loss` terms when it is called again. Inside, it keeps them."""
+
+    def spare(layer: keras.Layer) -> None:
+        if any(inner._loss_ids for inner in layer._flatten_layers() if id(inner) in ours):
+            on_spared()
+
+    ours = {id(layer) for layer in model._flatten_layers()}
+    model._clear_losses()
+    with _replaced(keras.Layer, "_clear_losses", spare):
+        yield
+
+
+def metric_variables_made_eagerly(
+    on_made: Callable[[keras.Variable], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Lets a metric that waits for its first update make its variables while that is traced."""
+    add_variable = keras.metrics.Metric.add_variable
+
+    def eagerly(*args: Any, **kwargs: Any) -> keras.Variable:
+        with _outside_the_trace():
+            variable = add_variable(*args, **kwargs)
+        on_made(variable)
+        return variable
+
+    return _replaced(keras.metrics.Metric, "add_variable", eagerly)
+
+
+@contextlib.contextmanager
+def _outside_the_trace() -> Iterator[None]:
+    """Inside, ops run eagerly and Keras's variables have their own values."""
+    scope = global_state.get_global_attribute("stateless_scope")
+    global_state.set_global_attribute("stateless_scope", None)
+    try:
+        with tf.init_scope():
+            yield
+    finally:
+        global_state.set_global_attribute("stateless_scope", scope)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

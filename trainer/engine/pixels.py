@@ -1,0 +1,105 @@
+"""Finds the uint8 images that a model rescales itself, and that so must not be divided by 255.
+
+The model is shown a black, a nearly black and a bright picture, and is stopped at the first layer
+with weights that sees them. That finds a `Rescaling` or `Normalization` layer, a `preprocess_input`
+and a plain division alike.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer.base import internals
+from trainer.base.device_names import HOST
+from trainer.data import DataSpec, Examples
+from trainer.engine import passes
+from trainer.engine.network import Network
+from trainer.engine.task_checks import overrides
+from trainer.randomness import LayerDraws
+from trainer.task import Task
+
+_LARGE = 32  # no network wants values this far from zero, and no shift of 0 to 1 is this large
+
+
+class _Seen(BaseException):
+    """Ends a forward pass. Keras would rewrite an `Exception`."""
+
+
+def rescaled_inputs(network: Network, spec: DataSpec, sample: Examples) -> frozenset[str]:
+    """By their names in a dict of inputs, or as "" for the only one."""
+    if overrides(network.task, "prepare"):
+        return frozenset()
+    inputs = sample.inputs if isinstance(sample.inputs, dict) else {"": sample.inputs}
+    images = [name for name, array in inputs.items() if array.dtype == np.uint8 and array.ndim > 2]
+    return frozenset(name for name in images if _rescales(network, spec, sample, name))
+
+
+def leave_raw(task: Task, inputs: Collection[str]) -> None:
+    """Has the task's default `prepare` give these inputs from 0 to 255."""
+    if inputs:
+        task._raw_pixels = inputs
+
+
+def _rescales(network: Network, spec: DataSpec, sample: Examples, name: str) -> bool:
+    fixed = [each.shape[0] for each in getattr(network.task.model, "inputs", None) or ()]
+    examples = sample.map(lambda array: array[np.zeros(next(filter(None, fixed), 1), int)])
+    for layers in (1, math.inf):  # the first may serve another input
+        seen = (
+            _layer_inputs(network, spec, _lit(examples, name, level), layers)
+            for level in (0, 1, 255)
+        )
+        for black, dark, bright in zip(*seen, strict=False):
+            if span := np.abs(bright - black).max():
+                # A model that standardises each picture gives the same for any scale.
+                is_linear = np.abs(dark - black).max() < span / 8
+                is_centred = span < 256 and black.max() < -_LARGE
+                return bool(is_linear and (span < _LARGE or is_centred))
+    return False
+
+
+def _lit(examples: Examples, name: str, level: int) -> Examples:
+    """With half of the pixels at this level and the rest black, as floats, which `prepare` keeps."""
+    shape = (examples.inputs[name] if name else examples.inputs).shape
+    pixels = (np.random.default_rng(0).integers(2, size=shape) * level).astype(
+        keras.config.floatx()
+    )
+    return examples._replace(inputs=examples.inputs | {name: pixels} if name else pixels)
+
+
+def _layer_inputs(network: Network, spec: DataSpec, examples: Examples, most: float) -> list[Any]:
+    """What the first layers with weights are given, in the order of their calls."""
+    task, seen = network.task, []
+
+    def note(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = next(filter(tf.is_tensor, tf.nest.flatten((args, kwargs))), None)
+        is_float = isinstance(given, tf.Tensor) and given.dtype.is_floating
+        seen.append(
+            np.asarray(given, np.float64)
+            if is_float and not tf.is_symbolic_tensor(given)
+            else np.zeros(())
+        )
+        if len(seen) >= most:
+            raise _Seen
+        return call(*args, **kwargs)
+
+    rows = passes.numbered(examples)
+    state = {name: tf.constant(value) for name, value in task.row_state(len(rows.ids)).items()}
+    draws = LayerDraws(lambda: tf.constant(0, tf.int64))
+    with tf.device(HOST), network.tracing({}, draws), contextlib.suppress(_Seen):
+        _watch(network, note)
+        task.forward(passes.to_batch(task, spec, rows, 0, False, (), state).batch)
+    return seen
+
+
+def _watch(network: Network, note: Callable[..., Any]) -> None:
+    """`Network.tracing` has given each layer a `call` of its own, and takes that back after."""
+    for layer in network.layers.values():
+        is_innermost = not any(inner.weights for inner in internals.sublayers(layer))
+        if layer.weights and is_innermost and not isinstance(layer, keras.layers.Normalization):
+            vars(layer)["call"] = functools.wraps(layer.call)(functools.partial(note, layer.call))

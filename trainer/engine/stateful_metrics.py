@@ -1,0 +1,124 @@
+"""Keras's stateful metrics, such as AUC: each batch starts them at zero, and the step sums them."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer.base import keras_internals
+from trainer.base.errors import UsageError
+from trainer.task import Task
+
+_PASSED_ON = ("Identity", "Cast", "EnsureShape", "Reshape", "Squeeze", "ExpandDims")
+_SUMS = ("Add", "AddV2", "AddN", "BiasAdd")
+
+
+@dataclass(frozen=True, eq=False)
+class StatefulMetric:
+    metric: keras.Metric
+    name: str
+    variables: tuple[keras.Variable, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(variable.shape.num_elements() for variable in self.variables)
+
+    def results(self, added: np.ndarray) -> dict[str, float]:
+        """What the metric gives once `added` is added to its state. An array gives several."""
+        self.metric.reset_state()
+        for variable in self.variables:
+            own, added = np.split(added, [variable.shape.num_elements()])
+            variable.assign(variable.numpy() + own.reshape(variable.shape))
+        result, found = self.metric.result(), {}
+        for name, value in (result if isinstance(result, Mapping) else {self.name: result}).items():
+            values = np.asarray(value, np.float64).ravel().tolist()
+            numbered = {f"{name}_{number}": each for number, each in enumerate(values)}
+            found |= numbered if values[1:] else {name: values[0]}
+        self.metric.reset_state()
+        return found
+
+
+class Watch:
+    """Follows the variables of the task's and the model's metrics through one batch."""
+
+    def __init__(self, task: Task, scope: keras.StatelessScope) -> None:
+        self._task, self._scope = task, scope
+        self._starts: dict[int, tf.Tensor] = {}
+        self._names: dict[int, str] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        for metric in self._metrics():
+            for variable in metric.variables:
+                self._start(variable)
+        with keras_internals.metric_variables_made_eagerly(self._start):
+            yield
+
+    def report_as(self, name: str, metric: keras.Metric) -> None:
+        if not any(metric is known for known in self._metrics()):
+            raise UsageError(
+                f"The Keras metric {name!r} is made anew for each batch, so it would keep nothing. "
+                "Make it once, as an attribute of the task."
+            )
+        self._names[id(metric)] = name
+
+    def updated(self) -> tuple[list[StatefulMetric], list[tf.Tensor], list[str]]:
+        """The metrics that were updated, what was added to their variables, and those left out.
+
+        A metric is left out unless its update only adds, as nothing else can be summed.
+        """
+        found, added, left_out = [], [], []
+        from_state: set[Any] = set()
+        for metric in self._metrics():
+            ends = [
+                (v, self._starts[id(v)], self._scope.get_current_value(v)) for v in metric.variables
+            ]
+            ends = [(variable, start, end) for variable, start, end in ends if end is not start]
+            name = self._names.get(id(metric), metric.name)
+            if not ends or name == "loss":
+                continue
+            from_state = from_state or _downstream(list(self._starts.values()))
+            if all(_only_adds(start, end, from_state) for _, start, end in ends):
+                found.append(StatefulMetric(metric, name, tuple(v for v, _, _ in ends)))
+                added += [tf.cast(tf.reshape(end, [-1]), tf.float64) for *_, end in ends]
+            else:
+                left_out.append(ends[0][0].path.rpartition("/")[0].rpartition("/")[2] or name)
+        return found, added, left_out
+
+    def _start(self, variable: keras.Variable) -> None:
+        if id(variable) not in self._starts:
+            self._starts[id(variable)] = tf.zeros(variable.shape, variable.dtype)
+            self._scope.add_update((variable, self._starts[id(variable)]))
+
+    def _metrics(self) -> list[keras.Metric]:
+        held = [*self._task.model.metrics]
+        for value in vars(self._task).values():
+            many = list(value.values()) if isinstance(value, dict) else value
+            held += many if isinstance(many, list | tuple) else [value]
+        return list({id(m): m for m in held if isinstance(m, keras.Metric)}.values())
+
+
+def _downstream(starts: Sequence[tf.Tensor]) -> set[Any]:
+    """The ops whose results depend on the metrics' state."""
+    found, waiting = set(), [start.op for start in starts]
+    while waiting:
+        if (op := waiting.pop()) not in found and op.type not in ("Shape", "Size", "Rank"):
+            found.add(op)
+            waiting += [user for tensor in op.outputs for user in tensor.consumers()]
+    return found
+
+
+def _only_adds(start: tf.Tensor, end: tf.Tensor, from_state: set[Any]) -> bool:
+    while end is not start:
+        sources = [tensor for tensor in end.op.inputs if tensor.op in from_state]
+        if len(sources) != 1:
+            return False
+        subtracts = end.op.type == "Sub" and sources[0] is end.op.inputs[0]
+        if end.op.type not in _PASSED_ON + _SUMS and not subtracts:
+            return False
+        end = sources[0]
+    return True
