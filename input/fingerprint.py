@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data import Examples, Split
+from trainer.data import Arrays, Examples, Split
+
+from .sources.parts import as_floats, several_integers
 
 _SAMPLE_ROWS = 64
 
@@ -16,9 +18,10 @@ def spread(split: Split) -> Examples:
     return split.take(np.unique(np.linspace(0, len(split) - 1, _SAMPLE_ROWS).astype(np.int64)))
 
 
-def digest(examples: Examples, size: int | None) -> str:
+def digest(examples: Examples, size: int | None, as_targets: bool = False) -> str:
+    """With `as_targets`, integer labels hash as the floats that run folders know them by."""
     state = hashlib.sha256(str(size).encode())
-    _absorb(state, examples)
+    _absorb(state, _hashed(examples, as_targets))
     return state.hexdigest()[:16]
 
 
@@ -31,8 +34,8 @@ def same(left: dict[str, Any], right: dict[str, Any]) -> bool:
 class Fingerprinted(Split):
     """Hashes a split when it is read from end to end, which then costs no extra reading."""
 
-    def __init__(self, split: Split) -> None:
-        self._split = split
+    def __init__(self, split: Split, as_targets: bool = False) -> None:
+        self._split, self._as_targets = split, as_targets
         self.digest: str | None = None
 
     def __len__(self) -> int:
@@ -41,13 +44,14 @@ class Fingerprinted(Split):
     def take(self, rows: np.ndarray) -> Examples:
         return self._split.take(rows)
 
-    def all_labels(self) -> np.ndarray | None:
+    def all_labels(self) -> Arrays:
         return self._split.all_labels()
 
     def chunks(self, rows: int = 4096) -> Iterator[Examples]:
         states: dict[int, Any] = {}  # one an array, so that the size of the chunks does not count
         for chunk in self._split.chunks(rows):
-            for number, array in enumerate([] if self.digest else chunk.arrays()):
+            arrays = [] if self.digest else _hashed(chunk, self._as_targets).arrays()
+            for number, array in enumerate(arrays):
                 states.setdefault(number, hashlib.sha256()).update(_bytes(array))
             yield chunk
         if states:
@@ -56,7 +60,16 @@ class Fingerprinted(Split):
             ]
 
 
+def _hashed(examples: Examples, as_targets: bool) -> Examples:
+    if as_targets and several_integers(examples.labels):
+        return examples._replace(labels=as_floats(examples.labels))
+    return examples
+
+
 def _absorb(state: Any, examples: Examples) -> None:
+    if isinstance(examples.labels, dict) or examples.weights is not None:  # which array is which
+        roles = [sorted(field) if isinstance(field, dict) else field is None for field in examples]
+        state.update(str(roles).encode())
     for array in examples.arrays():
         state.update(str(array.shape).encode())
         state.update(_bytes(array))

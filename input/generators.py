@@ -16,14 +16,20 @@ import numpy as np
 
 from trainer.base import user_code
 from trainer.base.errors import RunError, UsageError
-from trainer.data import Examples, Generated
+from trainer.data import Examples, Generated, map_arrays
+
+from .sources import sample_weights
+from .sources.given_arrays import check_named_labels, refuse_several
+from .sources.parts import as_floats, is_integer
 
 Timed = Callable[[float], None]  # is told the workers' seconds a batch
 
 
-def first_batch(source: Generated, batch_size: int, seed: int) -> Examples:
-    with contextlib.closing(_made_here(source, batch_size, seed, range(1, 2))) as made:
-        return next(made)
+def first_batch(source: Generated, batch_size: int, seed: int) -> tuple[Examples, tuple[str, ...]]:
+    """The batch of step 1, and `DataSpec.labels_given_as`."""
+    with contextlib.closing(_as_given(source, batch_size, seed, range(1, 2))) as made:
+        first = next(made)
+    return _with_class_numbers(first), ("column",) if _is_column(first.labels) else ()
 
 
 def batches(
@@ -55,6 +61,13 @@ def check_workers(source: Generated, workers: int) -> None:
 def _made_here(
     source: Generated, batch_size: int, seed: int, steps: range
 ) -> Generator[Examples, None, None]:
+    with contextlib.closing(_as_given(source, batch_size, seed, steps)) as made:
+        yield from map(_with_class_numbers, made)
+
+
+def _as_given(
+    source: Generated, batch_size: int, seed: int, steps: range
+) -> Generator[Examples, None, None]:
     takes = inspect.signature(source.batches).parameters
     offered = {"batch_size": batch_size, "seed": seed, "steps": steps}
     made: Iterator[Any] = iter(source.batches(**{k: v for k, v in offered.items() if k in takes}))
@@ -70,22 +83,36 @@ def _made_here(
 
 
 def _checked(batch: Any, batch_size: int, step: int) -> Examples:
-    is_pair = isinstance(batch, tuple) and len(batch) == 2
-    examples = (Examples(*batch) if is_pair else Examples(batch)).map(
-        np.array
-    )  # a copy: it may reuse its buffer
+    name = f"The generator's batch for step {step}"
+    examples = (
+        Examples(*batch) if isinstance(batch, tuple) and len(batch) in (2, 3) else Examples(batch)
+    )
+    if examples.inputs is None:
+        raise UsageError(f"{name} has None for its inputs. Yield (inputs, labels).")
+    for field, value in examples._asdict().items():
+        refuse_several(value, f"{name}: `{field}`", batch_size)
+    examples = examples.map(np.array)  # a copy: it may reuse its buffer
+    sample_weights.check(examples.weights, examples.labels, batch_size, f"{name}: weights")
+    check_named_labels(examples.labels, f"{name}: labels")
     for array in examples.arrays():
         if array.shape[:1] != (batch_size,):
             raise UsageError(
-                f"The generator's batch for step {step} has an array of shape {array.shape}, and "
+                f"{name} has an array of shape {array.shape}, and "
                 f"--batch_size={batch_size}. Yield (inputs, labels) with that many rows; take "
                 "`batch_size` as an argument to be told."
             )
-    labels = examples.labels
-    if labels is not None and labels.dtype.kind in "iub":
-        labels = labels.astype(np.int64)
-        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    return Examples(examples.inputs, labels)
+    return examples._replace(weights=map_arrays(as_floats, examples.weights))
+
+
+def _with_class_numbers(examples: Examples) -> Examples:
+    if not is_integer(examples.labels):
+        return examples
+    labels = examples.labels.astype(np.int64)
+    return examples._replace(labels=labels[:, 0] if _is_column(labels) else labels)
+
+
+def _is_column(labels: Any) -> bool:
+    return is_integer(labels) and labels.shape[1:] == (1,)
 
 
 def _made_in_processes(

@@ -18,6 +18,8 @@ from trainer.devices.startup import load_tensorflow
 from . import generators, sources
 from .fingerprint import Fingerprinted, digest, spread
 from .sources import holdout
+from .sources.assemble import LaidOut
+from .sources.parts import FloatTargets, is_integer, several_integers
 from .sources.request import notify
 
 FALLBACK = "fashion_sample"
@@ -32,6 +34,7 @@ class Data:
     seconds_per_example: float  # that they took to read
     layout: dict[str, Any]  # how to read new files as these were read
     stands_in_for: str | None  # the data set that could not be had
+    hashed_as_targets: bool = False  # see `fingerprint.digest`
 
     @property
     def examples(self) -> int | None:
@@ -49,9 +52,10 @@ class Data:
 
     @functools.cached_property
     def _sample_hashes(self) -> dict[str, Any]:
-        train = digest(self.sample, self.examples) if self.examples else "generated"
+        hashed = functools.partial(digest, as_targets=self.hashed_as_targets)
+        train = hashed(self.sample, self.examples) if self.examples else "generated"
         return {"train": train} | {
-            name: digest(spread(split), len(split)) for name, split in self.held_out().items()
+            name: hashed(spread(split), len(split)) for name, split in self.held_out().items()
         }
 
 
@@ -74,14 +78,24 @@ def open_data(config: Config) -> tuple[Config, Data]:
 
     started = time.perf_counter()
     if isinstance(dataset.train, Generated):
-        sample = generators.first_batch(dataset.train, config.batch_size, config.seed)
+        sample, given_as = generators.first_batch(dataset.train, config.batch_size, config.seed)
     else:
-        sample = spread(dataset.train)
+        sample, given_as = spread(dataset.train), ()
     seconds = (time.perf_counter() - started) / len(sample.arrays()[0])
+    beside_generator = isinstance(dataset.train, Generated) and bool(config.test_dataset)
+    if beside_generator:
+        dataset = _with_test_like(dataset, sample)
     layout = sources.layout(dataset)
+    spec = dataclasses.replace(
+        spec_of(sample, dataset.class_names),
+        labels_given_as=tuple(layout.get("labels_given_as", given_as)),
+        float_targets=isinstance(dataset, LaidOut) and layout["labels"] == "integers",
+    )
+    as_targets = spec.float_targets or beside_generator
     if isinstance(dataset.train, Split):
-        dataset = dataclasses.replace(dataset, train=Fingerprinted(dataset.train))
-    data = Data(dataset, spec_of(sample, dataset.class_names), sample, seconds, layout, missing)
+        dataset = dataclasses.replace(dataset, train=Fingerprinted(dataset.train, as_targets))
+    data = Data(dataset, spec, sample, seconds, layout, missing, as_targets)
+    _tell_of_weights(data)
     if missing and not rules.given(config, "steps") and not rules.given(config, "epochs"):
         steps = config.steps or (config.epochs or 0) * (data.examples or 0) / config.batch_size
         config = (
@@ -95,10 +109,28 @@ def spec_of(sample: Examples, class_names: tuple[str, ...]) -> DataSpec:
     dtypes = sample.map(
         lambda array: "string" if array.dtype.kind in "OSU" else np.dtype(array.dtype).name
     )
-    label_shape: Any = shapes.labels
+    classes = len(class_names) or None
     return DataSpec(
-        shapes.inputs, len(class_names) or None, dtypes.inputs, label_shape, class_names
+        shapes.inputs, classes, dtypes.inputs, shapes.labels, class_names, dtypes.labels
     )
+
+
+def _with_test_like(dataset: Dataset, sample: Examples) -> Dataset:
+    """A generator's float targets make floats of its test set's integers."""
+    assert dataset.test is not None
+    is_float = isinstance(sample.labels, np.ndarray) and not is_integer(sample.labels)
+    if is_float and several_integers(dataset.test.take(np.arange(1)).labels):
+        return dataclasses.replace(dataset, test=FloatTargets(dataset.test))
+    return dataset
+
+
+def _tell_of_weights(data: Data) -> None:
+    firsts = {name: split.take(np.arange(1)) for name, split in data.held_out().items()}
+    sets = {"training": data.sample} | firsts
+    if weighted := [name for name, examples in sets.items() if examples.weights is not None]:
+        others = " and ".join(name for name in sets if name not in weighted)
+        rest = f", and not for {others}" if others else ""
+        notify(f"there are sample weights for {' and '.join(weighted)} data{rest}.")
 
 
 def _open(config: Config) -> tuple[Config, Dataset]:

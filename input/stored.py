@@ -10,8 +10,11 @@ from tqdm import tqdm
 
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
-from trainer.data import ArraySplit, Examples, Split
+from trainer.data import Arrays, ArraySplit, Examples, Split, map_arrays
 from trainer.task import Task
+
+from .sources import sample_weights
+from .sources.parts import FloatTargets
 
 _CHUNK_BYTES = 16 << 20
 
@@ -25,14 +28,28 @@ class Storer:
         self.encodes = getattr(task.encode, "__func__", None) is not Task.encode
 
     def __call__(self, examples: Examples) -> Examples:
+        inputs, weights = map_arrays(self._compact, examples.inputs), examples.weights
+        # A user's own split is not read ahead of time, so its weights are checked here.
+        rows = len(examples.arrays()[0])
+        sample_weights.check(weights, examples.labels, rows, "Among some rows read, weights")
         if self.encodes:
             with tf.device(HOST):
-                encoded = self._task.encode(examples.map(self._compact).map(tf.constant).inputs)
-            examples = Examples(tf.nest.map_structure(np.asarray, encoded), examples.labels)
-        return examples.map(self._compact)
+                encoded = self._task.encode(map_arrays(tf.constant, inputs))
+            inputs = map_arrays(self._compact, tf.nest.map_structure(np.asarray, encoded))
+        return Examples(
+            inputs,
+            map_arrays(self._compact_labels, examples.labels),
+            map_arrays(lambda array: array.astype(self._float, copy=False), weights),
+        )
 
     def split(self, raw: Split) -> Split:
         return _Stored(raw, self)
+
+    def _compact_labels(self, array: np.ndarray) -> np.ndarray:
+        """Of the integers, a GPU's variables can hold and gather uint8 and int64."""
+        if array.dtype.kind in "iu" and array.dtype != np.uint8:
+            return array.astype(np.int64, copy=False)
+        return self._compact(array)
 
     def _compact(self, array: np.ndarray) -> np.ndarray:
         if array.dtype in (np.float32, np.float64):
@@ -41,6 +58,11 @@ class Storer:
             return array.astype(object)
         # A GPU has no kernels for int32 variables.
         return array.astype(np.int64) if array.dtype == np.int32 else array
+
+
+def with_float_targets(split: Split, precision: str) -> Split:
+    """A stored split with its labels in the run's floats, as `DataSpec.float_targets` asks."""
+    return FloatTargets(split, np.float64 if precision == "float64" else np.float32)
 
 
 class _Stored(Split):
@@ -56,7 +78,7 @@ class _Stored(Split):
             return self.encoded().take(rows)
         return self._storer(self._raw.take(rows))
 
-    def all_labels(self) -> np.ndarray | None:
+    def all_labels(self) -> Arrays:
         return self._raw.all_labels()
 
     def chunks(self, rows: int = 4096) -> Iterator[Examples]:

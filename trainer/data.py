@@ -1,7 +1,7 @@
 """What a data source gives the engine. Nothing here needs TensorFlow."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,30 +11,80 @@ import numpy as np
 Arrays = Any
 
 
-class Examples(NamedTuple):
+def map_arrays(function: Callable[[Any], Any], arrays: Arrays) -> Arrays:
+    """Applies a function to one array, or to each of a dict's. None stays None."""
+    if isinstance(arrays, dict):
+        return {name: function(array) for name, array in arrays.items()}
+    return None if arrays is None else function(arrays)
+
+
+def join_arrays(join: Callable[[Any], Any], parts: Sequence[Arrays]) -> Arrays:
+    """Joins arrays, or dicts of them name by name, with a function such as `np.stack`."""
+    if isinstance(parts[0], dict):
+        return {name: join([part[name] for part in parts]) for name in parts[0]}
+    return None if parts[0] is None else join(parts)
+
+
+class _Pair(NamedTuple):
+    inputs: Arrays
+    labels: Arrays = None
+
+
+class Examples(_Pair):
     """Some rows of a data set, in NumPy arrays that each have one row an example.
+
+    It is the named tuple `(inputs, labels)` or, if it has weights, `(inputs, labels, weights)`.
 
     Attributes:
         inputs: An array, or a flat dict of arrays by name. Text is an object array of `str`.
-        labels: int64 class numbers of shape (rows,), or float targets. None if there are none.
+        labels: int64 class numbers of shape (rows,), integers with more axes such as tags or pixel
+            masks, or float targets; or a flat dict of arrays by the name of the model's output.
+            None if there are none.
+        weights: Sample weights, as floats of shape (rows,) or with more axes, such as one for each
+            token; or a flat dict of them by the name of the output. None if there are none.
     """
 
-    inputs: Arrays
-    labels: np.ndarray | None = None
+    __slots__ = ()
+
+    def __new__(cls, inputs: Arrays, labels: Arrays = None, weights: Arrays = None) -> "Examples":
+        if weights is None and cls is not _WeightedExamples:
+            return tuple.__new__(cls, (inputs, labels))
+        return tuple.__new__(_WeightedExamples, (inputs, labels, weights))
+
+    @property
+    def weights(self) -> Arrays:
+        return self._asdict().get("weights")
 
     def map(self, function: Callable[[Any], Any]) -> "Examples":
-        """Returns new examples, with `function` applied to each input array and to the labels."""
-        if isinstance(self.inputs, dict):
-            inputs = {name: function(array) for name, array in self.inputs.items()}
-        else:
-            inputs = function(self.inputs)
-        return Examples(inputs, None if self.labels is None else function(self.labels))
+        """Returns new examples, with `function` applied to each of their arrays."""
+        return Examples(*(map_arrays(function, field) for field in self))
 
     def arrays(self) -> list[Any]:
-        """Returns every array: the inputs in order of name, and then any labels."""
-        named = isinstance(self.inputs, dict)
-        inputs = [self.inputs[name] for name in sorted(self.inputs)] if named else [self.inputs]
-        return inputs if self.labels is None else [*inputs, self.labels]
+        """Returns every array: the inputs, any labels, any weights. A dict's go by name."""
+        found = []
+        for field in self:
+            if isinstance(field, dict):
+                found += [field[name] for name in sorted(field)]
+            elif field is not None:
+                found.append(field)
+        return found
+
+    def _replace(self, **fields: Arrays) -> "Examples":
+        return Examples(**(self._asdict() | fields))
+
+
+class _WeightedExamples(Examples):
+    """A type of its own, as `tf.nest` takes a named tuple's length from its type's `_fields`."""
+
+    __slots__ = ()
+    _fields = ("inputs", "labels", "weights")  # type: ignore[assignment]
+
+    @classmethod
+    def _make(cls, fields: Iterable[Arrays]) -> Examples:  # type: ignore[override]
+        return cls(*fields)
+
+    def __repr__(self) -> str:
+        return "Examples(inputs={!r}, labels={!r}, weights={!r})".format(*self)
 
 
 class Split(ABC):
@@ -61,13 +111,12 @@ class Split(ABC):
             The examples at `rows`, in that order, with the same shapes and types at every call.
         """
 
-    def all_labels(self) -> np.ndarray | None:
+    def all_labels(self) -> Arrays:
         """Returns the labels of all examples in order, or None if the split has no labels.
 
         By default it reads the whole split. Override it if the labels can be had more cheaply.
         """
-        parts = [chunk.labels for chunk in self.chunks()]
-        return None if parts[0] is None else np.concatenate(parts)  # type: ignore[arg-type]
+        return join_arrays(np.concatenate, [chunk.labels for chunk in self.chunks()])
 
     def chunks(self, rows: int = 4096) -> Iterator[Examples]:
         """Yields all examples in order, `rows` at a time. The last chunk may be smaller."""
@@ -87,7 +136,7 @@ class ArraySplit(Split):
     def take(self, rows: np.ndarray) -> Examples:
         return self.examples.map(lambda array: np.asarray(array[rows]))
 
-    def all_labels(self) -> np.ndarray | None:
+    def all_labels(self) -> Arrays:
         return self.examples.labels
 
 
@@ -98,12 +147,13 @@ class Generated:
     It has no epochs, so the run needs --steps. A generator that ends early is a `RunError`.
 
     Attributes:
-        batches: A generator function that yields `(inputs, labels)` or `inputs`, one global batch
-            of exactly --batch_size rows at a time. It is called with those of the keywords
-            `batch_size`, `seed` and `steps` that it names. `steps` iterates over the numbers of
-            the steps, from 1, to make batches for. A function that takes it should make each batch
-            from the seed and that number alone; it then resumes at once and can run in several
-            processes (--feed_workers). Any other is run again from its start on a resume.
+        batches: A generator function that yields `(inputs, labels)`, `(inputs, labels, weights)`
+            or `inputs`, one global batch of exactly --batch_size rows at a time. It is called with
+            those of the keywords `batch_size`, `seed` and `steps` that it names. `steps` iterates
+            over the numbers of the steps, from 1, to make batches for. A function that takes it
+            should make each batch from the seed and that number alone; it then resumes at once and
+            can run in several processes (--feed_workers). Any other is run again from its start on
+            a resume.
     """
 
     batches: Callable[..., Iterator[Any]]
@@ -142,12 +192,23 @@ class DataSpec:
         num_classes: The number of classes, or None if the labels are not classes.
         input_dtype: The name of the inputs' type, such as "uint8", "float32" or "string", or a
             dict of names if the inputs are a dict.
-        label_shape: The shape of one label, which is () for a class. None if there are no labels.
+        label_shape: The shape of one label, which is () for a class, or a dict of shapes if the
+            labels are a dict. None if there are no labels.
         class_names: The name of each class, in the order of the labels' numbers, or ().
+        label_dtype: The name of the labels' type, or a dict of names if the labels are a dict.
+            None if there are no labels, or if a run's folder does not record it.
+        labels_given_as: How class labels looked before they became class numbers: "one_hot" for
+            rows of 0 and 1, "column" for the shape (N, 1), and "value" for numbers that were
+            replaced by their positions, so that class `i` was `float(class_names[i])`.
+        float_targets: Whether the labels are arrays of several integers an example that nothing
+            declared to be classes. A task's own `loss` gets those as floats.
     """
 
     input_shape: Any
     num_classes: int | None
     input_dtype: Any = "float32"
-    label_shape: tuple[int, ...] | None = ()
+    label_shape: Any = ()
     class_names: tuple[str, ...] = ()
+    label_dtype: Any = None
+    labels_given_as: tuple[str, ...] = ()
+    float_targets: bool = False

@@ -9,7 +9,7 @@ from trainer.input.waits import ReadClock
 
 from trainer.base.errors import UsageError
 from trainer.batching import Rows
-from trainer.data import Examples, Generated, Split
+from trainer.data import Examples, Generated, Split, join_arrays
 
 from .. import generators, order, stored
 from .mode import InputPlan
@@ -111,14 +111,4 @@ class Reader:
 
 
 def _stacked(batches: list[Examples]) -> Examples:
-    first = batches[0]
-    if isinstance(first.inputs, dict):
-        inputs = {
-            name: np.stack([batch.inputs[name] for batch in batches]) for name in first.inputs
-        }
-    else:
-        inputs = np.stack([batch.inputs for batch in batches])  # type: ignore[assignment]
-    labels = (
-        None if first.labels is None else np.stack([np.asarray(batch.labels) for batch in batches])
-    )
-    return Examples(inputs, labels)
+    return Examples(*(join_arrays(np.stack, field) for field in zip(*batches, strict=True)))

@@ -44,7 +44,7 @@ def open_inputs(request: Request, like: Layout) -> Split:
     except UsageError as error:
         notify(f"the labels are not used. {error}")
         targets = None
-    return ColumnSplit(assemble.conform(part, like), targets, part.names)
+    return ColumnSplit(assemble.conform(part, like), targets, part.names, part.weights)
 
 
 def _with_test(dataset: Dataset, request: Request, name: str) -> Dataset:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from trainer.base.errors import UsageError
+from trainer.data import map_arrays
 
-from . import labels, naming
+from . import labels, naming, sample_weights
 from .array_files import npz_members, open_array
 from .cache import cached
 from .columns import Column, Mapped, blocks, whole
@@ -20,13 +21,15 @@ from .request import Layout, Request, listed, notify
 
 _INPUTS = ("x", "images", "image", "inputs", "input", "features", "data", "text", "texts")
 _LABELS = ("y", "labels", "label", "targets", "target")
+_WEIGHTS = ("w", "weight", "weights")
+_ARGS = (*labels.ARGS, "weights")
 _SUFFIXES = re.compile(r"([-.]idx\d?([-.]\w+)?|\.npy)?(\.(gz|xz|bz2))?$", re.IGNORECASE)
 # Past this many values, the search for NaNs is remembered and not repeated at each start.
 _QUICK_SCAN = 1 << 24
 
 
 def read_npz(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
-    request.accept("a .npz file", ("input_columns", "label_column"), labels.ARGS)
+    request.accept("a .npz file", ("input_columns", "label_column"), _ARGS)
     if len(files) > 1:
         raise UsageError(f"Name one .npz file, not {listed([path.name for path in files])}.")
     return from_named(npz_members(files[0]), str(files[0]), request, like, files)
@@ -34,7 +37,7 @@ def read_npz(files: Sequence[Path], request: Request, like: Layout | None) -> Ra
 
 def read_files(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
     """Reads .npy or IDX files as the arrays that they are named after."""
-    request.accept("array files", ("input_columns", "label_column"), labels.ARGS)
+    request.accept("array files", ("input_columns", "label_column"), _ARGS)
     if len(files) == 1:
         files = [files[0], *_label_file(files[0], request, like)]
     # The longest name wins, which is the compressed one where it lies beside an unpacked copy.
@@ -64,9 +67,10 @@ def from_named(
             raise UsageError(f"{place}: {name} and {groups[split][_role(name)]} mean the same.")
     if not groups:
         raise UsageError(f"{place} holds no arrays. Save x_train, y_train, x_test and y_test.")
-    inputs, label = _choose(
-        groups.get("train") or next(iter(groups.values())), place, request, like
-    )
+    first = groups.get("train") or next(iter(groups.values()))
+    weights = _weights_role(first, place, request, like)
+    others = {role: name for role, name in first.items() if role != weights}
+    inputs, label = _choose(others, place, request, like)
     parts, used = {}, set()
     for split, group in groups.items():
         needed = [*inputs, *([label] if label and like is None else [])]
@@ -75,7 +79,7 @@ def from_named(
                 f"{place} has {listed(group.values())} but no {missing[0]} for the {split} set. "
                 "Add that array, or remove the others of its set."
             )
-        own = {role: group[role] for role in (*inputs, label) if role in group}
+        own = {role: group[role] for role in (*inputs, label, weights) if role in group}
         columns = {role: arrays[name]() for role, name in own.items()}
         chosen = {role: columns[role] for role in inputs}
         parts[split] = make_part(
@@ -84,23 +88,32 @@ def from_named(
             f"{place}: {group[inputs[0]]}",
             f"{place}: {group.get(label or '')}",
             files,
+            columns.get(weights or ""),
+            f"{place}: {group.get(weights or '')}",
         )
         used |= set(own.values())
     if (unused := set(names) - used) and not (request.input_columns or request.unlabelled):
         notify(f"{place}: not used: {listed(sorted(unused))}.")
+    weighty = sorted(name for name in unused if set(naming.words(name)) & set(_WEIGHTS))
+    if weighty and not weights and like is None:
+        notify(f"to use {weighty[0]} as sample weights, add --dataset_args=weights={weighty[0]}.")
     declared = _plain(arrays["class_names"]()) if "class_names" in arrays else np.arange(0)
     class_names = tuple(str(name) for name in whole(declared))
-    return RawDataset(parts, {"format": "arrays", "columns": inputs, "label": label}, class_names)
+    layout = {"format": "arrays", "columns": inputs, "label": label}
+    return RawDataset(parts, layout | ({"weights": weights} if weights else {}), class_names)
 
 
 def make_part(
-    inputs: Any, targets: Any, name: str, label_name: str, files: Sequence[Path] = ()
+    inputs: Any,
+    targets: Any,
+    name: str,
+    label_name: str,
+    files: Sequence[Path] = (),
+    weights: Any = None,
+    weights_name: str = "",
 ) -> Part:
     """Checks that arrays agree in length and are finite, and gives images their channel axis."""
-    named = inputs if isinstance(inputs, dict) else {"": inputs}
-    checked = {f"{name} ({key})" if key else name: column for key, column in named.items()}
-    if targets is not None:
-        checked[label_name] = targets
+    checked = _by_name(inputs, name) | _by_name(targets, label_name)
     lengths = {what: column.shape[0] for what, column in checked.items()}
     if len(set(lengths.values())) > 1:
         told = " and ".join(f"{what} has {length:,} rows" for what, length in lengths.items())
@@ -109,12 +122,34 @@ def make_part(
         if not math.prod(column.shape):
             raise UsageError(f"{what} is empty: its shape is {column.shape}. Fill or remove it.")
         _check_finite(column, what, files)
-    named = {key: as_images(_plain(column)) for key, column in named.items()}
+    sample_weights.check(weights, targets, min(lengths.values()), weights_name)
     return Part(
-        named if isinstance(inputs, dict) else named[""],
-        None if targets is None else _plain(targets),
+        map_arrays(lambda column: as_images(_plain(column)), inputs),
+        map_arrays(_plain, targets),
         lambda row: f"{name if targets is None else label_name}[{row}]",
+        weights=map_arrays(sample_weights.as_floats, weights),
     )
+
+
+def _by_name(columns: Any, name: str) -> dict[str, Column]:
+    if isinstance(columns, dict):
+        return {f"{name} ({key})": column for key, column in columns.items()}
+    return {} if columns is None else {name: columns}
+
+
+def _weights_role(
+    group: Mapping[str, str], place: str, request: Request, like: Layout | None
+) -> str | None:
+    """No name makes an array the weights: a flag does, or the training set's having used it."""
+    before = (like or {}).get("weights")
+    if "weights" not in request.dataset_args:
+        return before
+    wanted = _role(stem(str(request.dataset_args["weights"])))
+    if wanted != before:
+        wanted = naming.find(wanted, list(group), "--dataset_args=weights", place)
+    if list(group) == [wanted]:
+        raise UsageError(f"{place} has weights but no inputs. Add an array such as x_train.")
+    return wanted
 
 
 def _role(name: str) -> str:

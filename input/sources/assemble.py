@@ -10,7 +10,7 @@ from trainer.data import Dataset, Examples, Split
 
 from . import labels
 from .columns import Mapped
-from .parts import ColumnSplit, Part, RawDataset
+from .parts import ColumnSplit, Part, RawDataset, several_integers
 from .request import Layout, Request, notify
 
 
@@ -33,6 +33,8 @@ def dataset_of(raw: RawDataset, request: Request) -> LaidOut:
     if "labels" not in layout or train.labels is None:
         by_value = layout.get("format") == "table"
         layout |= labels.decide(train, request, raw.class_names, by_value)
+    if given_as := labels.given_as(train, layout):
+        layout["labels_given_as"] = given_as
     if len(names := layout.get("class_names", ())) == 1:
         notify(f"every example of {request.dataset} is of the one class {names[0]!r}.")
     splits = {name: labelled_split(part, layout) for name, part in raw.parts.items()}
@@ -52,7 +54,9 @@ def labelled_split(part: Part, layout: Layout) -> Split:
             f"{part.where(0)}: there are no labels to evaluate with. Hold out part of the "
             "training data with --test_split, and give unlabelled files to `predict`."
         )
-    return ColumnSplit(conform(part, layout), labels.convert(part, layout), part.names)
+    return ColumnSplit(
+        conform(part, layout), labels.convert(part, layout), part.names, part.weights
+    )
 
 
 def describe(inputs: Any) -> dict[str, Any]:
@@ -86,9 +90,15 @@ def layout_of(dataset: Dataset) -> Layout:
     if splits:
         first: Examples = splits[0].take(np.arange(1))
         layout = {"inputs": describe(first.inputs)}
-        layout["labels"] = "none" if first.labels is None else "regression"
+        if isinstance(first.labels, dict):
+            layout |= labels.named(first.labels)
+        elif several_integers(first.labels):
+            layout["labels"] = "integers"
+        else:
+            layout["labels"] = "none" if first.labels is None else "regression"
     if dataset.class_names and layout.get("labels") != "none":
-        layout |= {"labels": "index", "class_names": list(dataset.class_names)}
+        kind = "indices" if layout.get("labels") == "integers" else "index"
+        layout |= {"labels": kind, "class_names": list(dataset.class_names)}
     return layout
 
 

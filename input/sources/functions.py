@@ -10,18 +10,19 @@ import numpy as np
 
 from trainer.base import user_code
 from trainer.base.errors import UsageError, suggest
-from trainer.data import Dataset, Examples, Generated, Split
+from trainer.data import Arrays, Dataset, Examples, Generated, Split
 
-from . import arrays, labels
+from . import arrays, labels, sample_weights
 from .assemble import describe
 from .columns import Column, whole
-from .parts import Part, RawDataset
+from .given_arrays import arrays_of, check_named_labels, count_rows
+from .parts import Part, RawDataset, is_integer, several_integers
 from .request import Layout, Request
 
 _GIVEN_BY_THE_RUN = ("batch_size", "seed", "steps")
 _RETURNS = (
-    "Return (x, y), ((x_train, y_train), (x_test, y_test)), a dict with x_train and y_train, or a "
-    "trainer.Dataset; or yield batches."
+    "Return (x, y), (x, y, weights), ((x_train, y_train), (x_test, y_test)), a dict with x_train "
+    "and y_train, or a trainer.Dataset; or yield batches."
 )
 
 
@@ -80,26 +81,34 @@ def part_of(split: Split | Generated, reference: str) -> Part:
     """A user's split as columns, for reading it like another source."""
     if isinstance(split, Generated):
         raise UsageError(f"{reference} is a generator, which can only be trained on. {_RETURNS}")
-    first = split.take(np.arange(1))
-    if isinstance(first.inputs, dict):
-        inputs: Any = {name: _SplitColumn(split, name) for name in first.inputs}
-    else:
-        inputs = _SplitColumn(split, None)
     names = np.array(split.names(), object) if hasattr(split, "names") else None
-    return Part(inputs, split.all_labels(), lambda row: f"{reference}, row {row}", names=names)
+    return Part(
+        _columns(split, "inputs"),
+        split.all_labels(),
+        lambda row: f"{reference}, row {row}",
+        names=names,
+        weights=_columns(split, "weights"),
+    )
+
+
+def _columns(split: Split, field: str) -> Arrays:
+    first = getattr(split.take(np.arange(1)), field)
+    if isinstance(first, dict):
+        return {name: _SplitColumn(split, field, name) for name in first}
+    return None if first is None else _SplitColumn(split, field, None)
 
 
 class _SplitColumn:
-    def __init__(self, split: Split, name: str | None) -> None:
-        self._split, self._name = split, name
+    def __init__(self, split: Split, field: str, name: str | None) -> None:
+        self._split, self._field, self._name = split, field, name
         first = self[np.arange(1)]
         self.shape, self.dtype = (len(split), *first.shape[1:]), first.dtype
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         if not len(rows):  # A user's `take` need not expect this.
             return np.empty((0, *self.shape[1:]), self.dtype)
-        inputs = self._split.take(rows).inputs
-        return inputs if self._name is None else inputs[self._name]
+        found = getattr(self._split.take(rows), self._field)
+        return found if self._name is None else found[self._name]
 
 
 def _bound(request: Request) -> BoundGenerator:
@@ -119,9 +128,9 @@ def _bound(request: Request) -> BoundGenerator:
 def _raw_dataset(result: Any, reference: str) -> RawDataset:
     if isinstance(result, Mapping) and any(str(key).lower().startswith("x_") for key in result):
         return _from_dict(result, reference)
-    if isinstance(result, tuple | list) and len(result) == 2 and all(map(_is_pair, result)):
+    if isinstance(result, tuple | list) and len(result) == 2 and all(map(_is_set, result)):
         pairs = {"train": result[0], "test": result[1]}
-    elif _is_pair(result) or isinstance(result, Examples):
+    elif _is_set(result) or isinstance(result, Examples):
         pairs = {"train": result}
     elif hasattr(result, "__array__") or isinstance(result, list):
         pairs = {"train": (result, None)}
@@ -130,7 +139,14 @@ def _raw_dataset(result: Any, reference: str) -> RawDataset:
     else:
         size = f" of {len(result)}" if isinstance(result, tuple) else ""
         raise UsageError(f"{reference} returned a {type(result).__name__}{size}. {_RETURNS}")
-    return RawDataset({split: _part(x, y, split, reference) for split, (x, y) in pairs.items()})
+    return RawDataset({split: _part(split, reference, *given) for split, given in pairs.items()})
+
+
+def _is_set(value: Any) -> bool:
+    """Whether it is (x, y) or (x, y, weights). A list of three is rows, and three sets are not."""
+    if isinstance(value, tuple) and len(value) == 3:
+        return _is_pair(value[:2]) and not (isinstance(value[0], tuple) and _is_set(value[0]))
+    return _is_pair(value)
 
 
 def _is_pair(value: Any) -> bool:
@@ -148,15 +164,15 @@ def _is_pair(value: Any) -> bool:
 def _from_dict(result: Mapping[Any, Any], reference: str) -> RawDataset:
     endings = {"train": "train", "test": "test"}
     endings |= dict.fromkeys(("validation", "val", "valid"), "validation")
-    valid = [*(f"{role}_{ending}" for ending in endings for role in "xy"), "class_names"]
+    valid = [*(f"{role}_{ending}" for ending in endings for role in "xyw"), "class_names"]
     given = {str(key).lower(): value for key, value in result.items() if value is not None}
     for key in given:
         if key not in valid:
             raise UsageError(f"{reference} returned a dict with {key!r}. {suggest(key, valid)}")
-        if key.startswith("y_") and f"x{key[1:]}" not in given:
+        if key.startswith(("y_", "w_")) and f"x{key[1:]}" not in given:
             raise UsageError(f"{reference} returned {key} but no x{key[1:]}. Add it.")
     parts = {
-        split: _part(given[f"x_{ending}"], given.get(f"y_{ending}"), ending, reference)
+        split: _part(ending, reference, *(given.get(f"{role}_{ending}") for role in "xyw"))
         for ending, split in endings.items()
         if f"x_{ending}" in given
     }
@@ -165,45 +181,32 @@ def _from_dict(result: Mapping[Any, Any], reference: str) -> RawDataset:
     return RawDataset(parts, class_names=tuple(map(str, given.get("class_names", ()))))
 
 
-def _part(inputs: Any, targets: Any, split: str, reference: str) -> Part:
-    name, label_name = f"{reference}: x_{split}", f"{reference}: y_{split}"
-    if isinstance(inputs, Mapping):
-        inputs = {str(key): _array(value, f"{name} ({key})") for key, value in inputs.items()}
-        if not inputs:
-            raise UsageError(f"{name} is an empty dict. Give it at least one array.")
-    else:
-        inputs = _array(inputs, name)
-    targets = None if targets is None else _array(targets, label_name)
-    return arrays.make_part(inputs, targets, name, label_name)
-
-
-def _array(value: Any, name: str) -> np.ndarray:
-    if isinstance(value, list | tuple) and value and isinstance(value[0], str):
-        array = np.array(value, object)  # NumPy would pad each text to the longest.
-    else:
-        try:
-            array = np.asarray(value)
-        except ValueError:
-            raise UsageError(f"{name} has rows of different lengths. Pad them to one.") from None
-    if array.ndim == 0 or array.dtype.kind not in "biufUSO":
-        raise UsageError(f"{name} is a {type(value).__name__}, not an array with a row an example.")
-    if array.dtype.kind == "O":
-        for index, item in enumerate(array.flat):
-            if not isinstance(item, str):
-                raise UsageError(
-                    f"{name}[{index}] is {item!r:.40}, in an array of objects that must all be "
-                    "text. Convert numbers with .astype('float32'), and fill in missing text."
-                )
-    return array
+def _part(split: str, reference: str, inputs: Any, targets: Any, weights: Any = None) -> Part:
+    name, label_name, weights_name = (f"{reference}: {role}_{split}" for role in "xyw")
+    if inputs is None:
+        raise UsageError(f"{name} is None, not an array with a row an example.")
+    # Where both are lists of arrays, or the labels alone are, it is the labels that are refused.
+    is_list = isinstance(targets, list | tuple) and targets and np.ndim(targets[0])
+    inputs = arrays_of(inputs, name, None if is_list else count_rows(targets))
+    targets = arrays_of(targets, label_name, count_rows(inputs))
+    check_named_labels(targets, label_name)
+    weights = arrays_of(weights, weights_name, count_rows(inputs))
+    return arrays.make_part(inputs, targets, name, label_name, (), weights, weights_name)
 
 
 def _labels(raw: RawDataset) -> Layout:
     """In code, the type says what labels are: floats are quantities, and integers are classes."""
     part = raw.parts.get("train")
-    if part is None or part.labels is None or raw.class_names or part.labels.dtype.kind == "O":
+    if part is None or part.labels is None or raw.class_names:
         return {}
+    if isinstance(part.labels, dict):
+        return labels.named(part.labels)
     targets: Column = part.labels
-    if targets.dtype.kind == "f" or targets.shape[1:] not in ((), (1,)):
+    if targets.dtype.kind == "O":
+        return {}
+    if several_integers(targets):
+        return {"labels": "integers"}
+    if targets.dtype.kind == "f":
         return {"labels": "regression"}
     values = whole(targets).reshape(-1)
     wrong = (values < 0) | (values.astype(np.int64) >= labels.MAX_CLASSES)
@@ -212,8 +215,8 @@ def _labels(raw: RawDataset) -> Layout:
             f"{part.where(int(wrong.argmax()))}: the label {values[wrong][0]} is out of range. "
             "Number classes from 0, or return floats for a regression."
         )
-    every = [whole(one.labels) for one in raw.parts.values() if one.labels is not None]
-    highest = max(int(one.max()) for one in every if one.dtype.kind in "biu")
+    every = [whole(one.labels) for one in raw.parts.values() if is_integer(one.labels)]
+    highest = max(int(one.max()) for one in every)
     return labels.numbered(min(highest + 1, labels.MAX_CLASSES))
 
 
@@ -228,12 +231,27 @@ def _check_split(split: Any, name: str, dataset: Dataset, reference: str) -> Non
     if not isinstance(first, Examples) or not all(
         isinstance(a, np.ndarray) for a in first.arrays()
     ):
-        raise UsageError(f"{reference}: {name}.take must return trainer.Examples of NumPy arrays.")
+        raise UsageError(
+            f"{reference}: {name}.take must return trainer.Examples of NumPy arrays. Give several "
+            "inputs, labels or weights as a dict of arrays."
+        )
+    check_named_labels(first.labels, f"{reference}: {name}'s labels")
+    sample_weights.check(first.weights, first.labels, 1, f"{reference}: {name}'s weights")
     if isinstance(dataset.train, Split):
-        own, trained = describe(first.inputs), describe(dataset.train.take(np.arange(1)).inputs)
+        train = dataset.train.take(np.arange(1))
+        own, trained = describe(first.inputs), describe(train.inputs)
         if own != trained:
             raise UsageError(f"{reference}: {name} has inputs {own}, and train has {trained}.")
-    if first.labels is not None and first.labels.dtype.kind in "iu" and not dataset.class_names:
+        if isinstance(train.labels, dict) or isinstance(first.labels, dict):
+            part = Part(first.inputs, first.labels, lambda _: f"{reference}: {name}")
+            is_named = isinstance(train.labels, dict)
+            labels.convert(part, labels.named(train.labels) if is_named else {"labels": "index"})
+    if isinstance(first.labels, dict):
+        if dataset.class_names:
+            raise labels.named_with_classes(reference)
+        return
+    one_each = first.labels is not None and not several_integers(first.labels)
+    if one_each and first.labels.dtype.kind in "iu" and not dataset.class_names:
         raise UsageError(
             f"{reference}: the labels are integers, so give the Dataset its class_names. For a "
             "regression, make them floats."

@@ -37,8 +37,8 @@ def hold_out(dataset: Dataset, request: Request) -> Dataset:
                 f"{flag}: a generator has no rows to hold out. Return a trainer.Dataset with "
                 f"a `{name}` split from your function."
             )
-        labels = train.all_labels() if dataset.class_names else None
-        strata = np.zeros(len(train), np.int64) if labels is None else labels
+        has_class = dataset.class_names and np.ndim(train.take(np.arange(1)).labels) == 1
+        strata = train.all_labels() if has_class else np.zeros(len(train), np.int64)
         count = round(share * len(train))
         most = len(train) - len(np.unique(strata))
         if not 0 < count <= most:

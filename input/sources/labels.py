@@ -8,20 +8,27 @@ from typing import Any
 import numpy as np
 
 from trainer.base.errors import UsageError
+from trainer.data import Arrays
 
 from .columns import Column, Mapped, blocks, whole
-from .parts import Part
+from .parts import Part, as_floats, is_integer
 from .request import Layout, Request, listed, notify
 
 ARGS = ("labels", "num_classes")
 MAX_CLASSES = 1_000_000
+_IGNORED = (
+    "If it marks places to ignore, put 0 there and give them a sample weight of 0; or declare no "
+    "classes, and compile the model with a loss that has `ignore_class`."
+)
 
 
 def decide(part: Part, request: Request, declared: tuple[str, ...], by_value: bool) -> Layout:
     """The `labels` and `class_names` of a layout.
 
     `labels` is `index` (a number is its class's position), `value` (each distinct value is a
-    class), `regression` or `none`. `by_value` chooses between the first two where both would do.
+    class), `indices` (several class numbers an example), `integers` (several that may be anything),
+    `named` (a dict), `regression` or `none`. `by_value` chooses between the first two where both
+    would do.
     """
     asked = request.choice("labels", ("classes", "regression"))
     count = request.integer("num_classes", 2, MAX_CLASSES)
@@ -31,6 +38,10 @@ def decide(part: Part, request: Request, declared: tuple[str, ...], by_value: bo
                 "--dataset_args describes labels, and the data has none. Leave it out."
             )
         return {"labels": "none"}
+    if isinstance(part.labels, dict):
+        if declared:
+            raise named_with_classes(part.where(0))
+        return named(part.labels)
     if asked == "regression":
         if count:
             raise UsageError("--dataset_args: num_classes contradicts labels=regression.")
@@ -38,7 +49,8 @@ def decide(part: Part, request: Request, declared: tuple[str, ...], by_value: bo
     if declared:
         if count not in (None, len(declared)):
             raise UsageError(f"--dataset_args: num_classes={count}, but {len(declared)} are named.")
-        return {"labels": "index", "class_names": list(declared)}
+        several = len(_one_a_row(part).labels.shape) > 1
+        return {"labels": "indices" if several else "index", "class_names": list(declared)}
     part = _one_a_row(part)
     assert part.labels is not None
     if part.words is not None:
@@ -51,8 +63,8 @@ def decide(part: Part, request: Request, declared: tuple[str, ...], by_value: bo
         return {"labels": "value", "class_names": sorted(part.words, key=natural)}
     if len(part.labels.shape) > 1:
         if asked or count:
-            raise _not_classes(part)
-        return {"labels": "regression"}
+            return numbered(count or _count_classes(part)) | {"labels": "indices"}
+        return {"labels": "integers" if is_integer(part.labels) else "regression"}
     if count:
         return numbered(count)
     if isinstance(part.labels, _OneHot):
@@ -64,16 +76,45 @@ def numbered(count: int) -> Layout:
     return {"labels": "index", "class_names": [str(number) for number in range(count)]}
 
 
-def convert(part: Part, layout: Layout) -> Column | None:
-    """The labels as the engine takes them: int64 classes, or floats."""
+def named(labels: dict[str, Any]) -> Layout:
+    shapes = {name: [int(size) for size in one.shape[1:]] for name, one in labels.items()}
+    return {"labels": "named", "label_shapes": shapes}
+
+
+def named_with_classes(place: str) -> UsageError:
+    return UsageError(
+        f"{place}: class_names describes one array of labels, and these are a dict. Leave it out."
+    )
+
+
+def given_as(part: Part, layout: Layout) -> list[str]:
+    """What `convert` changes in the look of class labels, as `DataSpec.labels_given_as` has it."""
+    if layout["labels"] not in ("index", "value"):
+        return []
+    plain = _one_a_row(part)
+    found = {
+        "one_hot": isinstance(plain.labels, _OneHot),
+        "column": part.labels.shape[1:] == (1,),
+        "value": layout["labels"] == "value" and plain.words is None,
+    }
+    return [name for name, holds in found.items() if holds]
+
+
+def convert(part: Part, layout: Layout) -> Arrays:
+    """The labels as the engine takes them: int64 classes, other integers, floats, or a dict."""
     if part.labels is None or layout["labels"] == "none":
         return None
-    if layout["labels"] == "regression":
+    if isinstance(part.labels, dict) or layout["labels"] == "named":
+        return _named_alike(part, layout)
+    if layout["labels"] == "indices":
+        return _class_numbers(part, len(layout["class_names"]))
+    if layout["labels"] in ("regression", "integers"):
         if part.words is not None or part.labels.dtype.kind == "O":
             raise UsageError(
                 f"{part.where(0)}: the labels are words, and regression needs numbers."
             )
-        return part.labels if part.labels.dtype.kind == "f" else Mapped(part.labels, _as_floats)
+        as_given = layout["labels"] == "integers" or part.labels.dtype.kind == "f"
+        return part.labels if as_given else Mapped(part.labels, as_floats)
     part, names = _one_a_row(part), layout["class_names"]
     assert part.labels is not None
     if len(part.labels.shape) > 1:
@@ -109,6 +150,54 @@ def natural(text: str) -> tuple[list[Any], str]:
     """A sort key that puts class2 before class10."""
     pieces = re.split(r"([0-9]{1,18})", text.casefold())
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], text
+
+
+def _named_alike(part: Part, layout: Layout) -> dict[str, Column]:
+    def told(shapes: dict[str, list[int]] | None) -> str:
+        each = [f"{name} of shape {tuple(shape)}" for name, shape in sorted((shapes or {}).items())]
+        return f"a dict with {', '.join(each)}" if shapes else "one array"
+
+    own = named(part.labels)["label_shapes"] if isinstance(part.labels, dict) else None
+    if own != layout.get("label_shapes"):
+        raise UsageError(
+            f"{part.where(0)}: the labels are {told(own)}, and the training set's are "
+            f"{told(layout.get('label_shapes'))}. Prepare both in the same way."
+        )
+    return part.labels
+
+
+def _count_classes(part: Part) -> int:
+    """How many classes there are, by the highest of several class numbers an example."""
+    _class_numbers(part, MAX_CLASSES)
+    highest = max(int(rows.max()) for _, rows in blocks(part.labels))
+    if highest == 255 and not any((rows == 254).any() for _, rows in blocks(part.labels)):
+        row = next(s + np.argwhere(r == 255)[0, 0] for s, r in blocks(part.labels) if 255 in r)
+        raise UsageError(
+            f"{part.where(int(row))}: the label 255 stands apart from the other class numbers. "
+            f"{_IGNORED} If it is a class, add --dataset_args=num_classes=256."
+        )
+    return max(highest + 1, 2)
+
+
+def _class_numbers(part: Part, count: int) -> Column:
+    """Several class numbers an example, in a byte each if that holds them."""
+    if part.labels.dtype.kind == "O" or len(part.labels.shape) < 2:
+        raise UsageError(
+            f"{part.where(0)}: these labels, of shape {part.labels.shape}, must be several class "
+            "numbers an example. Number the classes from 0, and shape all sets alike."
+        )
+    for start, rows in blocks(part.labels):
+        wrong = (rows < 0) | (rows >= np.int64(count))
+        if rows.dtype.kind == "f":
+            wrong |= rows != np.round(rows)
+        if wrong.any():
+            place = tuple(np.argwhere(wrong)[0])
+            raise UsageError(
+                f"{part.where(start + int(place[0]))}: the label {_name(rows[place])} is not a "
+                f"class number from 0 to {count - 1:,}. Correct it, or the number of classes. "
+                f"{_IGNORED}"
+            )
+    return Mapped(part.labels, lambda rows: rows.astype(np.uint8 if count <= 256 else np.int64))
 
 
 def _decide_numbers(part: Part, asked: bool, by_value: bool) -> Layout:
@@ -187,7 +276,7 @@ def _one_a_row(part: Part) -> Part:
     assert labels is not None
     if labels.shape[1:] == (1,):
         labels = whole(labels)[:, 0]
-    elif len(labels.shape) == 2 and labels.dtype.kind != "O" and _is_one_hot(labels):
+    elif _may_be_one_hot(part) and _is_one_hot(labels):
         labels = _OneHot(labels)
     if labels.dtype.kind != "O" or len(labels.shape) > 1:
         return replace(part, labels=labels)
@@ -204,6 +293,13 @@ def _one_a_row(part: Part) -> Part:
     return replace(part, labels=coded, words=list(codes))
 
 
+def _may_be_one_hot(part: Part) -> bool:
+    """Rows with a weight for each of their numbers are tags, however few of them are 1."""
+    shape = part.labels.shape
+    is_tags = getattr(part.weights, "shape", None) == shape
+    return len(shape) == 2 and part.labels.dtype.kind != "O" and not is_tags
+
+
 def _is_one_hot(labels: Column) -> bool:
     return all(
         ((rows == 0) | (rows == 1)).all() and (rows.sum(axis=1) == 1).all()
@@ -214,17 +310,13 @@ def _is_one_hot(labels: Column) -> bool:
 def _not_classes(part: Part) -> UsageError:
     assert part.labels is not None
     return UsageError(
-        f"{part.where(0)}: labels of shape {part.labels.shape} are not classes, which are one "
-        "number or word an example, or one-hot rows."
+        f"{part.where(0)}: labels of shape {part.labels.shape} are not classes as in the "
+        "training set, which has one number or word an example, or one-hot rows."
     )
 
 
 def _composed(word: str) -> str:
     return unicodedata.normalize("NFC", word)
-
-
-def _as_floats(rows: np.ndarray) -> np.ndarray:
-    return rows.astype(np.promote_types(rows.dtype, np.float32))
 
 
 def _name(value: Any) -> str:

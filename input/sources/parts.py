@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from trainer.data import Examples, Split
+from trainer.data import Arrays, Examples, Split, map_arrays
 
 from .columns import Column, whole
 from .request import Layout
@@ -16,14 +17,15 @@ class Part:
     """One split as its files have it, before the labels are understood.
 
     `where` names the file and position of a row, for messages. With `words`, the labels are
-    positions in that list.
+    positions in that list. The labels and the weights are each a column, a dict of them or None.
     """
 
     inputs: Column | dict[str, Column]
-    labels: Column | None
+    labels: Arrays
     where: Callable[[int], str]
     words: list[str] | None = None
     names: Column | None = None
+    weights: Arrays = None
 
 
 @dataclass(frozen=True)
@@ -42,20 +44,19 @@ class ColumnSplit(Split):
     """A split whose columns are read on demand."""
 
     def __init__(
-        self, inputs: Column | dict[str, Column], labels: Column | None, names: Column | None = None
+        self, inputs: Arrays, labels: Arrays, names: Column | None = None, weights: Arrays = None
     ) -> None:
-        self._inputs, self._labels, self._names = inputs, labels, names
+        self._columns, self._names = Examples(inputs, labels, weights), names
 
     def __len__(self) -> int:
-        return Examples(self._inputs).arrays()[0].shape[0]
+        return self._columns.arrays()[0].shape[0]
 
     def take(self, rows: np.ndarray) -> Examples:
         rows = np.asarray(rows, np.int64)
-        inputs = Examples(self._inputs).map(lambda column: column[rows]).inputs
-        return Examples(inputs, None if self._labels is None else self._labels[rows])
+        return self._columns.map(lambda column: column[rows])
 
-    def all_labels(self) -> np.ndarray | None:
-        return None if self._labels is None else whole(self._labels)
+    def all_labels(self) -> Arrays:
+        return map_arrays(whole, self._columns.labels)
 
     def names(self) -> list[str]:
         """Each example's file name or, failing that, its number counted from 1."""
@@ -76,6 +77,37 @@ class Subset(Split):
     def take(self, rows: np.ndarray) -> Examples:
         return self._split.take(self._rows[rows])
 
-    def all_labels(self) -> np.ndarray | None:
-        labels = self._split.all_labels()
-        return None if labels is None else labels[self._rows]
+    def all_labels(self) -> Arrays:
+        return map_arrays(lambda labels: labels[self._rows], self._split.all_labels())
+
+
+class FloatTargets(Split):
+    """Another split, with floats in place of its integer labels."""
+
+    def __init__(self, split: Split, dtype: Any = None) -> None:
+        self._split, self._dtype = split, dtype
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    def take(self, rows: np.ndarray) -> Examples:
+        examples = self._split.take(rows)
+        return examples._replace(labels=np.asarray(as_floats(examples.labels), self._dtype))
+
+    def all_labels(self) -> Arrays:
+        return np.asarray(as_floats(self._split.all_labels()), self._dtype)
+
+
+def as_floats(rows: np.ndarray) -> np.ndarray:
+    """Integers as floats that are wide enough for their type. Floats stay as they are."""
+    return rows.astype(np.promote_types(rows.dtype, np.float32)) if is_integer(rows) else rows
+
+
+def is_integer(labels: Arrays) -> bool:
+    """Whether labels are one array of integers or bools."""
+    return labels is not None and not isinstance(labels, dict) and labels.dtype.kind in "biu"
+
+
+def several_integers(labels: Arrays) -> bool:
+    """Whether labels are one array with several integers an example, as tags and masks are."""
+    return is_integer(labels) and labels.shape[1:] not in ((), (1,))

@@ -52,15 +52,14 @@ def blank_examples(spec: DataSpec, rows: int = 2) -> Examples:
             else np.zeros((rows, *shape), dtype)
         )
 
-    if isinstance(spec.input_shape, dict):
-        inputs: Any = {
-            name: blank(shape, spec.input_dtype[name]) for name, shape in spec.input_shape.items()
-        }
-    else:
-        inputs = blank(spec.input_shape, spec.input_dtype)
-    label_type = "int64" if spec.num_classes else "float32"
+    def blanks(shapes: Any, dtypes: Any) -> Any:
+        if isinstance(shapes, dict):
+            return {name: blank(shape, dtypes[name]) for name, shape in shapes.items()}
+        return None if shapes is None else blank(shapes, dtypes)
+
+    label_dtype = spec.label_dtype or ("int64" if spec.num_classes else "float32")
     return Examples(
-        inputs, None if spec.label_shape is None else blank(spec.label_shape, label_type)
+        blanks(spec.input_shape, spec.input_dtype), blanks(spec.label_shape, label_dtype)
     )
 
 

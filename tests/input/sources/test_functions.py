@@ -75,7 +75,7 @@ def test_a_generator_keeps_its_arguments_through_pickling(function, load):
     ("body", "flags", "message"),
     [
         ("pass", {}, "returned a NoneType"),
-        ("return x, y, y", {}, "returned a tuple of 3"),
+        ("return x, y, y, y", {}, "returned a tuple of 4"),
         ("return x, y - 1", {}, "y_train[0]: the label -1"),
         ("return [[1], [2, 3]], [0, 1]", {}, "different lengths"),
         ("return ['a', None], [0, 1]", {}, "x_train[1] is None"),
