@@ -22,7 +22,7 @@ from .request import Layout, Request
 _GIVEN_BY_THE_RUN = ("batch_size", "seed", "steps")
 _RETURNS = (
     "Return (x, y), (x, y, weights), ((x_train, y_train), (x_test, y_test)), a dict with x_train "
-    "and y_train, or a trainer.Dataset; or yield batches."
+    "and y_train, or a trainer.Dataset; or yield batches. Several inputs or outputs go in a dict."
 )
 
 
@@ -143,9 +143,9 @@ def _raw_dataset(result: Any, reference: str) -> RawDataset:
 
 
 def _is_set(value: Any) -> bool:
-    """Whether it is (x, y) or (x, y, weights). A list of three is rows, and three sets are not."""
+    """Whether it is (x, y) or (x, y, weights). A list of three is rows, not a set."""
     if isinstance(value, tuple) and len(value) == 3:
-        return _is_pair(value[:2]) and not (isinstance(value[0], tuple) and _is_set(value[0]))
+        return _is_pair(value[:2]) and not isinstance(value[0], tuple)
     return _is_pair(value)
 
 

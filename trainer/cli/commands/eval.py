@@ -57,6 +57,8 @@ def _run(invocation: Invocation) -> int:
 
 def _splits(run: SavedRun, flags: dict[str, Any]) -> dict[str, Split]:
     from trainer.input import fingerprint, loading, sources
+    from trainer.input.sources.parts import FloatTargets
+    from trainer.input.sources.request import notify
 
     config, known = run.config, run.description["data"]
     own = layers.read_flagfile(run.path / "flags.cfg").get("dataset")
@@ -65,11 +67,16 @@ def _splits(run: SavedRun, flags: dict[str, Any]) -> dict[str, Split]:
         of_data = having(schema.FLAGS, Trait.OF_DATASET)
         reading = {key: flags[key] for key in of_data if key in flags and key != "test_dataset"}
         split = sources.open_inputs(sources.Request(name, **reading), known["layout"])
-        if known["spec"]["label_shape"] is not None and split.take(np.arange(1)).labels is None:
+        first = split.take(np.arange(1))
+        if known["spec"]["label_shape"] is not None and first.labels is None:
             raise UsageError(
                 f"{name} has no labels to score against. Name them with --label_column, or use "
                 "`predict`."
             )
+        if first.weights is not None:
+            notify(f"there are sample weights for {name}.")
+        elif "weights" in known["layout"]:
+            notify(f"{name} has no array {known['layout']['weights']!r}, so no sample weights.")
         return {"test": split}
     _, data = loading.open_data(config)
     if not data.held_out():
@@ -79,6 +86,8 @@ def _splits(run: SavedRun, flags: dict[str, Any]) -> dict[str, Split]:
             f"{config.dataset} is not as it was in training, so held-out examples may have been "
             "trained on."
         )
+    if data.spec.float_targets and "float_targets" not in known["spec"]:  # it knew only floats
+        return {name: FloatTargets(split) for name, split in data.held_out().items()}
     return data.held_out()
 
 
