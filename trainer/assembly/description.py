@@ -1,6 +1,7 @@
 """run.json: what the experiment is. A resume must match it."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +108,6 @@ def _experiment(config: Config, data: Data) -> dict[str, str]:
     for name, value in found.items():
         if Trait.PATH in FLAGS[name].traits and value:  # a file may change folder
             found[name] = Path(value).name
-        elif FLAGS[name].parse is values.keywords:
+        elif isinstance(value, Mapping):
             found[name] = dict(sorted(value.items()))
     return {name: "" if value is None else values.spell(value) for name, value in found.items()}

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import numbers
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -121,6 +122,45 @@ def keywords(value: Any) -> Mapping[str, Any]:
             raise ValueError(f"{key} is given twice.")
         found[key] = literal(item)
     return MappingProxyType(found)
+
+
+def class_weights(value: Any) -> Mapping[str, float]:
+    """`CLASS=WEIGHT,...`, or a dict. A class is a name or a number, and becomes text."""
+    if isinstance(value, Mapping):
+        pairs = [(_class_name(key), weight) for key, weight in value.items()]
+    elif isinstance(value, str):
+        pairs = _class_pairs(value)
+    else:
+        raise ValueError("write CLASS=WEIGHT,... as in 0=1,1=5, or pass a dict.")
+    found: dict[str, float] = {}
+    for name, weight in pairs:
+        if name in found:
+            raise ValueError(f"class {name} is given twice.")
+        try:
+            found[name] = number()(weight)
+        except ValueError:
+            raise ValueError(f"the weight of class {name} must be a number, at least 0.") from None
+    return MappingProxyType(found)
+
+
+def _class_pairs(source: str) -> list[tuple[str, str]]:
+    """A name may hold = and commas, as `<=50K` does. A weight holds neither."""
+    pairs, rest = [], source.strip()
+    while rest:
+        match = re.match(r"([^\s=,].*?)=([^=,]*)(?:,|$)\s*", rest)
+        if not match:
+            raise ValueError(f"{rest!r} is not of the form CLASS=WEIGHT.")
+        pairs.append((match[1].strip(), match[2]))
+        rest = rest[match.end() :]
+    return pairs
+
+
+def _class_name(key: Any) -> str:
+    if isinstance(key, numbers.Real) and float(key).is_integer():
+        return str(int(float(key)))
+    if not isinstance(key, str) or _class_pairs(f"{key}=1") != [(key, "1")]:
+        raise ValueError(f"{key!r} cannot name a class in a flagfile. Give the class's number.")
+    return str(key)
 
 
 def split_outside_brackets(source: str, separator: str) -> list[str]:
