@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly import model_loading
+from trainer.assembly import model_loading, optimizing
 from trainer.assembly.runtime import Runtime
-from trainer.base import user_code
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.batching import Rows
@@ -41,6 +40,7 @@ class BuiltStep(NamedTuple):
     inputs: InputMode
     input_reason: str
     loop: Loop
+    optimization: optimizing.Optimization
 
 
 def build_step(
@@ -53,7 +53,8 @@ def build_step(
     on_stage: Callable[[str], None],
 ) -> BuiltStep:
     strategy, split = runtime.strategy, input_plan.split
-    update_rules = _update_rules(network, config)
+    optimization = optimizing.choose(config, network, schedule)
+    update_rules, schedule = optimization.rules, optimization.schedule
     row_state = _row_state(network, config.batch_size)
 
     on_stage("tracing the model's forward and backward passes")
@@ -96,7 +97,7 @@ def build_step(
         towers=len(strategy.devices),
         cut=bool(network.layer_pins or in_place or reads_afar),
         sparse_update=any(update_rules[path].takes_rows for path in facts.sparse),
-        update_problem=lambda: update.cannot_compile(network, update_rules, state),
+        update_problem=lambda: update.cannot_compile(network, update_rules, state, schedule),
     )
     with tf.device(strategy.devices[0]):
         plan, micro_batch = xla.choose(
@@ -134,10 +135,19 @@ def build_step(
     updater = update.Updater(network, update_rules)
     parts = UpdateParts(updater, update_rules, state, summed, plan.update_is_program)
     step = Step(
-        strategy, replicas, updater, parts, state.counters, schedule, config.clip_norm, config.ema
+        strategy,
+        replicas,
+        updater,
+        parts,
+        state.counters,
+        schedule,
+        optimization.clip_norm,
+        config.ema,
     )
     loop = Loop(step, plan, network.trainable, as_written=strategy.ordered or bool(facts.foreign))
-    return BuiltStep(facts, in_place, state, plan, [*sent, *summed], inputs, input_reason, loop)
+    return BuiltStep(
+        facts, in_place, state, plan, [*sent, *summed], inputs, input_reason, loop, optimization
+    )
 
 
 def _input_mode(config: Config, plan: InputPlan) -> tuple[InputMode, str]:
@@ -157,20 +167,6 @@ def _check_same_buckets(buckets: list[Bucket], exchange: Callable[[bytes], list[
             "The workers' variables differ, or are spread differently over their devices. Give all "
             "of them the same model, --variable_device and --devices."
         )
-
-
-def _update_rules(network: Network, config: Config) -> dict[str, groups.Rule]:
-    assigned = groups.assign(network)
-    if all(group.optimizer for group in assigned.values()):
-        for name in ("optimizer", "momentum", "nesterov"):
-            rules.refuse_if_given(config, name, "the task gives every variable an optimizer")
-    optimizer = rules.passed_object(config, "optimizer") or config.optimizer
-    if isinstance(optimizer, str) and ":" in optimizer:
-        optimizer = user_code.load(optimizer, "optimizer")
-    flags = groups.OptimizerFlags(
-        optimizer, config.momentum, config.nesterov, config.learning_rate, config.weight_decay
-    )
-    return groups.rules(assigned, flags)
 
 
 def _row_state(network: Network, batch_size: int) -> dict[str, np.ndarray]:

@@ -5,22 +5,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.assembly.scheduling import schedule_of
+from trainer.assembly import scheduling
+from trainer.assembly.optimizing import Optimization
 from trainer.base import console
 from trainer.base.errors import UsageError
-from trainer.config import values
+from trainer.config import rules, values
 from trainer.config.flag import Trait, having
+from trainer.config.rules import COMPILED
 from trainer.config.schema import FLAGS, Config
 from trainer.data import DataSpec
 from trainer.input import fingerprint
 from trainer.input.loading import Data
 from trainer.run_folder import folder, provenance
 
+_OPEN = "(left to the model)"  # a flag's value, until it is known whether compile() decides it
+
 
 def describe(config: Config, data: Data, devices: list[str]) -> dict[str, Any]:
+    """As far as it is known before the model is built. `completed` adds the rest."""
+    # A Keras schedule takes the place of the rate.
+    unknown = _open_flags(config) + ["learning_rate"] * (":" in config.lr_schedule)
     return {
         "format_version": folder.FORMAT_VERSION,
-        "experiment": _experiment(config, data),
+        "experiment": _experiment(config, data) | dict.fromkeys(unknown, _OPEN),
         "data": {
             "name": data.dataset.name or config.dataset,
             "examples": data.examples,
@@ -32,6 +39,28 @@ def describe(config: Config, data: Data, devices: list[str]) -> dict[str, Any]:
         "versions": provenance.versions(),
         **provenance.of_code(config),
     }
+
+
+def completed(
+    begun: dict[str, Any], config: Config, data: Data, optimization: Optimization
+) -> dict[str, Any]:
+    """With what the built model has decided."""
+    experiment, schedule = _experiment(config, data), optimization.schedule
+    if optimization.compiled:
+        experiment |= dict.fromkeys(_open_flags(config), COMPILED)
+        experiment["optimizer"] = f"{COMPILED} {optimization.compiled}"
+    if schedule.own or schedule.shape:
+        experiment["lr_schedule (some of its rates)"] = scheduling.samples(schedule)
+    if schedule.shape:  # it is told the run's length
+        experiment["steps"] = str(schedule.steps)
+    elif ":" in config.lr_schedule:
+        experiment["learning_rate"] = ""
+    return begun | {"experiment": experiment, "optimizer": optimization.words}
+
+
+def predates_compile(description: dict[str, Any]) -> bool:
+    """Whether the run began under a release that ignored compile()."""
+    return "optimizer" not in description
 
 
 def with_start(before: dict[str, Any] | None, now: dict[str, Any], step: int) -> dict[str, Any]:
@@ -57,7 +86,9 @@ def differences(
 
     `there` and `here` are the words for where each description comes from.
     """
-    old, new = before["experiment"], now["experiment"]
+    # A run that began before a flag existed had its default.
+    defaults = {name: _spelled(FLAGS[name].default) for name in having(FLAGS, Trait.WEIGHTS)}
+    old, new = defaults | before["experiment"], now["experiment"]
     lines = [
         f"  --{name}: {old[name] or '(none)'} {there}, {new[name] or '(none)'} {here}"
         for name in old
@@ -75,7 +106,8 @@ def differences(
 
 
 def refuse_another_experiment(before: dict[str, Any], now: dict[str, Any], path: Path) -> None:
-    if lines := differences(before, now):
+    known = {name: value for name, value in now["experiment"].items() if value != _OPEN}
+    if lines := differences(before, now | {"experiment": known}):
         remedy = (
             f"To resume it, pass --config={path / folder.FLAGS}. For a new experiment, use another "
             f"--run_dir (with --init_from={path} to start from its weights)."
@@ -95,9 +127,19 @@ def _start(description: dict[str, Any], step: int) -> dict[str, Any]:
     return {"step": step} | {key: description.get(key) for key in facts}
 
 
+def _open_flags(config: Config) -> list[str]:
+    """Those that compile() decides, if the model turns out to have an optimizer."""
+    found = [name for name in having(FLAGS, Trait.COMPILE) if not rules.stated(config, name)]
+    return ["optimizer", *found] if rules.leaves_optimizer_open(config) else []
+
+
+def _spelled(value: Any) -> str:
+    return "" if value is None else values.spell(value)
+
+
 def _experiment(config: Config, data: Data) -> dict[str, str]:
     found = {name: getattr(config, name) for name in having(FLAGS, Trait.WEIGHTS)}
-    schedule = schedule_of(config, data.examples)
+    schedule = scheduling.schedule_of(config, data.examples)
     found["warmup_steps"] = schedule.warmup
     if schedule.kind in ("cosine", "linear"):  # otherwise a run may be made longer
         found["steps"] = schedule.steps
@@ -110,4 +152,4 @@ def _experiment(config: Config, data: Data) -> dict[str, str]:
             found[name] = Path(value).name
         elif isinstance(value, Mapping):
             found[name] = dict(sorted(value.items()))
-    return {name: "" if value is None else values.spell(value) for name, value in found.items()}
+    return {name: _spelled(value) for name, value in found.items()}

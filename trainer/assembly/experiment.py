@@ -94,6 +94,7 @@ class Experiment:
         self.facts, self.in_place, self.state = built.facts, built.in_place, built.state
         self.xla, self.buckets, self.loop = built.xla, built.buckets, built.loop
         self.inputs, self.input_reason = built.inputs, built.input_reason
+        self.optimization, self.schedule = built.optimization, built.optimization.schedule
         self.evaluator = evaluator_of(config, runtime, self.network, data.spec)
 
     @property

@@ -18,6 +18,7 @@ def show(experiment: Experiment, folder: Path) -> None:
     epochs = f" ({steps * config.batch_size / data.examples:.3g} epochs)" if data.examples else ""
     xla = in_words(experiment.xla.level, experiment.xla.reason)
     say(f"model    {config.model}: {count:,} trainable parameters, {config.precision}")
+    say(f"update   {experiment.optimization.words}")
     say(f"data     {config.dataset}: {', '.join(sizes)}")
     say(f"input    {experiment.inputs.name}: {experiment.input_reason}")
     say(f"devices  {workers}{', '.join(strategy.devices)} ({experiment.layout.note})")

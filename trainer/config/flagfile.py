@@ -1,18 +1,22 @@
 """Writes a config back as flags."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from trainer.config import layers, values
-from trainer.config.flag import Trait
+from trainer.config import layers, rules, values
+from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
 
 
-def applicable(config: Config) -> dict[str, Any]:
-    """The resolved flags that have an effect, with paths that hold from any folder."""
+def applicable(config: Config, decided: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The resolved flags that have an effect, with paths that hold from any folder.
+
+    `decided` has the values that the built model changed. None leaves a flag out.
+    """
     found = {}
     for name, flag in FLAGS.items():
-        value = getattr(config, name)
+        value = (decided or {}).get(name, getattr(config, name))
         unset = value is None or (
             not value and value == flag.default and not isinstance(value, int | float)
         )
@@ -22,11 +26,16 @@ def applicable(config: Config) -> dict[str, Any]:
     return found
 
 
-def text(config: Config) -> str:
-    """A flagfile that resolves to this config again, whatever the model's recipe says."""
+def text(config: Config, decided: Mapping[str, Any] | None = None) -> str:
+    """A flagfile that resolves to this config again, whatever the model's recipe says.
+
+    `decided` is as for `applicable`. Without it, a default that compile() may replace is left out.
+    """
+    if decided is None:
+        decided = {n: None for n in having(FLAGS, Trait.COMPILE) if not rules.stated(config, n)}
     # An empty list is written too, or the recipe's list would take its place.
     empty = {name: () for name, flag in FLAGS.items() if flag.default == () and _kept(config, name)}
-    flags, lines = empty | applicable(config), []
+    flags, lines = empty | applicable(config, decided), []
     for name in filter(flags.__contains__, FLAGS):
         value = flags[name]
         spelled = values.spell(value)
@@ -38,4 +47,6 @@ def text(config: Config) -> str:
 
 def _kept(config: Config, name: str) -> bool:
     flag = FLAGS[name]
+    if Trait.ADDED in flag.traits and not rules.stated(config, name):
+        return False
     return Trait.ONE_START not in flag.traits and (not flag.only or flag.only.holds(config))

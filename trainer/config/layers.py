@@ -145,7 +145,7 @@ def _reference(name: str, value: Any) -> Any:
     """The text that stands for an object passed from Python."""
     if name == "dataset" and not isinstance(value, str | os.PathLike):
         return f"<{getattr(value, 'name', '') or 'from Python'}>"
-    if name not in ("model", "optimizer") or not callable(value):
+    if name not in ("model", "optimizer", "lr_schedule") or not callable(value):
         return value
     if not hasattr(value, "__name__") and hasattr(value, "weights"):
         raise UsageError(
@@ -153,6 +153,8 @@ def _reference(name: str, value: Any) -> Any:
             "apply to it."
         )
     function = getattr(value, "func", value)
+    if name == "lr_schedule" and not hasattr(function, "__name__"):
+        function = type(function)
     module = getattr(function, "__module__", "__main__")
     source = getattr(inspect.getmodule(function), "__file__", None)
     by_file = source and module.startswith(("__main__", "user_"))

@@ -1,7 +1,8 @@
 """Refuses flags that contradict each other or would have no effect, before TensorFlow loads."""
 
+import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from trainer.base.errors import UsageError
@@ -11,6 +12,7 @@ from trainer.config.flag import Flag, alternatives
 if TYPE_CHECKING:
     from trainer.config.schema import Config
 
+COMPILED = "compiled"  # the value of --optimizer that stands for the one given to compile()
 _REDUCTIONS = {
     "towers": ("add_n",),
     "replicated": ("add_n", "ring", "nccl"),
@@ -31,6 +33,36 @@ def given(config: "Config", name: str) -> bool:
 def chosen(config: "Config", name: str) -> bool:
     """Whether the caller or `--config` set this flag."""
     return name in config._chosen
+
+
+def stated(config: "Config", name: str) -> bool:
+    """Whether the caller, `--config` or the recipe set this flag, as against the default."""
+    return chosen(config, name) or name in config._recipe
+
+
+def origin(config: "Config", name: str) -> str:
+    """Where this flag's value came from, in words."""
+    if chosen(config, name):
+        return f"from --{name}" if given(config, name) else "from the run's flagfile or preset"
+    return "from the model's RECIPE" if stated(config, name) else "by default"
+
+
+def leaves_optimizer_open(config: "Config") -> bool:
+    """Whether the optimizer of a compiled model would be used."""
+    return config.optimizer == COMPILED or not stated(config, "optimizer")
+
+
+def as_if_from_flagfile(config: "Config", names: Collection[str]) -> "Config":
+    """The same values, with these flags counted as a flagfile's, which are never refused as idle.
+
+    An object that was passed stays. Do not `replace` anything in the result.
+    """
+    typed = {
+        name: value for name, value in config._given.items() if name not in names or callable(value)
+    }
+    other = copy.copy(config)
+    vars(other).update(_given=typed, _chosen=config._chosen | set(names))
+    return other
 
 
 def as_in_recipe(config: "Config", name: str, key: str = "") -> bool:

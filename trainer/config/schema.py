@@ -30,6 +30,7 @@ _HOLD_OUT = Condition(
 )
 _NOTHING: Mapping[str, Any] = v.keywords({})
 _COUNT = v.integer(1)
+_ADAMS = "adam", "adamw", "lazy_adam"
 
 
 @dataclass(frozen=True, init=False)
@@ -45,11 +46,12 @@ class Config:
     Args:
         **flags: Each value is either the command line's text or its Python form: `"flip,shift"` or
             `["flip", "shift"]`, `"hidden=64"` or `{"hidden": 64}`, a string or a `Path`. None
-            counts as not given. Three flags also take objects, and their attributes then hold a
+            counts as not given. Four flags also take objects, and their attributes then hold a
             name for the object. `model` may be a function of a `DataSpec` that returns a Keras
             model or a `Task`. `optimizer` may be a function of `learning_rate` that returns a
-            Keras optimizer. `dataset` may be whatever a data function returns, such as `(x, y)`
-            or a `Dataset`.
+            Keras optimizer. `lr_schedule` may be a function of `step` and `steps`, or a Keras
+            `LearningRateSchedule`. `dataset` may be whatever a data function returns, such as
+            `(x, y)` or a `Dataset`.
 
     Raises:
         UsageError: A flag is unknown, has a bad value, contradicts another, or needs a setting
@@ -168,19 +170,32 @@ class Config:
     epochs: float | None = flag(5.0, v.positive,
         "The schedule's length in epochs.", TRAINING, traits=T.AGREED, sets="length")
     optimizer: str = flag(
-        "adam", v.name_or_reference("sgd", "momentum", "adam", "adamw", "lazy_adam"),
-        "The update rule. Yours is called with `learning_rate`.", TRAINING,
-        traits=T.WEIGHTS | T.PATH | T.CODE)
+        "adam",
+        v.name_or_reference("sgd", "momentum", *_ADAMS, "muon", rules.COMPILED),
+        "The update rule. Yours is called with `learning_rate`. Unless it is set, a compiled model "
+        "keeps its own.", TRAINING, traits=T.WEIGHTS | T.PATH | T.CODE | T.COMPILE)
     momentum: float = flag(0.9, v.fraction,
         "The share of the velocity that is kept.", TRAINING, _when("optimizer", "momentum"),
         traits=T.WEIGHTS)
     nesterov: bool = flag(False, v.boolean,
         "Use Nesterov's form of momentum.", TRAINING, _when("optimizer", "momentum"),
         traits=T.WEIGHTS)
+    adam_beta_1: float = flag(0.9, v.fraction,
+        "The share of Adam's mean gradient that is kept.", TRAINING, _when("optimizer", *_ADAMS),
+        traits=T.WEIGHTS | T.ADDED)
+    adam_beta_2: float = flag(0.999, v.fraction,
+        "The share of Adam's mean square that is kept.", TRAINING, _when("optimizer", *_ADAMS),
+        traits=T.WEIGHTS | T.ADDED)
+    adam_epsilon: float = flag(1e-7, v.positive,
+        "Added to the root of Adam's mean square.", TRAINING, _when("optimizer", *_ADAMS),
+        traits=T.WEIGHTS | T.ADDED)
     learning_rate: float = flag(0.001, v.number(),
-        "The peak rate.", TRAINING, traits=T.WEIGHTS)
-    lr_schedule: str = flag("constant", v.choice("constant", "cosine", "step", "linear"),
-        "How the rate falls after warm-up.", TRAINING, traits=T.WEIGHTS)
+        "The peak rate. Unless it is set, a compiled optimizer keeps its own.", TRAINING,
+        traits=T.WEIGHTS | T.COMPILE)
+    lr_schedule: str = flag("constant", v.name_or_reference("constant", "cosine", "step", "linear"),
+        "How the rate falls after warm-up. Yours is a function of `step` and `steps` that gives a "
+        "share of the peak, or a Keras schedule.", TRAINING,
+        traits=T.WEIGHTS | T.PATH | T.CODE | T.COMPILE)
     warmup_steps: int | None = flag(None, v.integer(0),
         "Steps over which the rate rises to its peak.", TRAINING, sets="warm-up")
     warmup_fraction: float | None = flag(None, v.fraction,
@@ -197,10 +212,11 @@ class Config:
         "What each drop multiplies the rate by.", TRAINING, _when("lr_schedule", "step"),
         traits=T.WEIGHTS)
     weight_decay: float = flag(0.0, v.number(),
-        "Added to the clipped gradient, times the weight. Decoupled under adamw.", TRAINING,
-        traits=T.WEIGHTS)
+        "Added to the clipped gradient, times the weight. Decoupled under adamw, muon and a Keras "
+        "optimizer with a decay of its own.", TRAINING, traits=T.WEIGHTS | T.COMPILE)
     clip_norm: float = flag(0.0, v.number(),
-        "The largest norm of the summed gradient. 0: no clipping.", TRAINING, traits=T.WEIGHTS)
+        "The largest norm of the summed gradient. 0: no clipping.", TRAINING,
+        traits=T.WEIGHTS | T.COMPILE)
     ema: float = flag(0.0, v.fraction,
         "Evaluate a moving average of the weights, with this decay. 0: none.", TRAINING,
         traits=T.WEIGHTS)

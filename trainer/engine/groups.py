@@ -1,24 +1,15 @@
-"""Which optimizer, rate and decay each trainable weight has, by the flags and the task's groups."""
+"""The group of each trainable weight, and the form of the rule by which it is updated."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import keras
 
 from trainer.base import patterns
 from trainer.base.errors import UsageError, suggest
 from trainer.engine.network import Network
-from trainer.engine.optimizers import Adam, KerasOptimizer, Momentum, Optimizer
+from trainer.engine.optimizers import Optimizer
+from trainer.engine.schedule import Rate
 from trainer.task import Group
-
-
-class OptimizerFlags(NamedTuple):
-    optimizer: str | Callable[..., Any]  # a built-in one's name, or the user's function
-    momentum: float
-    nesterov: bool
-    learning_rate: float
-    weight_decay: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +22,7 @@ class Rule:
     decoupled: bool = False  # whether the decay shrinks the weight, or adds to the gradient
     lazy: bool = False  # whether a table's rows move only in the steps that saw them
     takes_rows: bool = False  # whether it can apply a sparse gradient as it is
+    own_rate: Rate | None = None  # in place of the run's schedule
 
 
 def assign(network: Network) -> dict[str, Group]:
@@ -53,11 +45,6 @@ def assign(network: Network) -> dict[str, Group]:
     return {path: assigned.get(path, rest) for path in network.trainable}
 
 
-def rules(groups: Mapping[str, Group], flags: OptimizerFlags) -> dict[str, Rule]:
-    made = {id(group): _rule(group, flags) for group in groups.values()}
-    return {path: made[id(group)] for path, group in groups.items()}
-
-
 def _matched(group: Group, network: Network, paths: list[str]) -> list[str]:
     if callable(group.match):
         return [path for path in paths if group.match(network.variables[path])]
@@ -68,19 +55,4 @@ def _matched(group: Group, network: Network, paths: list[str]) -> list[str]:
     raise UsageError(
         f"Group({group.match!r}) matches no trainable variable that earlier groups left. "
         f"{suggest(group.match, network.trainable, most=100)}"
-    )
-
-
-def _rule(group: Group, flags: OptimizerFlags) -> Rule:
-    chosen, decay = group.optimizer or flags.optimizer, flags.weight_decay * group.decay_scale
-    if callable(chosen):
-        return Rule(KerasOptimizer(chosen, flags.learning_rate), group.rate_scale, decay)
-    by_name = {"sgd": Momentum(), "momentum": Momentum(flags.momentum, flags.nesterov)}
-    return Rule(
-        by_name.get(chosen) or Adam(),
-        group.rate_scale,
-        decay,
-        decoupled=chosen == "adamw",
-        lazy=chosen == "lazy_adam",
-        takes_rows=chosen == "lazy_adam" or (chosen == "sgd" and not decay),
     )

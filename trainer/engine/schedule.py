@@ -1,9 +1,13 @@
 """The length of a run, and the learning rate at each of its steps."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import tensorflow as tf
+
+Rate: TypeAlias = Callable[[tf.Tensor], tf.Tensor]  # in float64, from the count of updates so far
 
 
 @dataclass(frozen=True)
@@ -15,9 +19,23 @@ class Schedule:
     final: float
     decay_steps: int
     decay_factor: float
+    shape: Rate | None = None  # a user's shares of the peak, by step, in place of `kind`
+    own: Rate | None = None  # a Keras schedule, in place of `kind` and `peak`
 
-    def rate(self, done: tf.Tensor) -> tf.Tensor:
-        """The rate of the step that follows `done` steps, in float64."""
+    @property
+    def is_steady(self) -> bool:
+        return self.kind == "constant" and not (self.warmup or self.shape or self.own)
+
+    def rate(self, done: tf.Tensor, updates: tf.Tensor | None = None) -> tf.Tensor:
+        """The rate of the step that follows `done` steps, in float64.
+
+        `updates` leaves out the steps that loss scaling skipped, as a Keras schedule's count does.
+        """
+        if self.own:
+            count = done if updates is None else updates
+            return self._warmed(self.own(tf.cast(count, tf.int64)), done)
+        if self.shape:
+            return self._warmed(self.peak * self.shape(tf.cast(done, tf.int64)), done)
         done = tf.cast(done, tf.float64)
         progress = (done - self.warmup) / max(self.steps - self.warmup, 1)
         if self.kind == "cosine":
@@ -34,3 +52,6 @@ class Schedule:
         if self.warmup:
             share = tf.where(done < self.warmup, (done + 1) / self.warmup, share)
         return self.peak * share
+
+    def _warmed(self, rate: tf.Tensor, done: tf.Tensor) -> tf.Tensor:
+        return rate * tf.minimum(tf.cast(done + 1, tf.float64) / max(self.warmup, 1), 1)

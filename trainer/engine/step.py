@@ -57,7 +57,7 @@ class Step:
             norm = tf.sqrt(tf.reduce_sum(sizes))
             total = gradients.scaled(total, tf.minimum(self.clip_norm / norm, 1))
 
-        pace = Pace(self.schedule.rate(clock.done), clock.updates + 1)
+        pace = Pace(self.schedule.rate(clock.done, clock.updates), clock.updates + 1)
         updater.apply(held, total, pace, finite)
         updater.assign(held, totals, finite)
         updater.average(held, self.ema, clock.done, finite)

@@ -11,8 +11,10 @@ from trainer.base import gradients
 from trainer.base.gradients import Gradient
 from trainer.engine import guard, xla
 from trainer.engine.groups import Rule
+from trainer.engine.keras_optimizer import KerasOptimizer
 from trainer.engine.network import Network
-from trainer.engine.optimizers import Apply, KerasOptimizer, Pace, Slots
+from trainer.engine.optimizers import Apply, Pace, Slots
+from trainer.engine.schedule import Schedule
 from trainer.engine.state import Counters, TrainState
 from trainer.strategies.buckets import Bucket
 
@@ -67,7 +69,7 @@ class Updater:
     ) -> None:
         @functools.cache
         def prepared(rule: Rule, dtype: tf.DType) -> tuple[Apply, tf.Tensor]:
-            rate = pace.rate * rule.rate_scale
+            rate = (rule.own_rate(pace.count - 1) if rule.own_rate else pace.rate) * rule.rate_scale
             own = Pace(tf.cast(rate, dtype), tf.cast(pace.count, dtype))
             return rule.optimizer.at(own), tf.cast(rate * rule.decay, dtype)
 
@@ -83,10 +85,7 @@ class Updater:
                     weight.assign_sub(shrinkage * weight, read_value=False)
                 elif rule.decay:
                     gradient = gradients.plus_decay(gradient, weight, rule.decay)
-                if isinstance(rule.optimizer, KerasOptimizer):  # it honours the variable itself
-                    apply(weight, slots, gradient)
-                else:
-                    _as_keras_would(apply, self._network.variables[path], weight, slots, gradient)
+                _as_keras_would(rule, apply, self._network.variables[path], weight, slots, gradient)
 
     def assign(self, held: Held, totals: Totals, finite: tf.Tensor | None) -> None:
         for variables, values in ((held.weights, totals.state), (held.rows, totals.rows)):
@@ -115,14 +114,21 @@ class Updater:
         return bucket.first.sparse and self._rules[bucket.first.name].takes_rows
 
 
-def cannot_compile(network: Network, rules: Mapping[str, Rule], state: TrainState) -> str:
+def cannot_compile(
+    network: Network, rules: Mapping[str, Rule], state: TrainState, schedule: Schedule
+) -> str:
     """Why XLA cannot compile the user's part of the update; empty if it can."""
 
     def update(path: str, rate: tf.Tensor) -> tf.Tensor:
         weight, slots = state.weights[path][0], {n: c[0] for n, c in state.slots[path].items()}
         apply = rules[path].optimizer.at(Pace(rate, rate))
-        _as_keras_would(apply, network.variables[path], weight, slots, weight * rate)
+        _as_keras_would(rules[path], apply, network.variables[path], weight, slots, weight * rate)
         return rate
+
+    for own in dict.fromkeys([schedule.own, *(rule.own_rate for rule in rules.values())]):
+        with tf.device(state.counters.step.device):
+            if own and (problem := xla.why_not(xla.program(own), tf.zeros((), tf.int64))):
+                return problem
 
     kinds = {(rule, type(network.variables[path].constraint)): path for path, rule in rules.items()}
     for (rule, _), path in kinds.items():
@@ -135,8 +141,16 @@ def cannot_compile(network: Network, rules: Mapping[str, Rule], state: TrainStat
 
 
 def _as_keras_would(
-    apply: Apply, variable: keras.Variable, weight: tf.Variable, slots: Slots, gradient: Gradient
+    rule: Rule,
+    apply: Apply,
+    variable: keras.Variable,
+    weight: tf.Variable,
+    slots: Slots,
+    gradient: Gradient,
 ) -> None:
+    if isinstance(rule.optimizer, KerasOptimizer):  # it honours the variable itself
+        apply(weight, slots, gradient)
+        return
     if variable.overwrite_with_gradient:
         weight.assign(gradient, read_value=False)
         return

@@ -11,7 +11,7 @@ import tensorflow as tf
 from trainer.base.gradients import Gradient
 from trainer.engine import xla
 from trainer.engine.groups import Rule
-from trainer.engine.optimizers import KerasOptimizer
+from trainer.engine.keras_optimizer import KerasOptimizer
 from trainer.engine.state import Clock, TrainState
 from trainer.engine.update import Held, Totals, Updater
 from trainer.strategies.buckets import GRADIENTS, METRICS, ROWS, STATE, Bucket

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from trainer.assembly.optimizing import RATE_FLAGS, Optimization
 from trainer.base import console
 from trainer.base.errors import UsageError
 from trainer.batching import BatchSplit
@@ -27,6 +28,27 @@ def keep_micro_batches(config: Config, checkpoint: Checkpoint, replicas: int) ->
         )
         return config.replace(grad_accum=count // replicas)
     return config
+
+
+def keep_optimizer(config: Config) -> Config:
+    """For a run that began when compile() was ignored, and idle flags for the rate were let be."""
+    typed = [name for name in RATE_FLAGS if rules.given(config, name)]
+    unset = [] if rules.stated(config, "optimizer") else ["optimizer"]
+    return rules.as_if_from_flagfile(config, [*unset, *typed])
+
+
+def tell_of_optimizer(name: str, optimization: Optimization) -> None:
+    """Says where such a run differs from a new one, or from how it began."""
+    if optimization.overridden:
+        console.say(
+            f"resume   with --optimizer={name}, whose state the checkpoint has. This run began "
+            "when the optimizer given to compile() was ignored"
+        )
+    if optimization.decay_was_l2:
+        console.warn(
+            "This run began when --weight_decay was added to the gradient. It now sets the Keras "
+            "optimizer's own decoupled decay, so the run will not match an unbroken one."
+        )
 
 
 def warn_of_other_rounding(config: Config, run: Path) -> None:

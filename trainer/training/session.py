@@ -37,6 +37,8 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         )
         if checkpoint:
             config = resume.keep_micro_batches(config, checkpoint, runtime.strategy.replicas)
+        if before and description.predates_compile(before):
+            config = resume.keep_optimizer(config)
 
         started = time.perf_counter()
         saved = checkpoint.weights if checkpoint else None
@@ -44,8 +46,11 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         stack.callback(experiment.close)
         watchdog.at("starting")
         now["data"]["fingerprint"] = data.fingerprint()  # resident data has now been read whole
+        now = description.completed(now, config, data, experiment.optimization)
         if before:
             description.refuse_another_experiment(before, now, path)
+            if description.predates_compile(before):
+                resume.tell_of_optimizer(config.optimizer, experiment.optimization)
         progress = (
             Progress.restored(checkpoint.progress, wiring.goals_of(config))
             if checkpoint

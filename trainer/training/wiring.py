@@ -45,7 +45,10 @@ def open_controller(
 
         writer = None
         if strategy.worker == 0:
-            flags, keep = flagfile.text(config), config.keep_checkpoints
+            flags, keep = (
+                flagfile.text(config, experiment.optimization.flags),
+                config.keep_checkpoints,
+            )
             writer = opened(RunWriter(path, description, flags, experiment.state, progress, keep))
         observers = list(map(opened, _observers(experiment, agenda, path))) if observed else []
         metrics = experiment.facts.metric_names
@@ -108,6 +111,7 @@ def _observers(experiment: Experiment, agenda: Agenda, path: Path) -> Iterator[O
     if config.tensorboard:
         network = experiment.network
         weights = {name: network.variables[name] for name in network.trainable}
-        yield TensorBoard(path, flagfile.applicable(config), weights, agenda.every.evaluate, last)
+        flags = flagfile.applicable(config, experiment.optimization.flags)
+        yield TensorBoard(path, flags, weights, agenda.every.evaluate, last)
     yield Auditor(experiment, path)
     yield Reporter(path, experiment.pictures)

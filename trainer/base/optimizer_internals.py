@@ -1,0 +1,49 @@
+"""What we use of Keras optimizers' private parts. tests/test_optimizer_internals.py pins it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+
+_SHARED_OPTIONS = ("weight_decay", "clipnorm", "clipvalue")
+
+
+def rate_of(optimizer: keras.Optimizer) -> Any:
+    """The variable, schedule or function that it holds. `learning_rate` gives only a value."""
+    return optimizer._learning_rate
+
+
+def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    """False after `exclude_from_weight_decay`. Ask before the variable is moved to a device."""
+    return not optimizer._is_excluded_from_weight_decay(variable)
+
+
+def chosen_for(multiple: keras.optimizers.MultiOptimizer, variable: keras.Variable) -> Any:
+    return multiple._optimizer_map(variable)
+
+
+def unbuilt_copy(optimizer: keras.Optimizer, learning_rate: Callable[[], Any]) -> keras.Optimizer:
+    """One with the same settings and no state, which excludes no variable from its decay.
+
+    `from_config` would lose the settings of a subclass that has no `get_config` of its own.
+    """
+    made = object.__new__(type(optimizer))
+    shared = {name: getattr(optimizer, name) for name in _SHARED_OPTIONS}
+    keras.Optimizer.__init__(made, learning_rate, name=optimizer.name, **shared)
+    for name, value in vars(optimizer).items():
+        if name in vars(made) or name.startswith(("_self_", "_exclude_from_weight_decay")):
+            continue
+        is_state = any(isinstance(leaf, keras.Variable) for leaf in keras.tree.flatten(value))
+        if not (is_state and optimizer.built):  # which `build` makes again
+            setattr(made, name, _copied(value))
+    return made
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, keras.Variable):
+        return keras.Variable(value.numpy(), dtype=value.dtype, trainable=False, name=value.name)
+    if isinstance(value, list):
+        return [_copied(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    return value

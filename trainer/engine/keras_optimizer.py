@@ -1,0 +1,102 @@
+"""Runs a user's Keras optimizer as an update rule."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer.base import internals, optimizer_internals
+from trainer.base.errors import UsageError
+from trainer.base.gradients import Gradient
+from trainer.engine.optimizers import Apply, Pace, Slots
+from trainer.engine.state import OWN_COUNT, Copies
+
+# Options of a Keras optimizer that do the step's own work, and the flags that replace them.
+_TAKEN_OVER = {
+    "global_clipnorm": "--clip_norm",
+    "use_ema": "--ema",
+    "gradient_accumulation_steps": "--grad_accum, with a --batch_size as many times larger",
+    "loss_scale_factor": "--precision=mixed_float16",
+    "inner_optimizer": "--precision=mixed_float16",
+}
+
+
+class KerasOptimizer:
+    """One is made for each copy of each weight, and holds its own slots.
+
+    So those live beside the weight and have the same keys anywhere, and no Keras optimizer runs in
+    a replica context, where it would sum the gradients a second time.
+    """
+
+    def __init__(self, make: Callable[..., Any], first_rate: float) -> None:
+        self._make, self._rate = make, first_rate
+        self._made: dict[int, tuple[keras.Optimizer, keras.Variable]] = {}  # by the copy's id
+
+    def new_slots(self, path: str, variable: keras.Variable, copies: Copies) -> dict[str, Copies]:
+        slots: dict[str, Copies] = {}
+        for copy in copies:
+            twin = internals.twin(variable, copy)
+            with tf.device(copy.device):
+                optimizer = self._make(learning_rate=lambda: tf.cast(self._rate, variable.dtype))
+                optimizer.build([twin])
+            self._made[id(copy)] = optimizer, twin
+            for number, slot in enumerate(optimizer.variables):
+                name = f"{number}_{slot.name}" if number else OWN_COUNT
+                slots.setdefault(name, []).append(slot.value)
+        return slots
+
+    def at(self, pace: Pace) -> Apply:
+        def apply(weight: tf.Variable, slots: Slots, gradient: Gradient) -> None:
+            optimizer, twin = self._made[id(weight)]
+            self._rate = pace.rate
+            optimizer.apply_gradients([(gradient, twin)])
+
+        return apply
+
+
+def refuse_step_options(optimizer: keras.Optimizer, subject: str, but: str = "") -> None:
+    """`subject` names the optimizer in a message. The option `but` is allowed."""
+    for option, instead in _TAKEN_OVER.items():
+        if option != but and getattr(optimizer, option, None):
+            raise UsageError(
+                f"{subject} sets `{option}`, which the step does for all variables at once. "
+                f"Remove it, and use {instead}."
+            )
+
+
+def is_decoupled(optimizer: keras.Optimizer) -> bool:
+    """Whether it has a decay of its own, which Keras applies to the weight and not the gradient."""
+    by_name = isinstance(optimizer, keras.optimizers.ScheduleFreeAdamW)
+    return by_name or optimizer.weight_decay is not None
+
+
+def change_decay(optimizer: keras.Optimizer, change: Callable[[float], float]) -> keras.Optimizer:
+    """`change` gives the new decay from the old. Keras's Muon has two."""
+    for name in ("weight_decay", "adam_weight_decay"):
+        if hasattr(optimizer, name):
+            setattr(optimizer, name, change(getattr(optimizer, name) or 0.0))
+    return optimizer
+
+
+def couples(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> bool:
+    """Whether one variable's update depends on the others, as tried on copies of a few."""
+    few = sorted(variables, key=lambda variable: variable.shape.num_elements())[:4]
+
+    def trained(together: bool) -> np.ndarray:
+        twins = [internals.twin(variable, tf.Variable(variable.numpy())) for variable in few]
+        for part in [range(len(few))] if together else [[n] for n in range(len(few))]:
+            made = optimizer_internals.unbuilt_copy(optimizer, lambda: tf.constant(0.1))
+            for step in range(2):
+                made.apply_gradients([(_noise(twins[n], step, n), twins[n]) for n in part])
+        return np.concatenate([twin.numpy().ravel() for twin in twins])
+
+    joint = trained(together=True)
+    if np.allclose(joint, trained(together=False), rtol=1e-5, atol=1e-6, equal_nan=True):
+        return False
+    return np.array_equal(joint, trained(together=True))  # or it draws noise, and cannot be judged
+
+
+def _noise(like: keras.Variable, *seed: int) -> tf.Tensor:
+    return tf.constant(np.random.default_rng(seed).normal(0, 10, tuple(like.shape)), like.dtype)
