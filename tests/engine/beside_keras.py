@@ -46,6 +46,8 @@ def ours(build, inputs=INPUTS, **flags):
 
 def stock(build, inputs=INPUTS):
     model = build(None)
+    # Built inside Keras's first trace, ScheduleFreeAdamW trains unlike its own eager form.
+    model.optimizer.build(model.trainable_weights)
     for _ in range(STEPS):
         model.train_on_batch(inputs, LABELS)
     return {weight.path: weight.numpy() for weight in model.weights}

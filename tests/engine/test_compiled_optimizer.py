@@ -45,9 +45,7 @@ class Lookahead(o.SGD):
 
 class Branches(s.LearningRateSchedule):
     def __call__(self, step):
-        if step < 2:
-            return 0.2
-        return 0.05
+        return keras.ops.cond(step < 2, lambda: 0.2, lambda: 0.05)
 
 
 def excluding(kind):

@@ -103,7 +103,7 @@ def _by_flags(
         path: rule(matrices.get(path, usual), g.rate_scale, config.weight_decay * g.decay_scale)
         for path, g in rest.items()
     }
-    words = f"{name}, {rules.origin(config, 'optimizer')}" + " in place of compile()'s" * overrides
+    words = f"{name}, {rules.origin(config, 'optimizer')}" + ", not compile()'s" * overrides
     if name == "muon":
         count = len(matrices.keys() & rest.keys())
         words += f" ({console.plural(count, 'variable')}; AdamW for {len(rest) - count})"
@@ -192,7 +192,8 @@ def _with_functions(
     makers: Mapping[str, Callable[..., Any]],
 ) -> Optimization:
     """Adds the rules of the weights whose optimizers a user's function makes."""
-    peak, found, tried = chosen.schedule.peak, dict(chosen.rules), {}
+    peak, found = chosen.schedule.peak, dict(chosen.rules)
+    tried: dict[int, _Made] = {}
     rule_of: dict[int, Rule] = {}
     decay_was_l2 = False
     for path, make in makers.items():

@@ -91,15 +91,12 @@ def beside_compiled(
             f"--{stated[0]} alone cannot change the compiled optimizer's schedule. Give both "
             "--learning_rate and --lr_schedule to replace it, or neither to keep it."
         )
-    own = [
-        traced((lambda _, r=rate: np.float64(r)) if rate in numbers else rate, steps, subject)
-        for rate in rates
-    ]
+    own = [traced(_as_schedule(rate), steps, subject) for rate in rates]
     return dataclasses.replace(schedule, own=own[0]), shares, [None, *own[1:]]
 
 
 def traced(schedule: Callable[..., Any], steps: int, subject: str) -> Rate:
-    """A Keras schedule as a graph, with AutoGraph as in Keras. It is tried across the run."""
+    """A Keras schedule as a graph. It is tried across the run."""
 
     @tf.function(input_signature=[tf.TensorSpec((), tf.int64)])
     def rate(step: tf.Tensor) -> tf.Tensor:
@@ -118,6 +115,10 @@ def samples(schedule: Schedule) -> str:
         steps = [schedule.steps * eighth // 8 for eighth in range(8)]
     with tf.device(HOST):
         return ",".join(f"{float(plain.rate(step)):.3g}" for step in steps)
+
+
+def _as_schedule(rate: Any) -> Callable[..., Any]:
+    return rate if callable(rate) else lambda step: np.float64(rate)
 
 
 def _tabulated(function: Callable[..., Any], steps: int, subject: str) -> Rate:

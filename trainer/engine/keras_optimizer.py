@@ -35,17 +35,19 @@ class KerasOptimizer:
         self._made: dict[int, tuple[keras.Optimizer, keras.Variable]] = {}  # by the copy's id
 
     def new_slots(self, path: str, variable: keras.Variable, copies: Copies) -> dict[str, Copies]:
-        slots: dict[str, Copies] = {}
+        states = []
         for copy in copies:
             twin = internals.twin(variable, copy)
             with tf.device(copy.device):
                 optimizer = self._make(learning_rate=lambda: tf.cast(self._rate, variable.dtype))
                 optimizer.build([twin])
             self._made[id(copy)] = optimizer, twin
-            for number, slot in enumerate(optimizer.variables):
-                name = f"{number}_{slot.name}" if number else OWN_COUNT
-                slots.setdefault(name, []).append(slot.value)
-        return slots
+            states.append(optimizer.variables)
+        # Paired by position, as an automatic name, such as Nadam has, differs from copy to copy.
+        return {
+            f"{number}_{same[0].name}" if number else OWN_COUNT: [slot.value for slot in same]
+            for number, same in enumerate(zip(*states, strict=True))
+        }
 
     def at(self, pace: Pace) -> Apply:
         def apply(weight: tf.Variable, slots: Slots, gradient: Gradient) -> None:
