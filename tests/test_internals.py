@@ -57,7 +57,7 @@ def test_sublayers_are_the_direct_ones():
 
 def test_keras_layers_draw_through_the_replaced_functions():
     dropout, ones = keras.layers.Dropout(0.5), tf.ones(50)
-    with internals.keras_random_replaced({"dropout": lambda x, *a, **k: 7 * x}, lambda: "seed"):
+    with internals.keras_random_replaced({"dropout": lambda x, *a, **k: 7 * x}, lambda _: "seed"):
         assert dropout(ones, training=True)[0] == 7 and dropout.seed_generator.next() == "seed"
     assert set(dropout(ones, training=True).numpy()) == {0, 2}
 

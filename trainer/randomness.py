@@ -1,15 +1,16 @@
 """Random floats made from integer draws, as TensorFlow's own floats differ with and without XLA."""
 
+import collections
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import hashing, internals
+from trainer.base import graph_internals, hashing, internals
 
 
 def unit_interval(bits: tf.Tensor, dtype: Any) -> tf.Tensor:
@@ -31,14 +32,21 @@ def scaled(unit: tf.Tensor, offset: Any, scale: Any, dtype: Any) -> tf.Tensor:
 class LayerDraws:
     """Stands in for `keras.random` while a micro-batch is traced.
 
-    Each call gets a Philox stream of its own, from the micro-batch's key and the call's number.
+    Each call gets a Philox stream of its own, from the micro-batch's key and the call's number, and
+    in a loop from the iteration too. Generators with one seed share their streams, call for call.
     """
 
     def __init__(self, key: Callable[[], tf.Tensor]) -> None:
         self._key = key
         self.calls = 0
+        self.corrections: set[str] = set()  # how these draws differ from those of format 1
+        self._graph = tf.compat.v1.get_default_graph()
+        self._streams = 0
+        self._asked: collections.Counter[keras.random.SeedGenerator] = collections.Counter()
+        self._shared: dict[tuple[int, int], int] = {}  # by the generator's seed and its own call
 
-    def installed(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
         # Gamma, beta and binomial draws keep TensorFlow's samplers, with seeds from here.
         names = (
             "uniform",
@@ -49,17 +57,44 @@ class LayerDraws:
             "dropout",
             "shuffle",
         )
-        return internals.keras_random_replaced(
-            {n: getattr(self, n) for n in names}, self._next_seed
-        )
+        with (
+            internals.keras_random_replaced({n: getattr(self, n) for n in names}, self._next_seed),
+            graph_internals.vectorized_maps_counted(),
+        ):
+            yield
 
-    def _next_seed(self) -> tf.Tensor:
+    def _next_seed(self, generator: Any = None) -> tf.Tensor:
         self.calls += 1
-        return tf.stack([self._key(), tf.constant(self.calls, tf.int64)])
+        number = self._stream_of(generator)
+        stream = tf.constant(number, tf.int64)
+        if iterations := graph_internals.iterations(self._graph):
+            self.corrections.add("a random layer inside a loop now draws anew in each iteration")
+            stream += hashing.combine(number, *(tf.cast(i, tf.int64) for i in iterations)) * 2**31
+        return tf.stack([self._key(), stream])
+
+    def _stream_of(self, generator: Any) -> int:
+        self._streams += 1  # even if it goes unused, so that a seed changes no other layer's draws
+        is_generator = isinstance(generator, keras.random.SeedGenerator)
+        seed = generator.get_config()["seed"] if is_generator else None
+        if seed is None:
+            return self._streams
+        self._asked[generator] += 1
+        number = self._shared.setdefault((seed, self._asked[generator]), self._streams)
+        if number != self._streams:
+            self.corrections.add("random layers with the same seed now draw the same numbers")
+        return number
+
+    def _fixed_seed(self, seed: int | np.integer) -> tf.Tensor:
+        """As in Keras, an integer seed asks for the same draw every time."""
+        self.calls += 1
+        if not isinstance(seed, int):
+            self._streams += 1  # format 1 gave it one, and the later calls keep theirs
+            self.corrections.add("a draw whose seed is a NumPy integer is now the same every time")
+        return tf.constant([int(seed), 0], tf.int64)
 
     def _bits(self, shape: Any, seed: Any) -> tf.Tensor:
-        # As in Keras, an integer seed asks for the same draw every time.
-        pair = tf.constant([seed, 0], tf.int64) if isinstance(seed, int) else self._next_seed()
+        is_fixed = isinstance(seed, int | np.integer)
+        pair = self._fixed_seed(seed) if is_fixed else self._next_seed(seed)
         shape = shape if tf.is_tensor(shape) else list(shape)
         return tf.raw_ops.StatelessRandomUniformFullIntV2(
             shape=tf.cast(tf.convert_to_tensor(shape, dtype_hint=tf.int32), tf.int32),

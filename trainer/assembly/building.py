@@ -16,7 +16,7 @@ from trainer.batching import Rows
 from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.data import DataSpec, Split
-from trainer.engine import bucketing, groups, placement, update, xla
+from trainer.engine import bucketing, groups, layer_checks, placement, update, xla
 from trainer.engine.accumulation import Accumulator
 from trainer.engine.loop import Loop
 from trainer.engine.micro_batch import Facts, MicroBatchFunction
@@ -55,6 +55,7 @@ def build_step(
     strategy, split = runtime.strategy, input_plan.split
     update_rules = _update_rules(network, config)
     row_state = _row_state(network, config.batch_size)
+    _check_overwritten(network, config)
 
     on_stage("tracing the model's forward and backward passes")
     # --xla=on asks for the most that XLA can have, which includes the tables that are not pinned.
@@ -77,6 +78,8 @@ def build_step(
         traced = {rows: function.trace(_specs(like, rows)) for rows in split.sizes}
     facts = traced[split.sizes[-1]].facts
     in_place = tables | facts.foreign
+    network.train_only(traced[split.sizes[-1]].function.structured_outputs.gradients)
+    update_rules = {path: update_rules[path] for path in network.trainable}
 
     on_stage("placing the weights and the optimizer's state")
     weights = placement.place_weights(network, strategy, tables, facts.foreign)
@@ -171,6 +174,12 @@ def _update_rules(network: Network, config: Config) -> dict[str, groups.Rule]:
         optimizer, config.momentum, config.nesterov, config.learning_rate, config.weight_decay
     )
     return groups.rules(assigned, flags)
+
+
+def _check_overwritten(network: Network, config: Config) -> None:
+    flags = {f"--{name}": getattr(config, name) for name in ("clip_norm", "weight_decay", "ema")}
+    flags["--precision=mixed_float16"] = config.precision == "mixed_float16"
+    layer_checks.check_overwritten(map(network.variables.__getitem__, network.trainable), flags)
 
 
 def _row_state(network: Network, batch_size: int) -> dict[str, np.ndarray]:

@@ -13,7 +13,7 @@ from trainer.base.device_names import HOST
 from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.data import ArraySplit, DataSpec, Split
-from trainer.engine import passes, task_checks
+from trainer.engine import layer_checks, passes
 from trainer.engine.evaluation import Evaluator
 from trainer.engine.network import Network
 from trainer.input.loading import Data, open_data
@@ -71,7 +71,7 @@ class Experiment:
         with tf.device(HOST):
             passes.build(self.task, sample.map(lambda array: array[:2]))
             self.network = Network(self.task, config.place)
-            task_checks.check_layers(self.network.layers.values(), self.split.micro_batches)
+            layer_checks.check_layers(self.network.layers.values(), self.split.micro_batches)
             first = train if isinstance(train, Split) else ArraySplit(sample)
             warm_start.initialize(self.network, first, config.init_from, saved)
 

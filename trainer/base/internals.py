@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import variables as keras_variables
 from keras.src.backend.tensorflow import random as keras_random
 from keras.src.backend.tensorflow import rnn as keras_rnn
 from tensorflow.compiler.xla.service import hlo_pb2
@@ -108,15 +109,36 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
+def with_mask_of(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+    """Gives `target` the Keras mask that `source` carries, if there is one."""
+    if (mask := getattr(source, "_keras_mask", None)) is not None:
+        target._keras_mask = mask
+    return target
+
+
+def storage_of(variable: keras.Variable) -> tf.Variable:
+    """Where a Keras variable keeps its value, whatever scope is open."""
+    return variable._value
+
+
+def autocast_as_now() -> contextlib.AbstractContextManager[Any]:
+    """A scope in which Keras variables are cast as they are at this call."""
+    now = keras_variables.get_autocast_scope()
+    return keras_variables.AutocastScope(now and now.dtype)
+
+
 @contextlib.contextmanager
 def keras_random_replaced(
-    functions: Mapping[str, Callable[..., Any]], next_seed: Callable[[], tf.Tensor]
+    functions: Mapping[str, Callable[..., Any]], next_seed: Callable[[Any], tf.Tensor]
 ) -> Iterator[None]:
-    """Routes `keras.random`, and so every random Keras layer, through `functions`."""
+    """Routes `keras.random`, and so every random Keras layer, through `functions`.
+
+    `next_seed` is given the `SeedGenerator` that was asked.
+    """
     saved = {name: getattr(keras_random, name) for name in functions}
     saved_next = keras.random.SeedGenerator.next
     vars(keras_random).update(functions)
-    keras.random.SeedGenerator.next = lambda self, ordered=True: next_seed()
+    keras.random.SeedGenerator.next = lambda self, ordered=True: next_seed(self)
     try:
         yield
     finally:

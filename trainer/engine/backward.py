@@ -8,7 +8,12 @@ import tensorflow as tf
 from trainer.base import internals
 from trainer.base.errors import UsageError
 from trainer.base.gradients import Gradient, dense
+from trainer.engine import recomputation
 from trainer.engine.network import Network
+from trainer.engine.weight_scope import WeightScope
+from trainer.randomness import LayerDraws
+
+_WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
 
 
 def gradients_of(
@@ -18,21 +23,31 @@ def gradients_of(
     in_place: Collection[str],
     lazy: Collection[str],
 ) -> dict[str, Gradient]:
+    """Of the trainable weights that a gradient reaches."""
+    not_frozen = [path for path in network.beside_model if network.variables[path].trainable]
+    paths = [*network.trainable, *not_frozen]
     wanted = [
-        network.variables[path].value if path in in_place else sources[path]
-        for path in network.trainable
+        internals.storage_of(network.variables[path]) if path in in_place else sources[path]
+        for path in paths
     ]
-    if network.layer_pins or in_place:
-        found = internals.gradients_beside_their_ops(loss, wanted, "backward")
-    else:
-        found = tf.compat.v1.gradients(loss, wanted, name="backward")  # which ties no ops
-    if missing := [path for path, g in zip(network.trainable, found, strict=True) if g is None]:
+    with recomputation.backward_pass(network.warn):
+        if network.layer_pins or in_place:
+            found = internals.gradients_beside_their_ops(loss, wanted, "backward")
+        else:
+            found = tf.compat.v1.gradients(loss, wanted, name="backward")  # which ties no ops
+    reached = {path: each for path, each in zip(paths, found, strict=True) if each is not None}
+    if outside := [path for path in not_frozen if path in reached]:
         raise UsageError(
-            f"No gradient reaches {', '.join(missing)}: the loss does not depend on it. "
-            "Use it in the forward pass, or make it non-trainable."
+            f"The loss depends on {outside[0]}, which is trainable, and only the task's `model` is "
+            "trained. Make its layer a part of that model, or freeze it with `trainable = False`."
+        )
+    if not reached:
+        raise UsageError(
+            "No gradient reaches any trainable weight. Compute the loss from the model's outputs, "
+            "with ops that have a gradient, which argmax, rounding and casts to integers lack."
         )
     gradients = {}
-    for path, gradient in zip(network.trainable, found, strict=True):
+    for path, gradient in reached.items():
         if isinstance(gradient, tf.IndexedSlices):
             with tf.name_scope("backward"), tf.device(gradient.device):
                 gradient = tf.IndexedSlices(gradient.values, tf.cast(gradient.indices, "int64"))
@@ -48,11 +63,6 @@ def share_of(
     network: Network, path: str, value: tf.Tensor, share: float, number: tf.Tensor
 ) -> tf.Tensor:
     """Summed over micro-batches, floats are averaged by rows, and counters are the first's."""
-    if path in network.trainable:
-        raise UsageError(
-            f"The forward pass assigns to {path}, which is trainable. "
-            "Make it non-trainable, or use a constraint."
-        )
     if not value.dtype.is_floating and not value.dtype.is_integer:
         raise UsageError(
             f"The forward pass assigns to {path}, which is {value.dtype.name} and cannot be "
@@ -64,13 +74,37 @@ def share_of(
 
 def foreign(network: Network, tables: Collection[str]) -> frozenset[str]:
     """The model's variables that were read around the scope. It refuses untracked ones."""
-    ours = {id(variable.value): path for path, variable in network.variables.items()}
-    read = internals.variables_read(tf.compat.v1.get_default_graph())
+    ours = {id(internals.storage_of(v)): path for path, v in network.variables.items()}
+    graph = tf.compat.v1.get_default_graph()
+    read = internals.variables_read(graph)
+    handles = {id(outer): inner for outer, inner in graph.captures}
     for variable in read:
         if id(variable) not in ours and variable.trainable:
             raise UsageError(
-                f"The model reads the tf.Variable {variable.name!r}, which Keras does not "
-                "track, so it would not be trained or saved. "
-                "Make it with `add_weight`, in a layer of the task's model."
+                f"The model reads the tf.Variable {variable.name!r}, which is not among its "
+                "weights, so it would not be trained or saved. Make it with `add_weight`, in a "
+                "layer of the task's model. Keep a frozen model as an attribute of the task, from "
+                "its `__init__` on."
+            )
+        handle = None if id(variable) in ours else handles.get(id(variable.handle))
+        if handle is not None and any(op.type.startswith(_WRITES) for op in handle.consumers()):
+            network.warn(
+                f"The forward pass assigns to the tf.Variable {variable.name!r}, which is not "
+                "among the model's weights. No checkpoint holds it, and towers write it in any "
+                "order. Make it with `add_weight(trainable=False)`."
             )
     return frozenset(ours[id(v)] for v in read if id(v) in ours).difference(tables)
+
+
+def corrections(scope: WeightScope, draws: LayerDraws, loss: tf.Tensor) -> tuple[str, ...]:
+    """How this traced pass differs from the one that wrote run folders of format 1."""
+    found = draws.corrections | scope.corrections
+    assigned = {value.op for value in scope.assigned_state}
+    seen, waiting = set(), [loss.op] if assigned else []
+    while waiting:
+        if (op := waiting.pop()) not in seen:
+            seen.add(op)
+            waiting += [] if op.type == "StopGradient" else [tensor.op for tensor in op.inputs]
+    if assigned & seen:
+        found.add("no gradient now flows through a value that the forward pass assigns to a weight")
+    return tuple(sorted(found))

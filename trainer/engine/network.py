@@ -2,37 +2,54 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import device_names, internals, patterns, scopes
+from trainer.base import console, device_names, internals, patterns, scopes
 from trainer.base.errors import UsageError, suggest
-from trainer.engine import recurrent
+from trainer.engine import custom_gradients, embeddings, recurrent
+from trainer.engine.weight_scope import WeightScope
 from trainer.randomness import LayerDraws
 from trainer.task import Task
 
 
 class Network:
-    """Wraps a task whose model is built."""
+    """Wraps a task whose model is built.
+
+    Layers that the task keeps beside its model, such as a teacher, are placed and saved like the
+    model's, under `task.ATTRIBUTE/`, and are never trained.
+    """
 
     def __init__(self, task: Task, place: Sequence[str] = ()) -> None:
         self.task = task
         self.variables: dict[str, keras.Variable] = {}
-        for variable in task.model.weights:
-            path, repeat = variable.path, 1
-            while path in self.variables:  # layers of one name in different sub-models
-                repeat += 1
-                path = f"{variable.path}_{repeat}"
-            self.variables[path] = variable
-        self._paths = {id(variable): path for path, variable in self.variables.items()}
+        self._paths: dict[int, str] = {}
+        self._warned: set[str] = set()
+        kept = {f"task.{name}/": layer for name, layer in _attributes(task, keras.Layer)}
+        kept = {prefix: layer for prefix, layer in kept.items() if layer is not task.model}
+        self._roots = {"": task.model} | kept
+        for prefix, root in self._roots.items():
+            for variable in (v for v in root.weights if id(v) not in self._paths):
+                path, repeat = prefix + variable.path, 1
+                while path in self.variables:  # layers of one name in different sub-models
+                    repeat += 1
+                    path = f"{prefix}{variable.path}_{repeat}"
+                self.variables[path], self._paths[id(variable)] = variable, path
+        own = set(map(id, task.model.weights))
+        self.beside_model = [path for path, v in self.variables.items() if id(v) not in own]
         trainable = {id(variable) for variable in task.model.trainable_weights}
         self.trainable = [path for path, v in self.variables.items() if id(v) in trainable]
         # By path, such as `block2/attention/query`. The model's own is its name.
-        self._rooted = dict(_walk(task.model))
+        seen: set[int] = set()
+        self._rooted = dict(_walk(task.model, "", seen))
+        inside = set(seen)
+        for prefix, root in kept.items():
+            if id(root) not in seen:
+                self._rooted |= _walk(root, f"task/{prefix}", seen)
         self.layers = {_short(path): layer for path, layer in self._rooted.items()}
         if len(self.layers) < len(self._rooted):  # a layer has the name of its model
             self.layers = dict(self._rooted)
@@ -40,7 +57,7 @@ class Network:
             self._paths[id(variable)]: path
             for path, layer in self.layers.items()  # outer layers first, so inner ones win
             for variable in layer.weights
-            if id(variable) in self._paths
+            if id(variable) in self._paths and (id(layer) in inside or id(variable) not in own)
         }
         self.layer_pins = self._match(place)
         self.variable_pins = {
@@ -76,9 +93,7 @@ class Network:
         return {
             self._paths[id(layer.embeddings)]: layer
             for layer in self.layers.values()
-            if type(layer).call is keras.layers.Embedding.call
-            and layer.built
-            and id(layer.embeddings) in self._paths
+            if embeddings.is_plain(layer) and id(layer.embeddings) in self._paths
         }
 
     def layers_on(self, gpus: Collection[str], towers: Sequence[str]) -> list[keras.Layer]:
@@ -95,6 +110,23 @@ class Network:
             if set([pins[id(layer)]] if id(layer) in pins else towers) <= set(gpus)
         ]
 
+    def train_only(self, reached: Collection[str]) -> None:
+        """As Keras does, it leaves the other trainable weights alone, with a warning."""
+        if idle := [path for path in self.trainable if path not in reached]:
+            more = f" and {len(idle) - 8} more" if len(idle) > 8 else ""
+            self.warn(
+                f"No gradient reaches {', '.join(idle[:8])}{more}, so training leaves "
+                f"{'them' if idle[1:] else 'it'} unchanged. Look for an unused output or an op "
+                "with no gradient. If that is meant, set trainable=False there."
+            )
+        self.trainable = [path for path in self.trainable if path in reached]
+
+    def warn(self, text: str) -> None:
+        """Once, however often the model is traced."""
+        if text not in self._warned:
+            self._warned.add(text)
+            console.warn(text)
+
     def values(self) -> dict[str, np.ndarray]:
         return {path: variable.numpy() for path, variable in self.variables.items()}
 
@@ -109,24 +141,43 @@ class Network:
     @contextlib.contextmanager
     def tracing(
         self, values: Mapping[str, tf.Tensor], draws: LayerDraws, cudnn: Sequence[keras.Layer] = ()
-    ) -> Iterator[keras.StatelessScope]:
+    ) -> Iterator[WeightScope]:
         """Inside, the model reads `values`, and its other variables in place, and writes none.
 
         `cudnn` has the layers that may use cuDNN's recurrent op.
         """
-        scope = keras.StatelessScope(collect_losses=True, initialize_variables=False)
-        for path, variable in self.variables.items():
-            scope.add_update((variable, values.get(path, variable.value)))
-        tables = {id(layer) for layer in self.tables().values()}
+        scope = WeightScope(
+            [(v, values.get(path, v.value)) for path, v in self.variables.items()],
+            [self.variables[path] for path in self.trainable],
+        )
         with contextlib.ExitStack() as stack:
+            stack.enter_context(embeddings.checked(scope, self.tables().values()))
             for name, layer in self.layers.items():
-                call = (
-                    functools.partial(_look_up, layer, scope) if id(layer) in tables else layer.call
-                )
-                stack.enter_context(_calling(layer, name, call, self.layer_pins.get(name)))
+                stack.enter_context(_calling(layer, name, self.layer_pins.get(name)))
             stack.enter_context(draws.installed())
+            stack.enter_context(custom_gradients.installed(scope, draws))
             stack.enter_context(recurrent.cudnn_only_for(cudnn))
             yield stack.enter_context(scope)
+        self._refuse_lost_state(scope)
+
+    def _refuse_lost_state(self, scope: WeightScope) -> None:
+        for prefix, root in self._roots.items():
+            if late := [v for v in root.weights if id(v) not in self._paths]:
+                raise UsageError(
+                    f"{prefix}{late[0].path} was made after the model was built, so it would be "
+                    "neither trained nor saved. Build its layer in the model's function, with "
+                    "`build(shape)` or a first call."
+                )
+        if not scope.strays:
+            return
+        holders = [self.task, *self.layers.values()]
+        held = {id(v) for holder in holders for _, v in _attributes(holder, keras.Variable)}
+        for variable in (v for v in scope.strays if id(v) in held):
+            raise UsageError(
+                f"The forward pass assigns to {variable.path}, which is not among the model's "
+                "weights, so the value would be lost. Make it with "
+                "`add_weight(trainable=False)` in a layer, or keep it in `Task.row_state`."
+            )
 
     def _match(self, place: Sequence[str]) -> dict[str, str]:
         """The device of each pinned layer. A pattern matches a layer's name or its path."""
@@ -155,6 +206,21 @@ def _short(rooted: str) -> str:
     return rooted.partition("/")[2] or rooted
 
 
+def _attributes(holder: Any, kind: type) -> Iterator[tuple[str, Any]]:
+    """The attributes of this kind by name, with those in lists, tuples and dicts."""
+
+    def within(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, kind):
+            yield name, value
+        elif depth and isinstance(value, Mapping | list | tuple):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                if not isinstance(item, str | bytes | int | float):
+                    yield from within(f"{name}.{key}", item, depth - 1)
+
+    for name, value in vars(holder).items():
+        yield from within(name, value, depth=2)
+
+
 def _walk(
     layer: keras.Layer, parent: str = "", seen: set[int] | None = None
 ) -> Iterator[tuple[str, keras.Layer]]:
@@ -170,12 +236,11 @@ def _walk(
 
 
 @contextlib.contextmanager
-def _calling(
-    layer: keras.Layer, path: str, call: Callable[..., Any], device: str | None
-) -> Iterator[None]:
+def _calling(layer: keras.Layer, path: str, device: str | None) -> Iterator[None]:
     """Gives a layer's ops its path, and its device if it is pinned."""
+    call = layer.call
 
-    @functools.wraps(layer.call)
+    @functools.wraps(call)
     def scoped(*args: Any, **kwargs: Any) -> Any:
         pinned = tf.device(device) if device else contextlib.nullcontext()
         with tf.name_scope(scopes.layer(path)), pinned:
@@ -189,16 +254,3 @@ def _calling(
         del vars(layer)["call"]
         if before:
             vars(layer)["call"] = before
-
-
-def _look_up(layer: keras.Layer, scope: keras.StatelessScope, inputs: tf.Tensor) -> tf.Tensor:
-    """An embedding that gathers and then casts. Keras's reads, and may cast, the whole table."""
-    table = scope.get_current_value(layer.embeddings)
-    in_place = (
-        tf.device(table.device) if isinstance(table, tf.Variable) else contextlib.nullcontext()
-    )
-    ids = tf.cast(inputs, tf.int64)
-    ids = tf.where(ids < 0, ids + layer.input_dim, ids)
-    with in_place:
-        rows = tf.gather(table, ids)
-    return tf.cast(rows, layer.compute_dtype)

@@ -49,7 +49,8 @@ class Replicas:
         work = self.accumulators[replica].work
         with tf.name_scope("input"):
             own = self.rows_of(batches, cursor, replica), row_state
-            by_size = {each: _mapped(_cut(each, work), own) for each in work}
+            several = len(work) > 1 or len(work[0].numbers) > 1
+            by_size = {each: _mapped(_cut(each, work), own) for each in work if several}
 
         def micro_batch(same_size: MicroBatches, cursor: Cursor | None) -> list[Gradient]:
             with tf.name_scope("input"):

@@ -170,7 +170,17 @@ def _needed(graph: tf.Graph, results: Iterable[tf.Tensor]) -> list[tf.Operation]
         if op not in needed:
             needed.add(op)
             waiting += [*op.control_inputs, *([] if _is_shape(op) else (t.op for t in op.inputs))]
-    return [op for op in graph.get_operations() if op in needed and op.type != "NoOp"]
+    # They are in the order of their making, except that recomputed ops come after their users.
+    ordered: dict[tf.Operation, None] = {}
+    waiting = [op for op in reversed(graph.get_operations()) if op in needed]
+    while waiting:
+        op = waiting[-1]
+        sources = (*op.control_inputs, *(tensor.op for tensor in op.inputs))
+        if missing := [source for source in sources if source in needed and source not in ordered]:
+            waiting += missing
+        else:
+            ordered[waiting.pop()] = None
+    return [op for op in ordered if op.type != "NoOp"]
 
 
 def _is_shape(op: tf.Operation) -> bool:

@@ -58,8 +58,8 @@ class Step:
             total = gradients.scaled(total, tf.minimum(self.clip_norm / norm, 1))
 
         pace = Pace(self.schedule.rate(clock.done), clock.updates + 1)
+        updater.assign(held, totals, finite)  # first, as a forward pass may assign to a kernel
         updater.apply(held, total, pace, finite)
-        updater.assign(held, totals, finite)
         updater.average(held, self.ema, clock.done, finite)
 
         if counters := held.counters:

@@ -1,0 +1,47 @@
+"""Refuses layers that would train wrongly in silence."""
+
+from collections.abc import Iterable, Mapping
+
+import keras
+
+from trainer.base.errors import UsageError
+
+
+def check_layers(layers: Iterable[keras.Layer], micro_batches: int) -> None:
+    layers = list(layers)
+    for layer in layers:
+        if micro_batches > 1 and getattr(layer, "synchronized", False):
+            raise UsageError(
+                f"The layer {layer.name} has synchronized=True, and a micro-batch never sees "
+                "another's rows, so its statistics would be local. Drop that, use "
+                "GroupNormalization, or train on one tower with --grad_accum=1."
+            )
+        if isinstance(layer, keras.layers.RNN) and layer.stateful:
+            raise UsageError(
+                f"The layer {layer.name} has stateful=True, and a row of one batch is not "
+                "continued by that row of the next: examples are shuffled, and evaluation has "
+                "other batches. Drop that and train on longer sequences. Or, with a generator "
+                "that keeps the rows in order, hold the state in `Task.row_state` and call the "
+                "layer with `initial_state` and return_state=True."
+            )
+    weights = (weight for layer in layers for weight in layer.trainable_weights)
+    if micro_batches > 1 and (path := _overwritten(weights)):
+        raise UsageError(
+            f"{path} is overwritten by its gradient, as a float8 layer's scales are, and the "
+            f"values of {micro_batches} micro-batches would be added up. Train on one tower with "
+            "--grad_accum=1, or use --precision=mixed_bfloat16 in place of float8."
+        )
+
+
+def check_overwritten(weights: Iterable[keras.Variable], flags: Mapping[str, object]) -> None:
+    """`flags` has those that rescale gradients or average weights, with whether each is in use."""
+    used = [name for name, value in flags.items() if value]
+    if used and (path := _overwritten(weights)):
+        raise UsageError(
+            f"{path} is overwritten by its gradient, as a float8 layer's scales are, and "
+            f"{used[0]} would change that value. Drop it, or train without float8."
+        )
+
+
+def _overwritten(weights: Iterable[keras.Variable]) -> str | None:
+    return next((weight.path for weight in weights if weight.overwrite_with_gradient), None)

@@ -1,0 +1,142 @@
+"""Recomputes a block's activations in the backward pass, in place of keeping them.
+
+A block's Python runs once, and is differentiated like any other code. Then its ops are copied, and
+the backward ops read the copies. So draws, masks, state, added losses and the gradients themselves
+are exactly those of the model without recomputation.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from trainer.base import graph_internals, internals
+
+
+class _Arrival(NamedTuple):
+    """The first gradient that reaches one of a block's outputs."""
+
+    graph: tf.Graph
+    span: slice  # of the block's ops among the graph's
+    gradient: tf.Tensor
+    ops_before: int
+
+
+_ARRIVALS: contextvars.ContextVar[list[_Arrival]] = contextvars.ContextVar("arrivals")
+_ENCLOSING: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar("block", default=None)
+
+
+def call(block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `block`, and marks it to be recomputed if it is differentiated in `backward_pass`."""
+    graph = tf.compat.v1.get_default_graph()
+    # A loop or a branch is recomputed as a whole, with the block that it is in.
+    if tf.executing_eagerly() or _ENCLOSING.get() not in (None, graph):
+        return block(*args, **kwargs)
+    start, token = len(graph.get_operations()), _ENCLOSING.set(graph)
+    try:
+        outputs = block(*args, **kwargs)
+    finally:
+        _ENCLOSING.reset(token)
+    span = slice(start, len(graph.get_operations()))
+
+    def arrives(gradient: Any) -> Any:
+        arrivals = _ARRIVALS.get([])
+        if not any(each.span is span for each in arrivals):
+            values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+            arrivals.append(_Arrival(graph, span, values, len(graph.get_operations())))
+        return gradient
+
+    def marked(output: Any) -> Any:
+        if not isinstance(output, tf.Tensor) or not output.dtype.is_floating:
+            return output
+        same = graph_internals.with_custom_gradient(lambda x: (x, arrives), (output,), {})
+        return internals.with_mask_of(output, same)
+
+    return tf.nest.map_structure(marked, outputs)
+
+
+@contextlib.contextmanager
+def skipped() -> Iterator[None]:
+    """For inference: inside, `keras.remat` and `tf.recompute_grad` only call their function."""
+
+    def plainly(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if block := graph_internals.to_recompute(function):
+            return block(*args, **kwargs)
+        return graph_internals.with_custom_gradient(function, args, kwargs)
+
+    with graph_internals.custom_gradients_replaced(plainly):
+        yield
+
+
+@contextlib.contextmanager
+def backward_pass(warn: Callable[[str], None]) -> Iterator[None]:
+    """The gradients that are built inside recompute the marked blocks."""
+    arrivals: list[_Arrival] = []
+    token = _ARRIVALS.set(arrivals)
+    try:
+        yield
+    finally:
+        _ARRIVALS.reset(token)
+    graph = tf.compat.v1.get_default_graph()
+    if any(each.graph is not graph for each in arrivals):
+        warn(
+            "A block under keras.remat or tf.recompute_grad is inside a loop, a branch or a "
+            "tf.function, where its activations are kept. Wrap the whole of that to save memory."
+        )
+    ops = graph.get_operations()
+    newest: dict[tf.Operation, tf.Operation] = {}
+    for arrival in (each for each in arrivals if each.graph is graph):  # outer blocks come first
+        members = {newest.get(op, op): op for op in ops[arrival.span]}
+        # An earlier op may be one that the gradient itself waits for.
+        copies = _recompute(members, arrival.gradient, ops[arrival.ops_before :])
+        newest |= {members[op]: copy for op, copy in copies.items()}
+
+
+def _recompute(
+    members: Mapping[tf.Operation, tf.Operation], gradient: tf.Tensor, users: Sequence[tf.Operation]
+) -> dict[tf.Operation, tf.Operation]:
+    """Has `users` read copies of `members`, which run once `gradient` is there.
+
+    `members` maps each op, which may itself be a copy, to the forward op that gives it its name.
+    """
+    pure = {op for op in members if not op.op_def.is_stateful and op.type != "Placeholder"}
+    reads = [(op, i, t) for op in users for i, t in enumerate(op.inputs) if t.op in pure]
+    needed = {tensor.op for _, _, tensor in reads}
+    for op in reversed(list(members)):
+        if op in needed:
+            needed.update(tensor.op for tensor in op.inputs if tensor.op in pure)
+    with tf.name_scope("backward/recompute"), tf.device(gradient.device or None):
+        # Always true, which no optimiser can tell. So none merges the copies with the originals.
+        sample = tf.reduce_sum(tf.cast(tf.reshape(gradient, [-1])[:1], tf.float32))
+        ready = ~((sample < 0) & (sample > 0))
+    copies: dict[tf.Operation, tf.Operation] = {}
+    held: dict[tuple[str, str], tf.Tensor] = {}
+
+    def again(tensor: tf.Tensor, device: str, name: str) -> tf.Tensor:
+        if tensor.op in copies:
+            return copies[tensor.op].outputs[tensor.value_index]
+        if tensor.op in pure or not _can_wait(tensor):
+            return tensor
+        if (tensor.name, device) not in held:
+            with tf.device(device or None), tf.name_scope(name):
+                held[tensor.name, device] = tf.where(ready, tensor, tf.zeros((), tensor.dtype))
+        return held[tensor.name, device]
+
+    for op in (op for op in members if op in needed):
+        name = f"backward/recompute/{members[op].name}"
+        inputs = [again(tensor, op.device, name) for tensor in op.inputs]
+        if any(new is not old for new, old in zip(inputs, op.inputs, strict=True)):
+            copies[op] = graph_internals.copy_of(op, inputs, name)
+    for op, index, tensor in reads:
+        if tensor.op in copies:
+            graph_internals.replace_input(op, index, copies[tensor.op].outputs[tensor.value_index])
+    return copies
+
+
+def _can_wait(tensor: tf.Tensor) -> bool:
+    """Activations, weights and the counters that seed the draws; not what XLA needs for shapes."""
+    if tensor.dtype.is_floating:
+        return tensor.shape.rank != 0 and tensor.op.type != "Const"
+    return tensor.dtype == tf.int64 and tensor.op.type == "Placeholder"
