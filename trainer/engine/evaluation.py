@@ -14,6 +14,7 @@ from trainer.base import bounds
 from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import Examples, Split
+from trainer.engine import passes
 from trainer.engine.evaluation_batch import COUNTS, BatchFunction, Traced
 from trainer.input import stored
 from trainer.input.modes.mode import home_of
@@ -35,14 +36,31 @@ class Evaluator:
     strategy: Strategy
     micro_batch_rows: int  # of training, which show how many rows a device can hold
     batch_rows: int | None  # as the user asked
-    _traces: dict[tuple[int, bool], Traced] = field(default_factory=dict)  # by rows and weighing
-    _calls: dict[tuple[int, bool], Any] = field(default_factory=dict)
-    _is_probed: bool = False
+    # One split may have sample weights, or labels of a type, that another lacks.
+    _by_types: dict[str, "_Programs"] = field(default_factory=dict)
 
     def evaluate(
         self, split: Split, name: str, on_batch: Callable[[], None] = lambda: None
     ) -> dict[str, float]:
         """The task's figures for a stored split, with `examples`."""
+        types = repr(passes.specs_of(split.take(np.arange(1)), 1))
+        fresh = _Programs(self.function, self.strategy, self.micro_batch_rows, self.batch_rows)
+        return self._by_types.setdefault(types, fresh).evaluate(split, name, on_batch)
+
+
+@dataclass
+class _Programs:
+    """The traced functions for examples of one type."""
+
+    function: BatchFunction
+    strategy: Strategy
+    micro_batch_rows: int
+    batch_rows: int | None
+    _traces: dict[tuple[int, bool], Traced] = field(default_factory=dict)  # by rows and weighing
+    _calls: dict[tuple[int, bool], Any] = field(default_factory=dict)
+    _is_probed: bool = False
+
+    def evaluate(self, split: Split, name: str, on_batch: Callable[[], None]) -> dict[str, float]:
         count = len(split)
         sample = split.take(np.arange(min(_PROBED_ROWS, count)))
         rows = self._rows(sample, count)
@@ -140,7 +158,7 @@ class Evaluator:
 def _joined(parts: list[Arrays]) -> Arrays:
     in_order = sorted(parts[0].keys() - {COUNTS}, key=lambda name: (name != "loss", name))
     values = {name: np.concatenate([part[name] for part in parts]) for name in in_order}
-    return values | {COUNTS: sum(part[COUNTS] for part in parts)}
+    return values | {COUNTS: np.sum([part[COUNTS] for part in parts], 0)}
 
 
 def _packed(arrays: dict[str, Any]) -> bytes:

@@ -183,8 +183,8 @@ def _with_weights(
         if values.shape[:1].is_compatible_with([rows]) and example_weights.fit(weights, values):
             return values, tf.stop_gradient(classification.spread(weights, values))
         raise UsageError(
-            f"{what} has shape {values.shape} and its weights {weights.shape}, for {rows} examples. "
-            "Return a row an example, and a weight for each value or for each example."
+            f"{what} has shape {values.shape} and its weights {weights.shape}, for {rows} "
+            "examples. Return a row an example, and a weight for each value or for each example."
         )
     values = None if given is None or isinstance(given, Mapping) else tf.convert_to_tensor(given)
     shape = None if values is None else values.shape

@@ -30,11 +30,16 @@ def to_batch(
     augment: Sequence[str] = (),
     state: Mapping[str, tf.Tensor] | None = None,
 ) -> Prepared:
-    whole = keras.config.floatx() if task_checks.labels_become_floats(task, spec) else "int64"
-
     def widened(labels: Any) -> Any:
-        is_whole = labels is not None and (labels.dtype.is_integer or labels.dtype.is_bool)
-        return tf.cast(labels, whole) if is_whole else labels
+        if labels is None or not (labels.dtype.is_integer or labels.dtype.is_bool):
+            return labels
+        if task_checks.labels_become_floats(task, spec):
+            return tf.cast(labels, keras.config.floatx())
+        # A task with its own loss gets a `Split`'s or a generator's labels as they were given.
+        as_given = (
+            task_checks.overrides(task, "loss") and not spec.float_targets and not spec.num_classes
+        )
+        return labels if as_given else tf.cast(labels, tf.int64)
 
     labels = tf.nest.map_structure(widened, rows.examples.labels)
     batch = Batch(

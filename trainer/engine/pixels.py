@@ -64,7 +64,7 @@ def _rescales(network: Network, spec: DataSpec, sample: Examples, name: str) -> 
 
 
 def _lit(examples: Examples, name: str, level: int) -> Examples:
-    """With half of the pixels at this level and the rest black, as floats, which `prepare` keeps."""
+    """With half of the pixels at this level and the rest black. `prepare` keeps floats."""
     shape = (examples.inputs[name] if name else examples.inputs).shape
     pixels = (np.random.default_rng(0).integers(2, size=shape) * level).astype(
         keras.config.floatx()
