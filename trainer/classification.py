@@ -22,14 +22,15 @@ class Head(NamedTuple):
 
     @property
     def is_soft(self) -> bool:
-        return not self.labels.dtype.is_integer and self.labels.shape == self.logits.shape
+        is_float = self.labels.dtype.is_floating
+        return is_float and self.labels.shape.is_compatible_with(self.logits.shape)
 
     @property
     def fits(self) -> bool:
         """Whether there is a label for each row of logits."""
         if not tf.is_tensor(self.logits):
             return False
-        return self.is_soft or self.logits.shape[:-1] == self.labels.shape
+        return self.is_soft or self.logits.shape[:-1].is_compatible_with(self.labels.shape)
 
     @property
     def mask(self) -> tf.Tensor | None:

@@ -16,7 +16,7 @@ from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.data import Split
-from trainer.engine import bucketing, groups, placement, update, xla
+from trainer.engine import bucketing, groups, layer_checks, placement, update, xla
 from trainer.engine.accumulation import Accumulator
 from trainer.engine.loop import Loop
 from trainer.engine.micro_batch import Facts, MicroBatchFunction
@@ -58,6 +58,7 @@ def build_step(
     optimization = optimizing.choose(config, network, schedule)
     update_rules, schedule = optimization.rules, optimization.schedule
     row_state = _row_state(network, config.batch_size)
+    _check_overwritten(network, config)
 
     on_stage("tracing the model's forward and backward passes")
     # --xla=on asks for the most that XLA can have, which includes the tables that are not pinned.
@@ -78,6 +79,8 @@ def build_step(
         traces = MicroBatchTraces.of(function, input_plan.sample, row_state, split)
     facts = traces.facts
     in_place = tables | facts.foreign
+    network.train_only(traces.by_rows[split.sizes[-1]].structured_outputs.gradients)
+    update_rules = {path: update_rules[path] for path in network.trainable}
 
     on_stage("placing the weights and the optimizer's state")
     weights = placement.place_weights(network, strategy, tables, facts.foreign)
@@ -180,6 +183,12 @@ def _check_same_buckets(buckets: list[Bucket], exchange: Callable[[bytes], list[
             "The workers' variables differ, or are spread differently over their devices. Give all "
             "of them the same model, --variable_device and --devices."
         )
+
+
+def _check_overwritten(network: Network, config: Config) -> None:
+    flags = {f"--{name}": getattr(config, name) for name in ("clip_norm", "weight_decay", "ema")}
+    flags["--precision=mixed_float16"] = config.precision == "mixed_float16"
+    layer_checks.check_overwritten(map(network.variables.__getitem__, network.trainable), flags)
 
 
 def _row_state(network: Network, batch_size: int) -> dict[str, np.ndarray]:

@@ -14,11 +14,12 @@ from trainer.base.device_names import HOST
 from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.data import ArraySplit, DataSpec, Split
-from trainer.engine import example_weights, passes, pixels, task_checks
+from trainer.engine import example_weights, layer_checks, passes, pixels, task_checks
 from trainer.engine.evaluation import Evaluator
 from trainer.engine.evaluation_batch import BatchFunction
 from trainer.engine.network import Network
 from trainer.engine.objective import Objective
+from trainer.input import stored
 from trainer.input.loading import Data, open_data
 from trainer.input.modes.mode import InputPlan
 from trainer.input.stored import Storer
@@ -77,8 +78,10 @@ class Experiment:
         with tf.device(HOST):
             passes.build(self.task, data.spec, sample.map(lambda array: array[:2]))
             self.network = Network(self.task, config.place)
-            task_checks.check_layers(self.network.layers.values(), self.split.micro_batches)
+            layer_checks.check_layers(self.network.layers.values(), self.split.micro_batches)
             first = train if isinstance(train, Split) else ArraySplit(sample)
+            if task_checks.labels_become_floats(self.task, data.spec):
+                first = stored.with_float_targets(first, config.precision)
             warm_start.initialize(self.network, first, config.init_from, saved)
         self.rescaled = pixels.rescaled_inputs(self.network, data.spec, sample)
         pixels.leave_raw(self.task, () if keeps_scaling else self.rescaled)

@@ -67,7 +67,8 @@ class MicroBatchTraces:
             first = next(iter(owners))
             others = f" and {len(owners) - 1} more" if len(owners) > 1 else ""
             reasons.append(
-                f"layers that keep batch statistics or other state ({first}{others}) see one micro-batch at a time"
+                f"layers that keep batch statistics or other state ({first}{others}) see one "
+                "micro-batch at a time"
             )
         if facts.random or facts.unseeded:
             reasons.append("random layers draw for each micro-batch")
@@ -97,10 +98,10 @@ class MicroBatchTraces:
         own, *shared = probe.coupled(terms.sums if probe.training else probe.terms().sums)
         if any(shared) and (by_keras or not own):
             raise UsageError(
-                "The batch is cut into micro-batches, and the model's loss or one of its `add_loss` "
-                "terms joins the examples of a batch, as Dice without `axis` or a contrastive loss "
-                f"does. The cut would change it. {_ONE_MICRO_BATCH}, or write it as the `loss` of a "
-                "trainer.Task, which is defined to see one micro-batch."
+                "The batch is cut into micro-batches, and the model's loss or one of its "
+                "`add_loss` terms joins the examples of a batch, as Dice without `axis` or a "
+                f"contrastive loss does. The cut would change it. {_ONE_MICRO_BATCH}, or write it "
+                "as the `loss` of a trainer.Task, which is defined to see one micro-batch."
             )
         return terms.sums
 

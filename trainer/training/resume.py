@@ -113,8 +113,8 @@ def check_micro_batches(
         reason = f"the result depends on their number, as {', and '.join(reasons)}"
     else:
         console.say(
-            f"resume   micro-batches go from {before['shards']} to {split.micro_batches}; as nothing "
-            "joins an example to the others of its micro-batch, that changes only rounding"
+            f"resume   micro-batches go from {before['shards']} to {split.micro_batches}; as "
+            "nothing joins an example to the others of its micro-batch, that changes only rounding"
         )
         return
     counts = f"{before['shards']} to {split.micro_batches}"
