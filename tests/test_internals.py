@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from trainer.base import internals
+from trainer.base import graph_internals, internals
 
 
 def test_the_runtime_is_started_by_an_op():
@@ -127,3 +127,78 @@ def test_a_peer_check_fails_outside_a_cluster():
     """tests/strategies/test_multi_worker.py has it, and `no_cluster_supervision`, in a cluster."""
     with pytest.raises((ValueError, tf.errors.OpError)):
         internals.check_peer("/job:worker/replica:0/task:1", 0.1)
+
+
+def test_loops_tell_their_iterations():
+    @tf.function(autograph=False)
+    def counted():
+        graph = tf.compat.v1.get_default_graph()
+
+        def index(_):
+            return tf.cast(graph_internals.iterations(graph)[0], tf.float32)
+
+        with graph_internals.vectorized_maps_counted():
+            return tf.map_fn(index, tf.zeros(3)), tf.vectorized_map(index, tf.zeros(3))
+
+    assert np.array_equal(counted(), [[0, 1, 2]] * 2)
+
+
+def test_custom_gradients_can_be_intercepted_and_told_from_recomputation():
+    functions, seen = (tf.recompute_grad(tf.sin), tf.custom_gradient(lambda x: (x, tf.cos))), []
+
+    def call(function, args, kwargs):
+        seen.append(graph_internals.to_recompute(function))
+        return graph_internals.with_custom_gradient(function, args, kwargs)
+
+    with graph_internals.custom_gradients_replaced(call):
+        tf.function(lambda x: [f(x) for f in functions], autograph=False)(tf.ones(1))
+    assert seen == [tf.sin, None]
+
+
+def test_reads_of_trainable_variables_are_seen():
+    trained, frozen = tf.Variable(1.0), tf.Variable(1.0, trainable=False)
+    with graph_internals.trainable_reads() as read:
+        tf.add(trained, frozen)
+    assert len(read) == 1 and read[0] is trained
+
+
+def test_an_op_can_be_copied_and_its_user_rewired():
+    @tf.function
+    def rewired(x, y):
+        negated = tf.negative(x)
+        result = tf.square(negated) + negated
+        copy = graph_internals.copy_of(negated.op, [y], "again")
+        graph_internals.replace_input(result.op, 1, copy.outputs[0])
+        return result
+
+    assert rewired(tf.constant(3.0), tf.constant(5.0)) == 4
+
+
+def test_a_mask_can_be_handed_on():
+    masked = keras.layers.Masking()(tf.constant([[[2.0], [0.0]]]))
+    handed = internals.with_mask_of(masked, masked + 0)
+    assert keras.layers.GlobalAveragePooling1D()(handed) == 2
+
+
+def test_a_layer_s_casting_can_be_kept_for_later():
+    class Keeps(keras.layers.Dense):
+        def call(self, x):
+            kept.append(internals.autocast_as_now())
+            return x
+
+    kept, layer = [], Keeps(1, dtype="mixed_float16")
+    layer(tf.ones((1, 1)))
+    with kept[0]:
+        assert layer.kernel.value.dtype == tf.float16
+        assert internals.storage_of(layer.kernel).dtype == tf.float32
+
+
+def test_keras_s_bookkeeping_is_told_from_a_layer_s_own_attributes():
+    class Own(keras.Layer):
+        def call(self, x):
+            self._mine = 1
+            return x
+
+    (layer := Own())(tf.ones(1))
+    private = [name for name in vars(layer) if name.startswith("_")]
+    assert [name for name in private if not internals.is_keras_own(name)] == ["_mine"]

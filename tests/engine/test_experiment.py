@@ -210,9 +210,9 @@ class MeanLoss(Task):
     ("model", "flags", "message"),
     [
         (
-            lambda spec: stack(Unused(name="idle"), layers.Dense(3)),
+            lambda spec: stack(Unused(name="idle"), layers.Dense(3, trainable=False)),
             {},
-            "No gradient reaches s/idle/spare",
+            "No gradient reaches any trainable weight",
         ),
         (lambda spec: stack(Untracked(), layers.Dense(3)), {}, "tf.Variable 'gain"),
         (lambda spec: stack(layers.Dense(3, "softmax")), {}, "probabilities"),

@@ -83,3 +83,81 @@ def test_example_draws_are_uniform_and_unrelated():
     assert stats.kstest(second.ravel(), "norm").pvalue > 0.001
     columns = np.c_[first, second, np.roll(first, 1, axis=0)]
     assert np.abs(np.corrcoef(columns.T) - np.eye(15)).max() < 0.07
+
+
+def noise(_=None):
+    return keras.random.uniform((4,), seed=SEEDS)
+
+
+def in_while_loop():
+    def body(index, rows):
+        return index + 1, rows.write(index, noise())
+
+    rows = tf.TensorArray(tf.float32, 3)
+    return tf.while_loop(lambda index, _: index < 3, body, (0, rows))[1].stack()
+
+
+LOOPS = {
+    "while_loop": in_while_loop,
+    "scan": lambda: keras.ops.scan(lambda c, _: (c, noise()), tf.zeros(4), tf.zeros(3))[1],
+    "vectorized_map": lambda: keras.ops.vectorized_map(noise, tf.zeros(3)),
+    "nested": lambda: keras.ops.map(lambda _: in_while_loop(), tf.zeros(3)),
+    "branch": lambda: tf.map_fn(lambda x: tf.cond(x < 1, noise, noise), tf.zeros(3)),
+}
+
+
+def traced(function, xla=False):
+    """The result, and the draws that made it."""
+    made = []
+
+    def run(key):
+        made.append(LayerDraws(lambda: key))
+        with made[0].installed():
+            return function()
+
+    return tf.function(run, jit_compile=xla, autograph=False)(tf.constant(5, tf.int64)), made[0]
+
+
+def test_each_iteration_of_a_loop_draws_anew_with_and_without_xla():
+    def loops():
+        return {name: loop() for name, loop in LOOPS.items()}
+
+    (plain, draws), (compiled, _) = traced(loops), traced(loops, xla=True)
+    numbers = np.concatenate([np.ravel(each) for each in plain.values()])
+    assert len(set(numbers)) == len(numbers) == 84 and len(draws.corrections) == 1
+    for name, value in plain.items():
+        np.testing.assert_array_equal(compiled[name], value, name)
+
+
+def test_a_recurrent_layer_s_own_mask_is_constant_over_time():
+    layer = keras.layers.SimpleRNN(
+        32,
+        None,
+        kernel_initializer="identity",
+        recurrent_initializer="zeros",
+        dropout=0.5,
+        return_sequences=True,
+    )
+    layer.build((1, 3, 32))
+    (masks,), draws = traced(lambda: layer(tf.ones((1, 3, 32)), training=True))
+    assert set(np.ravel(masks)) == {0, 2} and np.all(masks == masks[0]) and not draws.corrections
+
+
+def test_generators_with_one_seed_agree_call_for_call():
+    left, right, other = (keras.random.SeedGenerator(seed) for seed in (7, 7, 8))
+    order = left, left, other, right, right, right
+    rows, draws = traced(lambda: [keras.random.uniform((), seed=each) for each in order])
+    rows = list(map(float, rows))
+    assert list(map(rows.index, rows)) == [0, 1, 2, 0, 1, 5] and len(draws.corrections) == 1
+
+
+def test_streams_beside_loops_and_twins_are_those_of_format_1():
+    left, right = keras.random.SeedGenerator(7), keras.random.SeedGenerator(7)
+
+    def draw():
+        first = keras.random.randint((), 0, 10**6, seed=left)
+        keras.random.uniform((), seed=right), keras.random.uniform((), seed=3)
+        keras.random.uniform((), seed=np.int64(3)), in_while_loop()
+        return tf.stack([first, keras.random.randint((), 0, 10**6)])
+
+    assert traced(draw)[0].numpy().tolist() == [195124, 677976]

@@ -51,7 +51,7 @@ class Experiment:
         saved: Mapping[str, np.ndarray] | None = None,
         on_stage: Callable[[str], None] = lambda stage: None,
     ) -> None:
-        """`saved` has the weights of a checkpoint that `restore` is about to be given.
+        """`saved` has the values of a checkpoint that `restore` is about to be given.
 
         `on_stage` is told what is being built, as each part of that begins.
         """
@@ -73,7 +73,7 @@ class Experiment:
             self.network = Network(self.task, config.place)
             layer_checks.check_layers(self.network.layers.values(), self.split.micro_batches)
             first = train if isinstance(train, Split) else ArraySplit(sample)
-            warm_start.initialize(self.network, first, config.init_from, saved)
+            self.adapted = warm_start.initialize(self.network, first, config.init_from, saved)
 
         plan = InputPlan(
             train,

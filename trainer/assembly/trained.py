@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly import description, model_loading
+from trainer.assembly import adapted, description, model_loading
 from trainer.assembly.runtime import Runtime, open_runtime
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec, Examples
-from trainer.engine import passes, placement
+from trainer.engine import passes, placement, recomputation
 from trainer.engine.network import Network
 from trainer.input.stored import Storer
 from trainer.run_folder import provenance
@@ -31,7 +31,7 @@ class Trained(NamedTuple):
 @contextlib.contextmanager
 def open_trained(run: SavedRun) -> Iterator[Trained]:
     config, spec = run.config, description.spec_in(run.description)
-    with open_runtime(config) as runtime:
+    with open_runtime(config) as runtime, recomputation.skipped():
         checkpoint = Checkpoints(run.path).open(run.options.checkpoint)
         description.warn_of_edits(run.description, provenance.of_code(config))
         task = model_loading.load_task(config, spec)
@@ -39,6 +39,9 @@ def open_trained(run: SavedRun) -> Iterator[Trained]:
         with tf.device(HOST):
             passes.build(task, storer(blank_examples(spec)))
         network = Network(task, config.place)
+        with tf.device(HOST):
+            adapted.restore(network, checkpoint.adapted)
+        adapted.warn_of_empty_vocabularies(network)
         network.assign(_weights(network, checkpoint, run.options.live_weights))
         placement.place_weights(network, runtime.strategy)
         yield Trained(network, spec, storer, runtime, checkpoint.step)
@@ -70,7 +73,8 @@ def _weights(network: Network, checkpoint: Checkpoint, live: bool) -> dict[str, 
         raise UsageError(
             "--live_weights would have no effect: this run kept no moving average. Drop it."
         )
-    for path in sorted(saved.keys() | network.variables.keys()):
+    # The first release did not save the layers that a task keeps beside its model.
+    for path in sorted(saved.keys() | (network.variables.keys() - set(network.beside_model))):
         there = saved[path].shape if path in saved else "absent"
         here = tuple(network.variables[path].shape) if path in network.variables else "absent"
         if there != here:

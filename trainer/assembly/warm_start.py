@@ -6,23 +6,36 @@ from pathlib import Path
 
 import numpy as np
 
+from trainer.assembly import adapted
 from trainer.base import console
 from trainer.base.errors import UsageError
 from trainer.data import Split
 from trainer.engine.network import Network
+from trainer.run_folder import checkpoint_keys
 from trainer.run_folder.checkpoints import Checkpoints
 from trainer.run_folder.folder import WEIGHTS, read_description
 
 
 def initialize(
     network: Network, train: Split, init_from: str | None, saved: Mapping[str, np.ndarray] | None
-) -> None:
-    """It comes before tracing, as a task or a layer may compute with copies of what it finds."""
-    network.task.initialize(train)
+) -> adapted.Adapted:
+    """Gives the state that is no weight, for checkpoints. `saved` has the values of one.
+
+    It comes before tracing, as a task or a layer may compute with copies of what it finds.
+    """
+    with adapted.recording(network) as found:
+        network.task.initialize(train)
+    loaded: adapted.Adapted = {}
     if saved is not None:
-        network.assign(_fitting(network, saved))
+        loaded = adapted.of_layers(network, checkpoint_keys.adapted_in(saved))
+        adapted.restore(network, loaded)
+        network.assign(_fitting(network, checkpoint_keys.weights_in(saved)))
     elif init_from:
-        _take_over(network, _read(Path(init_from).expanduser()), init_from)
+        path = Path(init_from).expanduser()
+        fresh = _take_over(network, _read(path), init_from)
+        loaded = _take_over_adapted(network, path, fresh, found)
+    replaced = {key.rpartition("/")[0] for key in loaded}
+    return {key: v for key, v in found.items() if key.rpartition("/")[0] not in replaced} | loaded
 
 
 def _fitting(network: Network, saved: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -33,7 +46,11 @@ def _fitting(network: Network, saved: Mapping[str, np.ndarray]) -> dict[str, np.
     }
 
 
-def _take_over(network: Network, saved: dict[str, np.ndarray], source: str) -> None:
+def _take_over(network: Network, saved: dict[str, np.ndarray], source: str) -> list[str]:
+    """Gives the paths of the model's variables that it left as they were."""
+    # A teacher is the new run's own choice, and is not what was trained.
+    saved = {path: value for path, value in saved.items() if path not in network.beside_model}
+    own = [path for path in network.variables if path not in network.beside_model]
     fitting = _fitting(network, saved)
     if not fitting:
         raise UsageError(
@@ -42,11 +59,29 @@ def _take_over(network: Network, saved: dict[str, np.ndarray], source: str) -> N
             "Name the layers alike."
         )
     network.assign(fitting)
-    console.say(f"init     {len(fitting)} of {len(network.variables)} variables from {source}")
-    if fresh := [path for path in network.variables if path not in fitting]:
+    console.say(f"init     {len(fitting)} of {len(own)} variables from {source}")
+    if fresh := [path for path in own if path not in fitting]:
         console.say(
             f"         new, or of another shape, so left as initialised: {_some(fresh, 20)}"
         )
+    return fresh
+
+
+def _take_over_adapted(
+    network: Network, source: Path, fresh: list[str], own: adapted.Adapted
+) -> adapted.Adapted:
+    """A table's rows mean nothing without their vocabulary. A new table keeps the new one."""
+    saved = Checkpoints(source if source.is_dir() else source.parent).adapted()
+    saved = adapted.of_layers(network, saved) if source.is_dir() or source.name == WEIGHTS else {}
+    if any(path in fresh for path in network.tables()):
+        saved = {}
+    adapted.restore(network, saved)
+    taken, here = ({adapted.holder_of(key) for key in part} for part in (saved, own))
+    if taken:
+        console.say(f"         with the vocabulary or other state of {_some(sorted(taken))}")
+    if anew := sorted(here.intersection(network.layers) - taken):
+        console.say(f"         adapted to this run's data, and not taken over: {_some(anew)}")
+    return saved
 
 
 def _read(path: Path) -> dict[str, np.ndarray]:

@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import variables as keras_variables
+from keras.src.backend.common.autocast_scope import AutocastScope, get_autocast_scope
 from keras.src.backend.tensorflow import random as keras_random
 from keras.src.backend.tensorflow import rnn as keras_rnn
 from tensorflow.compiler.xla.service import hlo_pb2
@@ -116,6 +117,17 @@ def with_mask_of(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
     return target
 
 
+def is_keras_own(attribute: str) -> bool:
+    """Whether Keras keeps this private attribute on layers, for its bookkeeping."""
+    return attribute.startswith(("_self_", "_build_")) or attribute in _layer_attributes()
+
+
+@functools.cache
+def _layer_attributes() -> frozenset[str]:
+    layer = keras.layers.Identity(name="any")
+    return frozenset({*vars(layer), "_parent_path", "_tracked"})
+
+
 def storage_of(variable: keras.Variable) -> tf.Variable:
     """Where a Keras variable keeps its value, whatever scope is open."""
     return variable._value
@@ -123,8 +135,8 @@ def storage_of(variable: keras.Variable) -> tf.Variable:
 
 def autocast_as_now() -> contextlib.AbstractContextManager[Any]:
     """A scope in which Keras variables are cast as they are at this call."""
-    now = keras_variables.get_autocast_scope()
-    return keras_variables.AutocastScope(now and now.dtype)
+    now = get_autocast_scope()
+    return AutocastScope(now and now.dtype)
 
 
 @contextlib.contextmanager

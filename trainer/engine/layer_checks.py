@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import keras
 
+from trainer.base import console
 from trainer.base.errors import UsageError
 
 
@@ -24,6 +25,13 @@ def check_layers(layers: Iterable[keras.Layer], micro_batches: int) -> None:
                 "that keeps the rows in order, hold the state in `Task.row_state` and call the "
                 "layer with `initial_state` and return_state=True."
             )
+    if micro_batches > 1 and not any(getattr(layer, "mask_zero", False) for layer in layers):
+        for layer in filter(_pads_to_longest, layers):
+            console.warn(
+                f"The layer {layer.name} pads to the longest text of each micro-batch, and nothing "
+                "masks the padding, so the result depends on --towers and --grad_accum. Set its "
+                "output_sequence_length, or mask_zero=True on the embedding."
+            )
     weights = (weight for layer in layers for weight in layer.trainable_weights)
     if micro_batches > 1 and (path := _overwritten(weights)):
         raise UsageError(
@@ -41,6 +49,14 @@ def check_overwritten(weights: Iterable[keras.Variable], flags: Mapping[str, obj
             f"{path} is overwritten by its gradient, as a float8 layer's scales are, and "
             f"{used[0]} would change that value. Drop it, or train without float8."
         )
+
+
+def _pads_to_longest(layer: keras.Layer) -> bool:
+    if not isinstance(layer, keras.layers.TextVectorization):
+        return False
+    config = layer.get_config()
+    is_padded = config["output_mode"] == "int" and config["split"] and not config["ragged"]
+    return bool(is_padded) and config["output_sequence_length"] is None
 
 
 def _overwritten(weights: Iterable[keras.Variable]) -> str | None:

@@ -14,6 +14,7 @@ from trainer.base.errors import UsageError, suggest
 from trainer.engine import custom_gradients, embeddings, recurrent
 from trainer.engine.weight_scope import WeightScope
 from trainer.randomness import LayerDraws
+from trainer.run_folder.checkpoint_keys import BESIDE_MODEL
 from trainer.task import Task
 
 
@@ -29,7 +30,7 @@ class Network:
         self.variables: dict[str, keras.Variable] = {}
         self._paths: dict[int, str] = {}
         self._warned: set[str] = set()
-        kept = {f"task.{name}/": layer for name, layer in _attributes(task, keras.Layer)}
+        kept = {f"{BESIDE_MODEL}{name}/": layer for name, layer in _attributes(task, keras.Layer)}
         kept = {prefix: layer for prefix, layer in kept.items() if layer is not task.model}
         self._roots = {"": task.model} | kept
         for prefix, root in self._roots.items():
@@ -244,7 +245,10 @@ def _calling(layer: keras.Layer, path: str, device: str | None) -> Iterator[None
     def scoped(*args: Any, **kwargs: Any) -> Any:
         pinned = tf.device(device) if device else contextlib.nullcontext()
         with tf.name_scope(scopes.layer(path)), pinned:
-            return call(*args, **kwargs)
+            outputs = call(*args, **kwargs)
+        if isinstance(layer, keras.layers.TextVectorization) and isinstance(outputs, tf.Tensor):
+            _keep_rows(tf.nest.flatten([args, kwargs])[0], outputs)
+        return outputs
 
     before = vars(layer).get("call")
     vars(layer)["call"] = scoped
@@ -254,3 +258,9 @@ def _calling(layer: keras.Layer, path: str, device: str | None) -> Iterator[None
         del vars(layer)["call"]
         if before:
             vars(layer)["call"] = before
+
+
+def _keep_rows(texts: Any, outputs: tf.Tensor) -> None:
+    """Splitting texts into words forgets how many there were, which the step must know."""
+    if tf.is_tensor(texts) and texts.shape.rank and outputs.shape.rank:
+        outputs.set_shape([texts.shape[0], *outputs.shape[1:]])

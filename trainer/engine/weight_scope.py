@@ -54,7 +54,8 @@ class WeightScope(keras.StatelessScope):
             )
         elif id(variable) in self._trainable:
             old = tf.convert_to_tensor(super().get_current_value(variable))
-            value = tf.stop_gradient(value) + (old - tf.stop_gradient(old))
+            # The reshape makes a table's gradient dense, so that one update has it and the value.
+            value = tf.stop_gradient(value) + tf.reshape(old - tf.stop_gradient(old), old.shape)
         elif value.dtype.is_floating:
             value = tf.stop_gradient(value)
             self.assigned_state.append(value)

@@ -6,6 +6,8 @@ from typing import TypeVar
 Value = TypeVar("Value")
 
 _WEIGHTS, _OPTIMIZER, _AVERAGE, _ROWS, _LOOP = "weights", "optimizer", "average", "rows", "loop"
+_ADAPTED = "adapted"
+BESIDE_MODEL = "task."  # begins the path of a weight in a layer that the task keeps
 STEP, METRICS = f"{_LOOP}/step", f"{_LOOP}/metrics"
 
 
@@ -36,6 +38,25 @@ def weights_in(flat: Mapping[str, Value]) -> dict[str, Value]:
 def average_in(flat: Mapping[str, Value]) -> dict[str, Value]:
     """The moving average of the weights, by variable path. Empty if the run kept none."""
     return _part(_AVERAGE, flat)
+
+
+def of_adapted(adapted: Mapping[str, Value]) -> dict[str, Value]:
+    """The keys for state that is no variable, such as a vocabulary."""
+    return {f"{_ADAPTED}/{name}": value for name, value in adapted.items()}
+
+
+def adapted_in(flat: Mapping[str, Value]) -> dict[str, Value]:
+    return _part(_ADAPTED, flat)
+
+
+def variables_in(flat: Mapping[str, Value]) -> dict[str, Value]:
+    """All that the step reads or writes."""
+    return {key: value for key, value in flat.items() if key.partition("/")[0] != _ADAPTED}
+
+
+def is_optional(key: str) -> bool:
+    """The first release did not save the layers that a task keeps beside its model."""
+    return key.startswith(f"{_WEIGHTS}/{BESIDE_MODEL}")
 
 
 def _part(name: str, flat: Mapping[str, Value]) -> dict[str, Value]:

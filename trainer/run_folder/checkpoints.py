@@ -37,6 +37,10 @@ class Checkpoint(NamedTuple):
     def average(self) -> dict[str, np.ndarray]:
         return checkpoint_keys.average_in(self.values)
 
+    @property
+    def adapted(self) -> dict[str, np.ndarray]:
+        return checkpoint_keys.adapted_in(self.values)
+
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
@@ -137,6 +141,16 @@ class Checkpoints:
             raise UsageError(
                 f"{self._path(int(step))} is damaged. Use --checkpoint=latest."
             ) from None
+
+    def adapted(self) -> dict[str, np.ndarray]:
+        """That part alone of the newest checkpoint that has it whole. Empty if there is none."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(*_DAMAGE):
+                reader = tf.train.load_checkpoint(str(self._path(step) / _PREFIX))
+                keys = {key: key for key in sorted(reader.get_variable_to_shape_map())}
+                wanted = checkpoint_keys.adapted_in(keys).items()
+                return {name: np.asarray(reader.get_tensor(key)) for name, key in wanted}
+        return {}
 
     def set_aside_after(self, step: int) -> None:
         """Renames the damaged checkpoints that a resume passed over, so that they count no more."""

@@ -11,7 +11,7 @@ from trainer.batching import BatchSplit
 from trainer.config import layers, rules
 from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
-from trainer.run_folder import folder
+from trainer.run_folder import checkpoint_keys, folder
 from trainer.run_folder.checkpoint_keys import METRICS
 from trainer.run_folder.checkpoints import Checkpoint
 
@@ -60,7 +60,8 @@ def check_steps(step: int, last: int, stop_after: int | None) -> None:
 
 def fitted(checkpoint: Checkpoint, here: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
     """The checkpoint's values, for a state with these shapes."""
-    values = dict(checkpoint.values)
+    values = checkpoint_keys.variables_in(checkpoint.values)
+    here = {k: v for k, v in here.items() if k in values or not checkpoint_keys.is_optional(k)}
     if values[METRICS].shape != here[METRICS]:  # the task's metrics were edited
         values[METRICS] = np.zeros(here[METRICS])
     there = {key: value.shape for key, value in values.items()}

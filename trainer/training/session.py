@@ -39,7 +39,7 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
             config = resume.keep_micro_batches(config, checkpoint, runtime.strategy.replicas)
 
         started = time.perf_counter()
-        saved = checkpoint.weights if checkpoint else None
+        saved = checkpoint.values if checkpoint else None
         experiment = Experiment(config, data, runtime, saved, on_stage=watchdog.building)
         stack.callback(experiment.close)
         watchdog.at("starting")

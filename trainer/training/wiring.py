@@ -46,7 +46,11 @@ def open_controller(
         writer = None
         if strategy.worker == 0:
             flags, keep = flagfile.text(config), config.keep_checkpoints
-            writer = opened(RunWriter(path, description, flags, experiment.state, progress, keep))
+            writer = opened(
+                RunWriter(
+                    path, description, flags, experiment.state, progress, keep, experiment.adapted
+                )
+            )
         observers = list(map(opened, _observers(experiment, agenda, path))) if observed else []
         metrics = experiment.facts.metric_names
         yield Controller(

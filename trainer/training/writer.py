@@ -2,6 +2,7 @@
 
 import dataclasses
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,11 @@ class RunWriter:
         state: TrainState,
         progress: Progress,
         keep_checkpoints: int,
+        adapted: Mapping[str, np.ndarray],
     ) -> None:
         """`flags` is the text of flags.cfg. What was written after `state`'s step is taken back."""
         self._folder, self._state, self._keep = folder, state, keep_checkpoints
-        self._checkpoints = Checkpoints(folder)
+        self._checkpoints, self._adapted = Checkpoints(folder), checkpoint_keys.of_adapted(adapted)
         files.write_json(folder / names.DESCRIPTION, description)  # it marks the folder as ours
         files.write_text(folder / names.FLAGS, flags)
         self._checkpoints.set_aside_after(int(state.counters.step.numpy()))
@@ -40,7 +42,7 @@ class RunWriter:
         step = int(values[checkpoint_keys.STEP])
         self._refuse_non_finite(values, step)
         self.records.sync()
-        self._checkpoints.save(step, values, dataclasses.asdict(progress))
+        self._checkpoints.save(step, values | self._adapted, dataclasses.asdict(progress))
         self._checkpoints.prune(self._keep, progress.best_step)
 
     def results(self, summary: dict[str, Any]) -> None:
