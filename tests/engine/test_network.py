@@ -8,7 +8,8 @@ from keras import layers
 
 from tests.engine.keras_models import IDS, X, Y, assert_close, opened, ours, seeded, stack, stock
 from trainer import Task, UsageError
-from trainer.engine import backward, bounds
+from trainer.base import bounds
+from trainer.engine import backward
 from trainer.engine.network import Network
 from trainer.randomness import LayerDraws
 

@@ -111,9 +111,10 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def with_mask_of(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
-    """Gives `target` the Keras mask that `source` carries, if there is one."""
-    if (mask := getattr(source, "_keras_mask", None)) is not None:
-        target._keras_mask = mask
+    """Gives `target` the Keras mask of `source`, and the logits that a softmax leaves for a loss."""
+    for name in ("_keras_mask", "_keras_logits"):
+        if (carried := getattr(source, name, None)) is not None:
+            setattr(target, name, carried)
     return target
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer.base import bounds
 from trainer.base.errors import UsageError
-from trainer.engine import bounds
 from trainer.engine.weight_scope import WeightScope
 
 Embedding = keras.layers.Embedding

@@ -37,6 +37,8 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         )
         if checkpoint:
             config = resume.keep_micro_batches(config, checkpoint, runtime.strategy.replicas)
+        if before and description.predates_compile(before):
+            config = resume.keep_optimizer(config)
 
         started = time.perf_counter()
         saved = checkpoint.values if checkpoint else None
@@ -44,8 +46,11 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         stack.callback(experiment.close)
         watchdog.at("starting")
         now["data"]["fingerprint"] = data.fingerprint()  # resident data has now been read whole
+        now = description.completed(now, config, data, experiment.optimization)
         if before:
             description.refuse_another_experiment(before, now, path)
+            if description.predates_compile(before):
+                resume.tell_of_optimizer(config.optimizer, experiment.optimization)
         progress = (
             Progress.restored(checkpoint.progress, wiring.goals_of(config))
             if checkpoint
@@ -58,7 +63,7 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
                 experiment.split,
                 config.resident_split,
                 config.reshard,
-                lambda: experiment.facts.depends_on_micro_batches,
+                experiment.traces.why_micro_batches_matter,
             )
             experiment.restore(resume.fitted(checkpoint, experiment.state.shapes()))
             del checkpoint, saved
@@ -132,7 +137,7 @@ def _check_metric_flags(experiment: Experiment) -> None:
     """A misspelt metric is told now, and not at the first evaluation, which may be hours away."""
     config = experiment.config
     named = {config.best_metric, config.target_accuracy and "accuracy"} - {None}
-    if experiment.held_out and not named <= set(experiment.facts.metric_names):
+    if experiment.held_out and not named <= set(experiment.facts.loss.tallies.names):
         figures = experiment.evaluate()
         check_metrics(figures.get("validation") or figures["test"], wiring.goals_of(config))
 

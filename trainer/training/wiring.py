@@ -45,14 +45,14 @@ def open_controller(
 
         writer = None
         if strategy.worker == 0:
-            flags, keep = flagfile.text(config), config.keep_checkpoints
-            writer = opened(
-                RunWriter(
-                    path, description, flags, experiment.state, progress, keep, experiment.adapted
-                )
+            flags, keep = (
+                flagfile.text(config, experiment.optimization.flags),
+                config.keep_checkpoints,
             )
+            state, adapted = experiment.state, experiment.adapted
+            writer = opened(RunWriter(path, description, flags, state, progress, keep, adapted))
         observers = list(map(opened, _observers(experiment, agenda, path))) if observed else []
-        metrics = experiment.facts.metric_names
+        metrics = experiment.facts.loss.tallies.names
         yield Controller(
             experiment,
             agenda,
@@ -112,6 +112,7 @@ def _observers(experiment: Experiment, agenda: Agenda, path: Path) -> Iterator[O
     if config.tensorboard:
         network = experiment.network
         weights = {name: network.variables[name] for name in network.trainable}
-        yield TensorBoard(path, flagfile.applicable(config), weights, agenda.every.evaluate, last)
+        flags = flagfile.applicable(config, experiment.optimization.flags)
+        yield TensorBoard(path, flags, weights, agenda.every.evaluate, last)
     yield Auditor(experiment, path)
     yield Reporter(path, experiment.pictures)
