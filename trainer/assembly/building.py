@@ -58,7 +58,7 @@ def build_step(
     optimization = optimizing.choose(config, network, schedule)
     update_rules, schedule = optimization.rules, optimization.schedule
     row_state = _row_state(network, config.batch_size)
-    _check_overwritten(network, config)
+    _check_overwritten(network, config, optimization.clip_norm)
 
     on_stage("tracing the model's forward and backward passes")
     # --xla=on asks for the most that XLA can have, which includes the tables that are not pinned.
@@ -185,8 +185,8 @@ def _check_same_buckets(buckets: list[Bucket], exchange: Callable[[bytes], list[
         )
 
 
-def _check_overwritten(network: Network, config: Config) -> None:
-    flags = {f"--{name}": getattr(config, name) for name in ("clip_norm", "weight_decay", "ema")}
+def _check_overwritten(network: Network, config: Config, clip_norm: float) -> None:
+    flags = {"--clip_norm": clip_norm, "--weight_decay": config.weight_decay, "--ema": config.ema}
     flags["--precision=mixed_float16"] = config.precision == "mixed_float16"
     layer_checks.check_overwritten(map(network.variables.__getitem__, network.trainable), flags)
 

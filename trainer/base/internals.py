@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import variables as keras_variables
+from keras.src.backend.common.autocast_scope import AutocastScope, get_autocast_scope
 from keras.src.backend.tensorflow import random as keras_random
 from keras.src.backend.tensorflow import rnn as keras_rnn
 from tensorflow.compiler.xla.service import hlo_pb2
@@ -110,10 +111,22 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def with_mask_of(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
-    """Gives `target` the Keras mask that `source` carries, if there is one."""
-    if (mask := getattr(source, "_keras_mask", None)) is not None:
-        target._keras_mask = mask
+    """Gives `target` the Keras mask of `source`, and the logits that a softmax leaves for a loss."""
+    for name in ("_keras_mask", "_keras_logits"):
+        if (carried := getattr(source, name, None)) is not None:
+            setattr(target, name, carried)
     return target
+
+
+def is_keras_own(attribute: str) -> bool:
+    """Whether Keras keeps this private attribute on layers, for its bookkeeping."""
+    return attribute.startswith(("_self_", "_build_")) or attribute in _layer_attributes()
+
+
+@functools.cache
+def _layer_attributes() -> frozenset[str]:
+    layer = keras.layers.Identity(name="any")
+    return frozenset({*vars(layer), "_parent_path", "_tracked"})
 
 
 def storage_of(variable: keras.Variable) -> tf.Variable:
@@ -123,8 +136,8 @@ def storage_of(variable: keras.Variable) -> tf.Variable:
 
 def autocast_as_now() -> contextlib.AbstractContextManager[Any]:
     """A scope in which Keras variables are cast as they are at this call."""
-    now = keras_variables.get_autocast_scope()
-    return keras_variables.AutocastScope(now and now.dtype)
+    now = get_autocast_scope()
+    return AutocastScope(now and now.dtype)
 
 
 @contextlib.contextmanager

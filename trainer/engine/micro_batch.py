@@ -53,6 +53,7 @@ class Facts:
     op_count: int
     op_types: frozenset[str]
     unseeded: tuple[str, ...]  # ops that draw from a generator with state
+    corrections: tuple[str, ...]  # how the model's pass differs from that of format 1
 
     @property
     def metric_count(self) -> int:
@@ -159,6 +160,7 @@ class MicroBatchFunction:
         for path, value in state.items():
             value.set_shape(network.variables[path].shape)
         found = {"loss": facts, "foreign": foreign, "random": draws.calls > 0}
+        found["corrections"] = backward.corrections(scope, draws, loss)
         return Sums(gradients, state, rows, metrics), found
 
     def _forward(

@@ -15,7 +15,16 @@ from trainer.engine import compiled
 from trainer.task import Task
 
 _OWN_LOSS = "compile the model with a loss, or return a trainer.Task with its own `loss`"
-_RESHAPING = ("Identity", "Cast", "Reshape", "Transpose", "Squeeze", "ExpandDims", "StridedSlice")
+_RESHAPING = (
+    "Identity",
+    "IdentityN",
+    "Cast",
+    "Reshape",
+    "Transpose",
+    "Squeeze",
+    "ExpandDims",
+    "StridedSlice",
+)
 
 
 def overrides(task: Task, method: str) -> bool:
