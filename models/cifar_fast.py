@@ -185,7 +185,7 @@ class FusedBatchNorm(layers.BatchNormalization):
     """Keras's layer, with no scale, through TensorFlow's single kernel in place of a dozen ops."""
 
     def call(self, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> tf.Tensor:
-        if inputs.dtype == tf.float64:  # the kernel has no float64
+        if inputs.dtype == tf.float64 or self.synchronized:  # the kernel can do neither
             return super().call(inputs, training, mask)
         ones, offset = tf.ones(self.beta.shape), tf.convert_to_tensor(self.beta)
         kept = [tf.convert_to_tensor(v) for v in (self.moving_mean, self.moving_variance)]

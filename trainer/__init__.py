@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from trainer.cli.commands.train import train
     from trainer.config.schema import Config
     from trainer.data import Dataset, DataSpec, Examples, Generated, Split
-    from trainer.task import Batch, Group, Task
+    from trainer.task import Batch, Group, Phase, Task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Examples",
     "Generated",
     "Group",
+    "Phase",
     "RunError",
     "Split",
     "Task",
@@ -38,7 +39,7 @@ _HOMES = {
     "trainer.cli.commands.train": ["train"],
     "trainer.config.schema": ["Config"],
     "trainer.data": ["DataSpec", "Dataset", "Examples", "Generated", "Split"],
-    "trainer.task": ["Batch", "Group", "Task"],
+    "trainer.task": ["Batch", "Group", "Phase", "Task"],
 }
 
 

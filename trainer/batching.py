@@ -55,16 +55,17 @@ class BatchSplit:
 
     def rows_of(self, replica: int) -> range:
         numbers = self.numbers_of(replica)
-        return range(self._start(numbers.start), self._start(numbers.stop))
+        return range(self.start(numbers.start), self.start(numbers.stop))
 
-    def _start(self, number: int) -> int:
+    def start(self, number: Any) -> Any:
+        """The first row of a micro-batch, whose number is an int or a tensor."""
         rows, longer = divmod(self.batch_size, self.micro_batches)
-        return number * rows + min(number, longer)
+        return number * rows + (number + longer - abs(number - longer)) // 2  # the smaller of them
 
     def _by_size(self, numbers: range) -> list[MicroBatches]:
         rows, longer = divmod(self.batch_size, self.micro_batches)
         edges = sorted({numbers.start, numbers.stop} | ({longer} & set(numbers)))
         return [
-            MicroBatches(range(first, stop), self._start(first), rows + (first < longer))
+            MicroBatches(range(first, stop), self.start(first), rows + (first < longer))
             for first, stop in itertools.pairwise(edges)
         ]

@@ -29,6 +29,11 @@ def scaled(unit: tf.Tensor, offset: Any, scale: Any, dtype: Any) -> tf.Tensor:
     return tf.cast(unit * scale + offset, dtype)
 
 
+def seed_of_phase(seed: int, phase: int, runs: Any) -> Any:
+    """The seed of a phase, by its number from 0, after it has run so many times."""
+    return hashing.combine(hashing.PHASE, seed, phase, runs)
+
+
 class LayerDraws:
     """Stands in for `keras.random` while a micro-batch is traced.
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from trainer import classification
 from trainer.data import Split
+from trainer.global_batch import GlobalBatch
 from trainer.randomness import ExampleDraws
 
 
@@ -49,6 +50,38 @@ class Batch:
     state: dict[str, tf.Tensor]
     sample_weights: Any = None
     num_classes: int | None = None
+    _whole: GlobalBatch | None = None  # None if these rows are all
+
+    @property
+    def positions(self) -> tf.Tensor:
+        """Each example's row in what `gather` returns, as int64."""
+        return self._global.positions
+
+    def gather(self, values: Any) -> tf.Tensor:
+        """Returns these values for all examples of the global batch, in its order.
+
+        Gradients flow back through it to every micro-batch. With --grad_accum, the micro-batches
+        run once more for each round of gathers and sums, forward or backward. In evaluation, the
+        global batch is the evaluation batch, of --batch_size rows unless --eval_batch_size is set.
+
+        Args:
+            values: A tensor of numbers with a row for each example of this batch.
+        """
+        return self._global.gather(values)
+
+    def sum(self, values: Any) -> tf.Tensor:
+        """Returns the sum of these values over all examples of the global batch.
+
+        It equals `tf.reduce_sum(batch.gather(values), axis=0)`, and sends less between devices.
+
+        Args:
+            values: A tensor of numbers with a row for each example of this batch.
+        """
+        return self._global.sum(values)
+
+    @property
+    def _global(self) -> GlobalBatch:
+        return self._whole or GlobalBatch(self.ids.shape[0], self.ids.shape[0])
 
     def with_inputs(self, inputs: Any) -> "Batch":
         """Returns a batch with these inputs, which shares every other field with this one."""
@@ -83,6 +116,35 @@ class Group:
     decay_scale: float = 1.0
 
 
+@dataclass(frozen=True)
+class Phase:
+    """One of several updates in a step, such as a GAN's critic's. Return them from `Task.phases`.
+
+    Each phase works on the step's global batch, and sees the weights that the one before it left.
+    It has its own optimizer state, count of updates, clipping, loss scale and random draws.
+
+    Attributes:
+        name: An identifier. The phase's results are recorded as NAME_loss and NAME_METRIC.
+        loss: A function of a `Batch` that runs the model and returns what `Task.loss` would. To
+            report metrics too, it returns a dict with that as "loss", and what `Task.metrics`
+            would under other names. It is traced as the task's hooks are.
+        variables: What it trains: a layer of the task's model, one of its variables, a pattern as
+            in `Group.match`, or a list of these. The other weights get no gradient from it.
+        optimizer: As in `Group`. None means the run's. The task's `groups` take precedence.
+        rate_scale: A factor on the scheduled --learning_rate.
+        every: It runs only in the steps whose number, from 1, is a multiple of this.
+        repeats: How often it runs in such a step, on the same examples and with new draws.
+    """
+
+    name: str
+    loss: Callable[[Batch], Any]
+    variables: Any
+    optimizer: Callable[..., keras.Optimizer] | None = None
+    rate_scale: float = 1.0
+    every: int = 1
+    repeats: int = 1
+
+
 class Task:
     """A Keras model and how to train it. It takes the place of `compile` and `train_step`.
 
@@ -92,8 +154,9 @@ class Task:
 
     | When | Hooks |
     |---|---|
-    | Before the first step | `encode`, `initialize`, `groups`, `row_state` |
+    | Before the first step | `encode`, `initialize`, `phases`, `groups`, `row_state` |
     | For each micro-batch | `prepare`, `augment`, `forward`, `loss`, `metrics`, in that order |
+    | After each step | `after_update` |
     | For each evaluation | the same without `augment`, and then `summarize` |
     | For each record, and at the end | `on_record`; `figures` |
     | In `predict` and `export` | `encode`, `prepare`, `predict` |
@@ -259,6 +322,27 @@ class Task:
             with `training=False`.
         """
         return self.model(inputs, training=False)
+
+    def phases(self) -> list[Phase]:
+        """Declares several updates a step. It is called at each start, and for `eval`.
+
+        Each phase's `loss` takes the place of `forward`, `loss` and `metrics` in training. It does
+        in evaluation too, with a call of `summarize` for each phase, unless `loss` is overridden.
+
+        Returns:
+            `Phase`s in the order in which they run. By default none, which means one update of all
+            trainable weights.
+        """
+        return []
+
+    def after_update(self, step: tf.Tensor) -> None:
+        """May assign to weights at the end of each step, as for a target network.
+
+        It is traced into the step. It may read any weight and `assign` to any, and sees no data.
+
+        Args:
+            step: The number of the step that is ending, from 1, as an int64 tensor.
+        """
 
     def groups(self) -> list[Group]:
         """Says which variables are updated in a way of their own. It is called at each start.

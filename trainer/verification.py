@@ -201,7 +201,7 @@ class Verifier:
                 open_runtime(config) as runtime,
                 contextlib.closing(Experiment(config, self._data, runtime)) as experiment,
             ):
-                self.unseeded = experiment.facts.unseeded
+                self.unseeded = experiment.unseeded
                 if state:
                     experiment.restore(state)
                 while experiment.step < stop:

@@ -1,40 +1,56 @@
-"""Builds a network's step from the flags: traces it, places its state, and chooses its programs."""
+"""Builds a task's step from the flags: traces it, places its state, and chooses its programs."""
 
 import dataclasses
-import hashlib
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly import model_loading, optimizing
+from trainer.assembly import model_loading, optimizing, phases
+from trainer.assembly.initial_state import initial_state
 from trainer.assembly.runtime import Runtime
+from trainer.assembly.stepping import Stepping
 from trainer.assembly.tracing import MicroBatchTraces
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
+from trainer.batching import BatchSplit
 from trainer.config import rules
 from trainer.config.schema import Config
-from trainer.data import Split
-from trainer.engine import bucketing, groups, layer_checks, placement, update, xla
-from trainer.engine.accumulation import Accumulator
+from trainer.data import DataSpec, Examples, Split
+from trainer.engine import (
+    example_weights,
+    guard,
+    layer_checks,
+    placement,
+    sync_batch_norm,
+    update,
+    xla,
+)
+from trainer.engine.after_update import AfterUpdate
 from trainer.engine.loop import Loop
-from trainer.engine.micro_batch import Facts, MicroBatchFunction
+from trainer.engine.micro_batch import MicroBatchFunction
 from trainer.engine.network import Network
 from trainer.engine.objective import Objective
-from trainer.engine.replica import Replicas
+from trainer.engine.phases import Phases, Turn
 from trainer.engine.schedule import Schedule
-from trainer.engine.state import Copies, Counters, TrainState, homes, new_variable
-from trainer.engine.step import Step
-from trainer.engine.update_parts import UpdateParts
-from trainer.engine.weights import WeightReader
+from trainer.engine.state import TrainState, homes
+from trainer.engine.task_checks import overrides
 from trainer.input.modes import choice
 from trainer.input.modes.mode import InputMode, InputPlan
-from trainer.strategies.buckets import WEIGHTS, Bucket, Packing
+from trainer.strategies.buckets import Bucket
+
+
+class Traced(NamedTuple):
+    """One update of the step, before its variables are placed."""
+
+    update: phases.Update
+    optimization: optimizing.Optimization
+    traces: MicroBatchTraces
 
 
 class BuiltStep(NamedTuple):
-    traces: MicroBatchTraces
+    updates: list[Traced]
     in_place: frozenset[str]  # the weights that are read where they live
     state: TrainState
     xla: xla.Plan
@@ -42,128 +58,174 @@ class BuiltStep(NamedTuple):
     inputs: InputMode
     input_reason: str
     loop: Loop
-    optimization: optimizing.Optimization
 
 
 def build_step(
     config: Config,
     runtime: Runtime,
     network: Network,
-    objective: Objective,
+    spec: DataSpec,
     schedule: Schedule,
     input_plan: InputPlan,
     on_stage: Callable[[str], None],
 ) -> BuiltStep:
     strategy, split = runtime.strategy, input_plan.split
-    optimization = optimizing.choose(config, network, schedule)
-    update_rules, schedule = optimization.rules, optimization.schedule
     row_state = _row_state(network, config.batch_size)
-    _check_overwritten(network, config, optimization.clip_norm)
 
     on_stage("tracing the model's forward and backward passes")
     # --xla=on asks for the most that XLA can have, which includes the tables that are not pinned.
     tables = placement.tables_in_place(network, large_ones=config.xla != "on")
     placement.place_tables(network, tables, strategy.home)
-    function = MicroBatchFunction(
-        network,
-        objective,
-        config.seed,
-        config.batch_size,
-        config.augment,
-        config.precision == "mixed_float16",
-        tables,
-        lazy={path for path, rule in update_rules.items() if rule.lazy},
-        cudnn=runtime.cudnn_layers(network, config.xla),
+    updates = _traced(
+        config, runtime, network, spec, schedule, split, input_plan.sample, row_state, tables
     )
-    with model_loading.label_smoothing_checked(network.task, config):
-        traces = MicroBatchTraces.of(function, input_plan.sample, row_state, split)
-    facts = traces.facts
-    in_place = tables | facts.foreign
-    network.train_only(traces.by_rows[split.sizes[-1]].structured_outputs.gradients)
-    update_rules = {path: update_rules[path] for path in network.trainable}
+    foreign = frozenset().union(*(each.traces.facts.foreign for each in updates))
+    in_place = tables | foreign
 
     on_stage("placing the weights and the optimizer's state")
-    weights = placement.place_weights(network, strategy, tables, facts.foreign)
-    state = _state(config, network, weights, update_rules, row_state, facts, strategy.home)
+    weights = placement.place_weights(network, strategy, tables, foreign)
+    state = initial_state(
+        network,
+        weights,
+        {each.update.name: (each.optimization.rules, each.traces.facts.loss) for each in updates},
+        row_state,
+        strategy.home,
+        averaged=bool(config.ema),
+        loss_scale=config.loss_scale if config.precision == "mixed_float16" else None,
+    )
+    has_hook = overrides(network.task, "after_update")
+    hook = AfterUpdate(network, weights, in_place, config.seed) if has_hook else None
 
     on_stage("finding what XLA can compile")
     used = {*strategy.devices, *(d for each in state.variables().values() for d in homes(each))}
     one_device = len(used) == 1 and strategy.workers == 1
+    plan, functions = _programs(config.xla, runtime, split, updates, state, hook, used, in_place)
+
+    on_stage("loading the data")
+    inputs, input_reason = _input_mode(config, input_plan)
+    inputs.compiled = plan.step_in_xla
+    stepping = Stepping(
+        strategy, split, inputs.rows, plan, in_place, foreign, one_device, config.ema
+    )
+    turns, faults, buckets = [], [], []
+    for (part, optimization, traces), own in zip(updates, state.updates, strict=True):
+        by_rows = {rows: functions[part.name, rows] for rows in split.sizes}
+        step, its_buckets = stepping.step(
+            part.name, part.network, own, optimization, traces, by_rows
+        )
+        frequency = (part.phase.every, part.phase.repeats) if part.phase else ()
+        turns.append(Turn(part.name, step, *frequency))
+        checks = traces.facts.loss.checks
+        faults.append(guard.Faults(own.counters.fault, part.network.trainable, checks, part.name))
+        buckets += its_buckets
+    if hook:
+        hook.follow(plan)
+    whole = Phases(turns, state.counters.step, hook)
+    loop = Loop(whole, strategy.home, plan, faults, as_written=strategy.ordered or bool(foreign))
+    return BuiltStep(updates, in_place, state, plan, buckets, inputs, input_reason, loop)
+
+
+def _traced(
+    config: Config,
+    runtime: Runtime,
+    network: Network,
+    spec: DataSpec,
+    schedule: Schedule,
+    split: BatchSplit,
+    sample: Examples,
+    row_state: Mapping[str, np.ndarray],
+    tables: frozenset[str],
+) -> list[Traced]:
+    class_weights = example_weights.by_class_number(config.class_weight, spec)
+    synchronized = _synchronized(config, network)
+    updates, found = phases.updates_of(network), []
+    flags_serve = any(not group.optimizer for part in updates for group in part.groups.values())
+    for number, part in enumerate(updates):
+        optimization = optimizing.choose(
+            config, part.network, part.groups, schedule, not flags_serve
+        )
+        _check_overwritten(part.network, config, optimization.clip_norm)
+        function = MicroBatchFunction(
+            part.network,
+            Objective(part.network.task, spec, class_weights),
+            config.seed,
+            split,
+            config.augment,
+            config.precision == "mixed_float16",
+            tables,
+            lazy={path for path, rule in optimization.rules.items() if rule.lazy},
+            cudnn=runtime.cudnn_layers(network, config.xla),
+            synchronized=synchronized,
+            phase=number if part.phase else None,
+        )
+        with model_loading.label_smoothing_checked(part.network.task, config):
+            traces = MicroBatchTraces.of(function, sample, row_state)
+        part.network.train_only(traces.by_rows[split.sizes[-1]].structured_outputs.gradients)
+        reached = {path: optimization.rules[path] for path in part.network.trainable}
+        found.append(Traced(part, dataclasses.replace(optimization, rules=reached), traces))
+    if updates[0].phase:
+        network.train_only({path for part in updates for path in part.groups})
+    return found
+
+
+def _programs(
+    asked: str,
+    runtime: Runtime,
+    split: BatchSplit,
+    updates: Sequence[Traced],
+    state: TrainState,
+    hook: AfterUpdate | None,
+    used: set[str],
+    in_place: frozenset[str],
+) -> tuple[xla.Plan, dict[tuple[str, int], Any]]:
+    """One plan for all updates, and what each calls for a micro-batch of each size."""
+
+    def update_problem() -> str:
+        problems = (
+            update.cannot_compile(part.network, chosen.rules, own, chosen.schedule)
+            for (part, chosen, _), own in zip(updates, state.updates, strict=True)
+        )
+        return next(filter(None, problems), "") or (hook.cannot_compile() if hook else "")
+
+    strategy, facts = runtime.strategy, [each.traces.facts for each in updates]
+    one_device = len(used) == 1 and strategy.workers == 1
+    captures = any(each.captures for each in facts)
     # What the model made besides its weights is on the host.
-    reads_afar = facts.captures and (strategy.ordered or not one_device or strategy.home != HOST)
+    reads_afar = captures and (strategy.ordered or not one_device or strategy.home != HOST)
+    pins, meets = updates[0].update.network.layer_pins, any(f.has_global_sums for f in facts)
     case = xla.Circumstances(
-        config.xla,
+        asked,
         on_cpus=not any(map(runtime.is_gpu, used)),
         one_device=one_device,
         ordered=strategy.ordered,
         accumulates=split.grad_accum > 1,
         towers=len(strategy.devices),
-        cut=bool(network.layer_pins or in_place or reads_afar),
-        sparse_update=any(update_rules[path].takes_rows for path in facts.sparse),
-        update_problem=lambda: update.cannot_compile(network, update_rules, state, schedule),
+        cut=bool(pins or in_place or reads_afar or meets),
+        sparse_update=any(
+            each.optimization.rules[path].takes_rows
+            for each in updates
+            for path in each.traces.facts.sparse
+        ),
+        update_problem=update_problem,
+        op_types=frozenset().union(*(each.op_types for each in facts)),
+        op_count=sum(each.op_count for each in facts),
+        captures=captures,
+        repeats=any(
+            p and (p.every, p.repeats) != (1, 1) for p in (e.update.phase for e in updates)
+        ),
     )
+    by_name = {each.update.name: each.traces for each in updates}
+    traced = {(n, rows): f for n, traces in by_name.items() for rows, f in traces.by_rows.items()}
     with tf.device(strategy.devices[0]):
-        plan, micro_batch = xla.choose(case, facts, traces.by_rows, traces.for_xla)
-
-    def packing(kind: str) -> Packing:
-        # With nothing to travel, packing pays only as it leaves a loop fewer tensors to carry.
-        stays = one_device and (plan.step_in_xla or split.micro_batches == 1)
-        return Packing(below=0) if stays else strategy.packing(kind)
-
-    on_stage("loading the data")
-    inputs, input_reason = _input_mode(config, input_plan)
-    inputs.compiled = plan.step_in_xla
-    sent = bucketing.of_weights(network, state, in_place, packing(WEIGHTS))
-    summed = bucketing.of_sums(network, state, facts, in_place, packing)
-    _check_same_buckets(summed, strategy.exchange)
-    replicas = Replicas(
-        micro_batch,
-        inputs.rows,
-        WeightReader(weights, sent, strategy.devices, facts.foreign, plan.update_is_program),
-        state.rows,
-        summed,
-        split,
-        strategy.first_replica,
-        [
-            Accumulator(split.micro_batches_of(n), summed, strategy.ordered)
-            for n in input_plan.devices
-        ],
-        plan,
-    )
-    weighing = _weighing(replicas, traces, state)
-    updater = update.Updater(network, update_rules)
-    parts = UpdateParts(updater, update_rules, state, summed, plan.update_is_program)
-    step = Step(
-        strategy,
-        replicas,
-        weighing,
-        updater,
-        parts,
-        state.counters,
-        schedule,
-        optimization.clip_norm,
-        config.ema,
-    )
-    loop = Loop(
-        step,
-        plan,
-        network.trainable,
-        facts.loss.checks,
-        as_written=strategy.ordered or bool(facts.foreign),
-    )
-    return BuiltStep(
-        traces, in_place, state, plan, [*sent, *summed], inputs, input_reason, loop, optimization
-    )
+        return xla.choose(case, traced, lambda key: by_name[key[0]].for_xla(key[1]))
 
 
-def _weighing(replicas: Replicas, traces: MicroBatchTraces, state: TrainState) -> Replicas | None:
-    if not (functions := traces.weighing()):
-        return None
-    buckets = [bucketing.of_weighing(state, traces.function.weighted_means)]
-    accumulators = [Accumulator(a.work, buckets, a.ordered) for a in replicas.accumulators]
-    return dataclasses.replace(
-        replicas, micro_batch=functions, buckets=buckets, accumulators=accumulators
-    )
+def _synchronized(config: Config, network: Network) -> list[Any]:
+    layers = sync_batch_norm.layers_among(network.layers.values(), config.sync_batch_norm)
+    if config.sync_batch_norm and not layers:
+        rules.refuse_if_given(config, "sync_batch_norm", "the model trains no BatchNormalization")
+    layer_checks.check_synchronized(layers, config.grad_accum)
+    return layers
 
 
 def _input_mode(config: Config, plan: InputPlan) -> tuple[InputMode, str]:
@@ -173,16 +235,6 @@ def _input_mode(config: Config, plan: InputPlan) -> tuple[InputMode, str]:
         )
     limit = choice.CardLimit(config.gpu_memory_mb, config.gpu_memory_fraction)
     return choice.open_mode(config.input, plan, limit)
-
-
-def _check_same_buckets(buckets: list[Bucket], exchange: Callable[[bytes], list[bytes]]) -> None:
-    """Workers that packed differently would add one weight's gradient to another's."""
-    contents = [[(m.name, m.spec, m.sparse) for m in bucket.members] for bucket in buckets]
-    if len(set(exchange(hashlib.sha256(repr(contents).encode()).digest()[:16]))) > 1:
-        raise UsageError(
-            "The workers' variables differ, or are spread differently over their devices. Give all "
-            "of them the same model, --variable_device and --devices."
-        )
 
 
 def _check_overwritten(network: Network, config: Config, clip_norm: float) -> None:
@@ -199,29 +251,3 @@ def _row_state(network: Network, batch_size: int) -> dict[str, np.ndarray]:
             "global batch."
         )
     return state
-
-
-def _state(
-    config: Config,
-    network: Network,
-    weights: dict[str, Copies],
-    update_rules: Mapping[str, groups.Rule],
-    row_state: Mapping[str, np.ndarray],
-    facts: Facts,
-    home: str,
-) -> TrainState:
-    loss_scale = config.loss_scale if config.precision == "mixed_float16" else None
-    faults = len(network.trainable) + len(facts.loss.checks)
-    return TrainState(
-        weights,
-        slots={
-            path: rule.optimizer.new_slots(path, network.variables[path], weights[path])
-            for path, rule in update_rules.items()
-        },
-        average={
-            path: new_variable(weights[path][0].numpy(), weights[path][0].device, "average")
-            for path in (network.trainable if config.ema else ())
-        },
-        rows={name: new_variable(value, home, "rows") for name, value in row_state.items()},
-        counters=Counters.new(home, facts.loss.tallies.size, faults, loss_scale),
-    )

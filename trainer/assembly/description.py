@@ -63,6 +63,11 @@ def predates_compile(description: dict[str, Any]) -> bool:
     return "optimizer" not in description
 
 
+def last_start_predates_compile(description: dict[str, Any]) -> bool:
+    """Whether the run's newest checkpoint is from that release too."""
+    return not any(start.get("optimizer") is not None for start in description.get("starts", ()))
+
+
 def with_start(before: dict[str, Any] | None, now: dict[str, Any], step: int) -> dict[str, Any]:
     """What run.json holds once the start `now` goes on from `step`. `before` is None at step 0."""
     # A folder from before `starts` existed knows its first start only.
@@ -123,7 +128,7 @@ def warn_of_edits(before: dict[str, Any], now: dict[str, Any]) -> None:
 
 
 def _start(description: dict[str, Any], step: int) -> dict[str, Any]:
-    facts = ("devices", "versions", "git", "model_sha256")
+    facts = ("devices", "versions", "git", "model_sha256", "optimizer")
     return {"step": step} | {key: description.get(key) for key in facts}
 
 

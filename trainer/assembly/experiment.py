@@ -6,19 +6,17 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly import building, model_loading, warm_start
+from trainer.assembly import building, model_loading, optimizing, phases, warm_start
+from trainer.assembly.evaluating import evaluator_of
 from trainer.assembly.runtime import Runtime, open_runtime
 from trainer.assembly.scheduling import schedule_of
-from trainer.base import device_names
 from trainer.base.device_names import HOST
 from trainer.config import rules
 from trainer.config.schema import Config
-from trainer.data import ArraySplit, DataSpec, Split
-from trainer.engine import example_weights, layer_checks, passes, pixels, task_checks
-from trainer.engine.evaluation import Evaluator
-from trainer.engine.evaluation_batch import BatchFunction
+from trainer.data import ArraySplit, Split
+from trainer.engine import layer_checks, pixels, task_checks
+from trainer.engine.micro_batch import Facts
 from trainer.engine.network import Network
-from trainer.engine.objective import Objective
 from trainer.input import stored
 from trainer.input.loading import Data, open_data
 from trainer.input.modes.mode import InputPlan
@@ -35,16 +33,6 @@ def open_experiment(config: Config) -> Iterator["Experiment"]:
         contextlib.closing(Experiment(config, data, runtime)) as made,
     ):
         yield made
-
-
-def evaluator_of(config: Config, runtime: Runtime, network: Network, spec: DataSpec) -> Evaluator:
-    strategy = runtime.strategy
-    rows = config.batch_size // (strategy.replicas * config.grad_accum)
-    # Only GPUs gain enough from compiling to earn back its time.
-    compiled = config.xla != "off" and all(device_names.kind(d) != "CPU" for d in strategy.devices)
-    cudnn, objective = runtime.cudnn_layers(network, config.xla), Objective(network.task, spec)
-    function = BatchFunction(network, objective, config.seed, config.batch_size, compiled, cudnn)
-    return Evaluator(function, strategy, rows, config.eval_batch_size)
 
 
 class Experiment:
@@ -76,18 +64,15 @@ class Experiment:
         train = storer.split(train) if isinstance(train, Split) else train
         self.held_out = {name: storer.split(split) for name, split in data.held_out().items()}
         with tf.device(HOST):
-            passes.build(self.task, data.spec, sample.map(lambda array: array[:2]))
+            phases.build(self.task, data.spec, sample.map(lambda array: array[:2]))
             self.network = Network(self.task, config.place)
             layer_checks.check_layers(self.network.layers.values(), self.split.micro_batches)
             first = train if isinstance(train, Split) else ArraySplit(sample)
             if task_checks.labels_become_floats(self.task, data.spec):
                 first = stored.with_float_targets(first, config.precision)
             self.adapted = warm_start.initialize(self.network, first, config.init_from, saved)
-        self.rescaled = pixels.rescaled_inputs(self.network, data.spec, sample)
+        self.rescaled = phases.rescaled_inputs(self.network, data.spec, sample)
         pixels.leave_raw(self.task, () if keeps_scaling else self.rescaled)
-        objective = Objective(
-            self.task, data.spec, example_weights.by_class_number(config.class_weight, data.spec)
-        )
 
         plan = InputPlan(
             train,
@@ -103,14 +88,32 @@ class Experiment:
             config.feed_workers,
         )
         built = building.build_step(
-            config, runtime, self.network, objective, self.schedule, plan, on_stage
+            config, runtime, self.network, data.spec, self.schedule, plan, on_stage
         )
-        self.traces, self.facts = built.traces, built.traces.facts
+        self.updates = built.updates
         self.in_place, self.state = built.in_place, built.state
         self.xla, self.buckets, self.loop = built.xla, built.buckets, built.loop
         self.inputs, self.input_reason = built.inputs, built.input_reason
-        self.optimization, self.schedule = built.optimization, built.optimization.schedule
+        self.optimization = optimizing.together(
+            {u.update.name: u.optimization for u in self.updates}
+        )
+        self.schedule = self.optimization.schedule
         self.evaluator = evaluator_of(config, runtime, self.network, data.spec)
+
+    @property
+    def facts(self) -> list[Facts]:
+        """Of each update's micro-batch."""
+        return [each.traces.facts for each in self.updates]
+
+    @property
+    def unseeded(self) -> tuple[str, ...]:
+        """The ops that draw from a generator with state."""
+        return tuple(op for facts in self.facts for op in facts.unseeded)
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        names = {u.update.name: u.traces.facts.loss.tallies.names for u in self.updates}
+        return tuple(phases.named({phase: dict.fromkeys(own, 0.0) for phase, own in names.items()}))
 
     @property
     def compiled(self) -> bool:
@@ -132,7 +135,7 @@ class Experiment:
         while self.step < end:
             window, left = self.inputs.window(self.step)
             count = min(end - self.step, left, self.config.steps_per_loop or left)
-            self.loop.run(window, count)
+            self.loop.run(window, self.step, count)
             self.step += count
 
     def restore(self, values: Mapping[str, np.ndarray]) -> None:
@@ -142,10 +145,18 @@ class Experiment:
 
     def take_metrics(self) -> dict[str, float]:
         """The mean loss and metrics of the steps since the last call."""
-        variable = self.state.counters.metrics
-        sums = variable.numpy()
-        variable.assign(np.zeros_like(sums))
-        return self.facts.loss.tallies.results(sums[:-1], sums[-1]) if sums[-1] else {}
+        found = {}
+        for (part, _, traces), state in zip(self.updates, self.state.updates, strict=True):
+            sums = state.counters.metrics.numpy()
+            state.counters.metrics.assign(np.zeros_like(sums))
+            tallies = traces.facts.loss.tallies
+            found[part.name] = tallies.results(sums[:-1], sums[-1]) if sums[-1] else {}
+        return phases.named(found)
+
+    def why_micro_batches_matter(self) -> list[str]:
+        """Each reason why the weights depend on the number of micro-batches, beyond rounding."""
+        reasons = (why for each in self.updates for why in each.traces.why_micro_batches_matter())
+        return list(dict.fromkeys(reasons))
 
     def evaluate(self, on_batch: Callable[[], None] = lambda: None) -> dict[str, dict[str, float]]:
         """Metrics for `validation`, then `test`, as far as the data has them."""

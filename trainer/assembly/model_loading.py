@@ -56,7 +56,7 @@ def load_task(config: Config, spec: DataSpec) -> Task:
         )
 
     task_checks.check_steps(task)
-    has_loss = overrides(task, "loss") or compiled.has_loss(task.model)
+    has_loss = overrides(task, "loss") or overrides(task, "phases") or compiled.has_loss(task.model)
     if not has_loss and not getattr(task.model, "compiled", False) and spec.label_shape is None:
         raise UsageError(
             f"{config.model} is trained on cross-entropy, and {config.dataset} has no labels. "

@@ -17,7 +17,7 @@ from trainer.config import rules, values
 from trainer.config.flag import Trait, having
 from trainer.config.rules import COMPILED
 from trainer.config.schema import FLAGS, Config
-from trainer.engine import compiled_optimizer, groups, guard, keras_optimizer, muon
+from trainer.engine import compiled_optimizer, guard, keras_optimizer, muon
 from trainer.engine.groups import Rule
 from trainer.engine.keras_optimizer import KerasOptimizer
 from trainer.engine.network import Network
@@ -40,6 +40,7 @@ class Optimization:
     compiled: str = ""  # the settings that came from compile(), which a resume must keep
     overridden: bool = False  # whether the flags' optimizer takes the place of a compiled one
     decay_was_l2: bool = False  # whether the first release added --weight_decay to the gradient
+    follows_flags: bool = True  # whether any weight has the run's optimizer
 
 
 class _Made(NamedTuple):
@@ -50,10 +51,16 @@ class _Made(NamedTuple):
     read_once: bool  # whether it asked for it while it was made
 
 
-def choose(config: Config, network: Network, schedule: Schedule) -> Optimization:
-    assigned = groups.assign(network)
+def choose(
+    config: Config,
+    network: Network,
+    assigned: Mapping[str, Group],
+    schedule: Schedule,
+    is_alone: bool = True,
+) -> Optimization:
+    """For the weights in `assigned`. Unless it `is_alone`, another phase has a use for the flags."""
     rest = {path: group for path, group in assigned.items() if not group.optimizer}
-    if not rest:
+    if not rest and is_alone:
         for name in ("optimizer", "momentum", "nesterov", *_OF_ADAM):
             rules.refuse_if_given(config, name, "the task gives every variable an optimizer")
     has_compiled = bool(rest) and compiled_optimizer.of(network) is not None
@@ -70,7 +77,19 @@ def choose(config: Config, network: Network, schedule: Schedule) -> Optimization
         if function := _function(config):
             makers |= dict.fromkeys(rest, function)
     chosen = _with_functions(config, chosen, assigned, makers)
-    return dataclasses.replace(chosen, rules={path: chosen.rules[path] for path in assigned})
+    return dataclasses.replace(
+        chosen, rules={path: chosen.rules[path] for path in assigned}, follows_flags=bool(rest)
+    )
+
+
+def together(phases: Mapping[str, Optimization]) -> Optimization:
+    """What the run folder and the opening lines say of all phases. Its rules are only one's."""
+    if "" in phases:
+        return phases[""]
+    main = max(phases.values(), key=lambda each: (bool(each.compiled), each.follows_flags))
+    return dataclasses.replace(
+        main, words="; ".join(f"{name}: {each.words}" for name, each in phases.items())
+    )
 
 
 def _function(config: Config) -> Callable[..., Any] | None:
@@ -215,7 +234,7 @@ def _with_functions(
     if grouped := [make for path, make in makers.items() if assigned[path].optimizer]:
         names = dict.fromkeys(type(tried[id(make)].optimizer).__name__ for make in grouped)
         count = console.plural(len(grouped), "variable")
-        words.append(f"{' and '.join(names)} for {count}, from the task's groups")
+        words.append(f"{' and '.join(names)} for {count}, from the task")
     chosen = dataclasses.replace(
         chosen, rules=found, words="; ".join(words), decay_was_l2=decay_was_l2
     )

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from trainer.base.errors import UsageError
-from trainer.batching import BatchSplit
 from trainer.data import Examples
 from trainer.engine import compiled, dependence, passes
 from trainer.engine.micro_batch import Facts, MicroBatchFunction, Specs
@@ -31,20 +30,32 @@ class MicroBatchTraces:
         function: MicroBatchFunction,
         sample: Examples,
         row_state: Mapping[str, np.ndarray],
-        split: BatchSplit,
     ) -> "MicroBatchTraces":
+        split = function.split
         *larger, smallest = split.sizes
         first = function.trace(_specs(sample, row_state, smallest))
         traces = cls(function, sample, row_state, {smallest: first.function}, first.facts)
         if split.micro_batches == 1:
             return traces
+        facts = first.facts
+        if facts.has_global_sums and facts.unseeded and split.grad_accum > 1:
+            raise UsageError(
+                f"{facts.unseeded[0]} draws from TensorFlow's own generator, and under --grad_accum a "
+                "micro-batch that gathers runs several times, with other draws each time. Use "
+                "keras.random or batch.random."
+            )
+        # A weight may itself depend on a global sum, which a pass before could not take.
+        weighted, on_the_way = facts.loss.weighted_means, facts.has_global_sums
         function = dataclasses.replace(
-            function, weighted_means=first.facts.loss.weighted_means, sums=traces._checked_sums()
+            function,
+            weighted_means=0 if on_the_way else weighted,
+            weighs_on_the_way=on_the_way,
+            sums=traces._checked_sums(),
         )
         by_rows = {
             rows: function.trace(_specs(sample, row_state, rows)).function for rows in larger
         }
-        if function.weighted_means or function.sums:
+        if weighted or function.sums:
             first = function.trace(_specs(sample, row_state, smallest))
         return cls(function, sample, row_state, by_rows | {smallest: first.function}, first.facts)
 
@@ -62,9 +73,10 @@ class MicroBatchTraces:
     def why_micro_batches_matter(self) -> list[str]:
         """Each reason why the weights depend on the number of micro-batches, beyond rounding."""
         facts, reasons = self.facts, []
-        if facts.assigned:
-            owners = dict.fromkeys(map(self.function.network.layer_of, facts.assigned))
-            first = next(iter(owners))
+        network, exempt = self.function.network, self.function.synchronized
+        assigning = dict.fromkeys(map(network.layer_of, facts.assigned))
+        if owners := [path for path in assigning if network.layers.get(path or "") not in exempt]:
+            first = owners[0]
             others = f" and {len(owners) - 1} more" if len(owners) > 1 else ""
             reasons.append(
                 f"layers that keep batch statistics or other state ({first}{others}) see one "

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly import adapted, description, model_loading
+from trainer.assembly import adapted, description, model_loading, phases
 from trainer.assembly.runtime import Runtime, open_runtime
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec, Examples
-from trainer.engine import passes, placement, recomputation
+from trainer.engine import pixels, placement, recomputation
 from trainer.engine.network import Network
 from trainer.input.stored import Storer
 from trainer.run_folder import provenance
@@ -36,13 +36,16 @@ def open_trained(run: SavedRun) -> Iterator[Trained]:
         description.warn_of_edits(run.description, provenance.of_code(config))
         task = model_loading.load_task(config, spec)
         storer = Storer(task, config.precision)
+        sample = storer(blank_examples(spec))
         with tf.device(HOST):
-            passes.build(task, spec, storer(blank_examples(spec)))
+            phases.build(task, spec, sample)
         network = Network(task, config.place)
         with tf.device(HOST):
             adapted.restore(network, checkpoint.adapted)
         adapted.warn_of_empty_vocabularies(network)
         network.assign(_weights(network, checkpoint, run.options.live_weights))
+        if not description.predates_compile(run.description):  # whose weights are for 0 to 1
+            pixels.leave_raw(task, phases.rescaled_inputs(network, spec, sample))
         placement.place_weights(network, runtime.strategy)
         yield Trained(network, spec, storer, runtime, checkpoint.step)
 

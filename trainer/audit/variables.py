@@ -41,11 +41,19 @@ def _unknown(variable: tf.Variable) -> Described:
 
 
 def _known(network: Network, state: TrainState) -> Iterator[Described]:
+    trained = state.trained
     for path, copies in state.weights.items():
-        layer, role = network.layer_of(path), "weights" if path in state.slots else "state"
+        layer, role = network.layer_of(path), "weights" if path in trained else "state"
         yield from ((copy, path, role, layer) for copy in copies)
         averages = {"average": [state.average[path]]} if path in state.average else {}
-        for name, slot in (state.slots.get(path, {}) | averages).items():
+        slots = state.slots.get(path, {}) | {
+            f"{phase}/{name}": slot
+            for phase, own in state.phases.items()
+            for name, slot in own.slots.get(path, {}).items()
+        }
+        for name, slot in (slots | averages).items():
             yield from ((copy, f"{path}/{name}", "optimizer", layer) for copy in slot)
     yield from ((variable, name, "state", None) for name, variable in state.rows.items())
     yield from ((v, name, "loop", None) for name, v in state.counters.existing().items())
+    for phase, own in state.phases.items():
+        yield from ((v, f"{phase}/{n}", "loop", None) for n, v in own.counters.existing().items())

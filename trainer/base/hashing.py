@@ -7,7 +7,7 @@ import tensorflow as tf
 
 _WORD = 0xFFFFFFFF
 # Hashes with different purposes start from different numbers, so that they are unrelated.
-ORDER, EXAMPLE, MICRO_BATCH = 1, 2, 3
+ORDER, EXAMPLE, MICRO_BATCH, PHASE = 1, 2, 3, 4
 
 
 def combine(*values: Any) -> Any:

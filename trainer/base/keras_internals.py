@@ -80,6 +80,16 @@ def added_losses_kept(model: keras.Layer, on_spared: Callable[[], None]) -> Iter
         yield
 
 
+@contextlib.contextmanager
+def batch_moments_replaced(layer: keras.Layer, moments: Callable[..., Any]) -> Iterator[None]:
+    """Inside, this batch norm takes its mean and variance from `moments(inputs, mask)`."""
+    vars(layer)["_moments"] = moments
+    try:
+        yield
+    finally:
+        del vars(layer)["_moments"]
+
+
 def metric_variables_made_eagerly(
     on_made: Callable[[keras.Variable], None],
 ) -> contextlib.AbstractContextManager[None]:

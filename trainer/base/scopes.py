@@ -25,6 +25,11 @@ def tower(replica: int) -> str:
     return f"tower_{replica}"
 
 
+def task_phase(name: str) -> str:
+    """Of one of a task's several updates. `PHASES` are the parts of each."""
+    return f"phase.{name}."
+
+
 def layer(path: str) -> str:
     return f"layer.{_legal(path)}."
 
@@ -40,6 +45,11 @@ def bucket(name: str) -> str:
 def bucket_in(op_name: str) -> str | None:
     """The bucket that an op packs, sums or unpacks."""
     return dict(_MARK.findall(op_name)).get("bucket")
+
+
+def task_phase_in(op_name: str) -> str | None:
+    found = re.search(r"(?:^|/)phase\.(\w+)\.(?:_\d+)?/", op_name)
+    return found[1] if found else None
 
 
 def origin(op_name: str) -> Origin:

@@ -222,6 +222,9 @@ class Config:
         traits=T.WEIGHTS)
     label_smoothing: float = flag(0.0, v.fraction,
         "Smoothing of the default cross-entropy, in training.", TRAINING, traits=T.WEIGHTS)
+    sync_batch_norm: bool = flag(False, v.boolean,
+        "Give every batch norm layer the statistics of the global batch.", TRAINING,
+        traits=T.WEIGHTS)
     class_weight: Mapping[str, float] = flag(_NOTHING, v.class_weights,
         "CLASS=WEIGHT,... for the training loss, by a class's name or number. Others weigh 1.",
         TRAINING, traits=T.WEIGHTS)

@@ -24,7 +24,7 @@ class Accumulator:
     def __init__(
         self, work: Sequence[MicroBatches], buckets: Sequence[Bucket], ordered: bool
     ) -> None:
-        self.work, self._buckets, self.ordered = work, buckets, ordered
+        self.work, self._buckets, self._ordered = work, buckets, ordered
         self._numbers = range(work[0].numbers.start, work[-1].numbers.stop)
         self._merges = summation_tree.merges(self._numbers) if ordered else []
         heights = list(itertools.accumulate(1 - count for count in self._merges))
@@ -64,7 +64,7 @@ class Accumulator:
     ) -> list[Stack]:
         def add_one(cursor: Cursor, stacks: list[Stack]) -> list[Stack]:
             values = micro_batch(same_size, cursor._replace(position=None) if in_xla else cursor)
-            if not self.ordered:
+            if not self._ordered:
                 return self._each(_added, stacks, values)
             merges = tf.constant(self._merges[same_size.numbers.start - self._numbers.start :])
             pushed = self._each(_pushed, stacks, values)

@@ -1,10 +1,13 @@
 """Lays out the buckets in which a step's weights go out and its sums come back."""
 
-from collections.abc import Callable, Collection
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Sequence
 
 import tensorflow as tf
 
 from trainer.base import scopes
+from trainer.engine import exchange
 from trainer.engine.micro_batch import Facts
 from trainer.engine.network import Network
 from trainer.engine.state import TrainState, homes
@@ -57,6 +60,15 @@ def of_weighing(state: TrainState, weighted_means: int) -> Bucket:
     spec = tf.TensorSpec([weighted_means], tf.float64)
     member = Member(METRICS, spec, homes([state.counters.step]), scopes.variable("loss_weights"))
     return Bucket(METRICS, 0, (member,))
+
+
+def of_global_sums(state: TrainState, marks: Sequence[tf.Operation], number: int) -> list[Bucket]:
+    """Those of one round, with this number, of the sums that a micro-batch needs on its way."""
+    home, scope = homes([state.counters.step]), scopes.variable(f"global_sums_{number}")
+    specs = (tf.TensorSpec(mark.inputs[0].shape, mark.inputs[0].dtype) for mark in marks)
+    members = [Member(exchange.name_of(n), spec, home, scope) for n, spec in enumerate(specs)]
+    buckets = Packing(math.inf).buckets(STATE, members)
+    return [dataclasses.replace(b, prefix=f"global_sums_{number}.") for b in buckets]
 
 
 def _member(network: Network, state: TrainState, path: str, in_place: Collection[str]) -> Member:

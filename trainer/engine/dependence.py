@@ -20,6 +20,7 @@ from trainer.engine import passes, stateful_metrics
 from trainer.engine.network import Network
 from trainer.engine.objective import Measured, Objective
 from trainer.engine.portion import Portion
+from trainer.global_batch import GlobalBatch
 from trainer.randomness import ExampleDraws, LayerDraws
 
 _FEW, _REPEATS, _SOME = 4, 3, 12  # rows that are repeated, how often, and rows that are cut in two
@@ -42,6 +43,22 @@ class _SameDraws(LayerDraws):
 
     def _bits(self, shape: Any, seed: Any) -> tf.Tensor:
         return tf.fill(tf.shape(super()._bits(shape, seed)), tf.constant(3 << 21, tf.uint32))
+
+
+class _Replay:
+    """Keeps the global sums of the whole sample, and gives them again to each part of it."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._totals = count, list[tf.Tensor]()
+
+    def of(self, rows: np.ndarray) -> GlobalBatch:
+        def note(total: tf.Tensor) -> tf.Tensor:
+            self._totals.append(total)
+            return total
+
+        again = iter(self._totals)
+        add = note if len(rows) == self._count else lambda own: next(again)
+        return GlobalBatch(len(rows), self._count, lambda: int(rows[0]), add)
 
 
 @dataclass(frozen=True)
@@ -95,12 +112,13 @@ class Probe:
     def coupled(self, sums: Collection[int]) -> list[bool]:
         """Whether cutting the rows in two changes the examples' mean loss, and each shared loss."""
         rows = np.arange(self._count)
-        whole, portion = self._run(rows, Portion(len(rows), len(rows), sums=sums))
+        replay = _Replay(len(rows))
+        whole, portion = self._run(rows, Portion(len(rows), len(rows), sums=sums), replay=replay)
         if not self.repeatable or len(rows) < 2:
             return [False] * (1 + len(whole.shared))
         weights = tf.constant([float(weight) / len(rows) for weight in portion.weights], tf.float64)
         together = sum(
-            _losses(self._run(part, Portion(len(part), len(rows), weights, sums))[0])
+            _losses(self._run(part, Portion(len(part), len(rows), weights, sums), replay=replay)[0])
             * len(part)
             / len(rows)
             for part in self._parts()
@@ -110,8 +128,10 @@ class Probe:
         return (~close & np.isfinite(together + alone)).tolist()
 
     def augment_mixes_rows(self) -> bool:
+        replay = _Replay(self._count)
+
         def flat(rows: np.ndarray) -> list[np.ndarray]:
-            batch = self._prepare(rows).batch
+            batch = self._prepare(rows, replay.of(rows)).batch
             return [
                 np.asarray(t)
                 for t in tf.nest.flatten((batch.inputs, batch.labels))
@@ -120,8 +140,9 @@ class Probe:
 
         if not self.repeatable or self._count < 2:
             return False
+        whole = flat(np.arange(self._count))
         parts = zip(*map(flat, self._parts()), strict=True)
-        pairs = zip(flat(np.arange(self._count)), map(np.concatenate, parts), strict=True)
+        pairs = zip(whole, map(np.concatenate, parts), strict=True)
         return not all(
             np.allclose(a, b, 1e-4, 1e-5, True) if a.dtype.kind == "f" else np.array_equal(a, b)
             for a, b in pairs
@@ -147,17 +168,23 @@ class Probe:
     def _prepared(self) -> passes.Prepared:
         return self._prepare(np.arange(self._count))
 
-    def _prepare(self, rows: np.ndarray) -> passes.Prepared:
+    def _prepare(self, rows: np.ndarray, whole: GlobalBatch | None = None) -> passes.Prepared:
         task, spec = self.objective.task, self.objective.spec
         with tf.device(HOST), self.network.tracing({}, _SameDraws(_any_key)):
             own = passes.numbered(self.sample.map(lambda array: array[rows]))._replace(
                 ids=tf.constant(rows, tf.int64)
             )
             state = {name: tf.constant(v[rows]) for name, v in self.row_state.items()}
-            return passes.to_batch(task, spec, own, 0, self.training, self.augmentation, state)
+            return passes.to_batch(
+                task, spec, own, 0, self.training, self.augmentation, state, whole
+            )
 
     def _run(
-        self, rows: np.ndarray, portion: Portion, shake: float = _SHAKES[0]
+        self,
+        rows: np.ndarray,
+        portion: Portion,
+        shake: float = _SHAKES[0],
+        replay: _Replay | None = None,
     ) -> tuple[Measured, Portion]:
         """The rows are augmented together, so that only the model and the loss are on trial."""
         whole, relabelled = self._prepared
@@ -168,7 +195,9 @@ class Probe:
                 {name: getattr(whole, name) for name in names},
             )
             random = ExampleDraws(0, taken["epochs"], taken["ids"])
-            batch = dataclasses.replace(whole, random=random, **taken)
+            batch = dataclasses.replace(
+                whole, random=random, _whole=replay and replay.of(rows), **taken
+            )
             with self.network.tracing(self._shaken(shake), _SameDraws(_any_key)) as scope:
                 watch = stateful_metrics.Watch(self.objective.task, scope)
                 return self.objective.measure(batch, relabelled, portion, watch), portion

@@ -86,7 +86,10 @@ class _Programs:
         one = sample.map(lambda array: array[:1])
         cheap = min(_BATCH_BYTES / stored.bytes_per_example(one), _LARGEST_BATCH, 8 * trained)
         rows = min(self.batch_rows or int(max(trained, cheap, 1)), examples)
-        if self._traced(sample, rows).random and not self.batch_rows:
+        traced = self._traced(sample, rows)
+        if traced.gathers and not self.batch_rows:
+            return min(self.function.batch_size, examples)
+        if traced.random and not self.batch_rows:
             return min(_BATCH_OF_DRAWS, self.function.batch_size, examples)
         return rows
 

@@ -17,6 +17,7 @@ from trainer.engine.network import Network
 from trainer.engine.objective import Objective, Source
 from trainer.engine.portion import Portion
 from trainer.engine.segments import Segments
+from trainer.global_batch import GlobalBatch
 from trainer.randomness import LayerDraws
 
 COUNTS = "/counts"  # beside each example's values, one row: `Forward.counts`, or the weights
@@ -26,13 +27,14 @@ class Traced(NamedTuple):
     function: Any  # of the weights that go by value, the rows and the mean weights
     facts: forward.LossFacts
     random: bool
+    gathers: bool  # whether it looks at its whole batch, as at a global one
     weighing: bool
 
     @property
     def pools_rows(self) -> bool:
         """Whether anything is computed from all the rows together."""
         facts, tallies = self.facts, self.facts.tallies
-        pooled = facts.terms, facts.weighted_means, tallies.weighted, tallies.stateful
+        pooled = self.gathers, facts.terms, facts.weighted_means, tallies.weighted, tallies.stateful
         return any(pooled) or facts.source is Source.KERAS
 
 
@@ -54,11 +56,12 @@ class BatchFunction:
         def measure(weights: Mapping[str, tf.Tensor], own: Rows, mean_weights: Any) -> Any:
             draws = LayerDraws(lambda: hashing.combine(hashing.EXAMPLE, self.seed, own.ids[0]))
             portion = Portion(rows, self.batch_size, mean_weights, self.sums)
+            whole = GlobalBatch(rows, rows)
             with self.network.tracing(weights, draws, self.cudnn) as scope:
                 _, measured, counts, facts = forward.run(
-                    self.objective, scope, own, portion, self.seed, False
+                    self.objective, scope, own, portion, self.seed, False, whole=whole
                 )
-            found[:] = facts, draws.calls > 0
+            found[:] = facts, draws.calls > 0, whole.is_used
             values = measured.values
             if weighing:
                 values, counts = {}, [tf.cast(tf.stack(portion.weights), tf.float64)]
@@ -74,7 +77,7 @@ class BatchFunction:
             passes.specs_of(like, rows),
             tf.TensorSpec([self.weighted_means], tf.float64) if weighed else None,
         )
-        return Traced(function, found[0], found[1], weighing)
+        return Traced(function, found[0], found[1], found[2], weighing)
 
     def informed_by(self, traced: Traced, sample: Examples) -> "BatchFunction":
         """With what a first trace has shown of the loss."""

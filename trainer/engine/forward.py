@@ -13,6 +13,7 @@ from trainer.engine import passes, stateful_metrics
 from trainer.engine.objective import Measured, Objective, Source
 from trainer.engine.portion import Portion
 from trainer.engine.tallies import Tallies
+from trainer.global_batch import GlobalBatch
 from trainer.task import Batch
 
 
@@ -26,6 +27,7 @@ class LossFacts:
     weighted_means: int  # in the loss, each with a weight that only the whole batch knows
     terms: int  # the losses that are one number for all rows, regularisers aside
     shared: int  # the losses that belong to no one example
+    masked: bool  # whether it uses a Keras mask on the outputs
     called_again: bool
     left_out: tuple[str, ...]  # the stateful metrics that cannot be summed
 
@@ -46,12 +48,13 @@ def run(
     training: bool,
     augment: Sequence[str] = (),
     row_state: Mapping[str, tf.Tensor] | None = None,
+    whole: GlobalBatch | None = None,
 ) -> Forward:
     task, watch = objective.task, stateful_metrics.Watch(objective.task, scope)
     with bounds.watching() as violations:
         with tf.name_scope("input"):
             batch, relabelled = passes.to_batch(
-                task, objective.spec, rows, seed, training, augment, row_state
+                task, objective.spec, rows, seed, training, augment, row_state, whole
             )
         with tf.name_scope("forward"):
             measured = objective.measure(batch, relabelled, portion, watch)
@@ -68,6 +71,7 @@ def run(
         len(portion.weights),
         len(portion.terms),
         len(measured.shared),
+        measured.masked,
         measured.called_again,
         tuple(left_out),
     )

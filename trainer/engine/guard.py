@@ -5,6 +5,7 @@ Nothing here branches on the verdict, as the host would have to wait for the dev
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,6 +16,15 @@ from trainer.engine.state import Counters
 
 GROWTH_INTERVAL = 2000  # finite steps in a row, after which the loss scale doubles
 _LARGEST_SCALE = 2.0**24
+
+
+class Faults(NamedTuple):
+    """Where an update notes its first fault, and how to read that."""
+
+    variable: tf.Variable
+    trainable: Sequence[str]
+    checks: Sequence[str]
+    phase: str
 
 
 def is_finite(loss: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
@@ -67,17 +77,21 @@ def note(
     counters.fault.assign(tf.where(failed & (counters.fault[0] == 0), record, counters.fault))
 
 
-def raise_on(fault: np.ndarray, trainable: Sequence[str], checks: Sequence[str]) -> None:
-    (step, loss), sizes, counts = np.split(fault, [2, 2 + len(trainable)])
-    if not step:
+def raise_on_first(noted: Sequence[np.ndarray], updates: Sequence[Faults]) -> None:
+    """`noted` has the value of each update's variable."""
+    if not (failed := [number for number, fault in enumerate(noted) if fault[0]]):
         return
-    bounds.raise_on(dict(zip(checks, counts, strict=True)), f"Step {int(step)}")
+    first = min(failed, key=lambda number: noted[number][0])
+    _, trainable, checks, phase = updates[first]
+    (step, loss), sizes, counts = np.split(noted[first], [2, 2 + len(trainable)])
+    where = f"Step {int(step)}" + f", phase {phase}" * bool(phase)
+    bounds.raise_on(dict(zip(checks, counts, strict=True)), where)
     bad = [path for path, size in zip(trainable, sizes, strict=True) if not np.isfinite(size)]
     causes = [] if np.isfinite(loss) else [f"the loss is {loss}"]
     if bad:
         others = f" (and of {len(bad) - 1} more)" if len(bad) > 1 else ""
         causes.append(f"the gradient of {bad[0]}{others} is not finite")
     raise RunError(
-        f"Step {int(step)}: {' and '.join(causes)}. Lower --learning_rate, set --clip_norm, "
+        f"{where}: {' and '.join(causes)}. Lower --learning_rate, set --clip_norm, "
         "or check the data and the loss."
     )

@@ -1,6 +1,6 @@
 """Refuses layers that would train wrongly in silence."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import keras
 
@@ -11,12 +11,6 @@ from trainer.base.errors import UsageError
 def check_layers(layers: Iterable[keras.Layer], micro_batches: int) -> None:
     layers = list(layers)
     for layer in layers:
-        if micro_batches > 1 and getattr(layer, "synchronized", False):
-            raise UsageError(
-                f"The layer {layer.name} has synchronized=True, and a micro-batch never sees "
-                "another's rows, so its statistics would be local. Drop that, use "
-                "GroupNormalization, or train on one tower with --grad_accum=1."
-            )
         if isinstance(layer, keras.layers.RNN) and layer.stateful:
             raise UsageError(
                 f"The layer {layer.name} has stateful=True, and a row of one batch is not "
@@ -38,6 +32,15 @@ def check_layers(layers: Iterable[keras.Layer], micro_batches: int) -> None:
             f"{path} is overwritten by its gradient, as a float8 layer's scales are, and the "
             f"values of {micro_batches} micro-batches would be added up. Train on one tower with "
             "--grad_accum=1, or use --precision=mixed_bfloat16 in place of float8."
+        )
+
+
+def check_synchronized(layers: Sequence[keras.Layer], grad_accum: int) -> None:
+    if layers and grad_accum > 1:
+        raise UsageError(
+            f"The batch norm {layers[0].name} is synchronised, so it needs all micro-batches at "
+            f"once, and --grad_accum={grad_accum} runs them in turn: they would have to run again "
+            "for every such layer. Use --grad_accum=1 with more towers, or GroupNormalization."
         )
 
 

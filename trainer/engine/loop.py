@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from trainer.base import internals
 from trainer.engine import guard, xla
-from trainer.engine.step import Step
+from trainer.engine.phases import Phases
 from trainer.input.modes.mode import Window
 
 
@@ -17,19 +17,18 @@ class Loop:
 
     def __init__(
         self,
-        step: Step,
+        step: Phases,
+        home: str,
         plan: xla.Plan,
-        trainable: Sequence[str],
-        checks: Sequence[str],
+        faults: Sequence[guard.Faults],
         as_written: bool,
     ) -> None:
         """`as_written` keeps TensorFlow's optimiser from rearranging arithmetic.
 
         That regroups sums, and turns `embedding_lookup_sparse`'s gather into a copy of the table.
         """
-        self._step, self._plan, self._trainable = step, plan, trainable
-        self._checks = checks
-        self._home, self._optimizer_options = step.strategy.home, {}
+        self._step, self._plan, self._faults = step, plan, faults
+        self._home, self._optimizer_options = home, {}
         if as_written:
             self._optimizer_options["arithmetic_optimization"] = False
         if plan.optimized_once:
@@ -37,44 +36,50 @@ class Loop:
         self.step_function = tf.function(
             lambda window: step(window), jit_compile=plan.step_compiles, autograph=False
         )
-        self.function: Any = None  # the concrete function of (window, count)
+        self.function: Any = None  # the concrete function of (window, count, beat)
         self.placed: list[Any] = []  # its graphs as TensorFlow placed them
 
     def compile(self, window: Window) -> None:
         """Traces and places the loop, by running it for no steps."""
         function = tf.function(self._loop, jit_compile=self._plan.level == "loop", autograph=False)
         with tf.device(self._home):
-            self.function = function.get_concrete_function(window, tf.TensorSpec((), tf.int32))
+            count = tf.TensorSpec((), tf.int32)
+            self.function = function.get_concrete_function(window, count, self._beat(0))
         with internals.placed_graphs() as self.placed:
-            self.run(window, 0)
+            self.run(window, 0, 0)
 
-    def run(self, window: Window, count: int) -> None:
+    def run(self, window: Window, done: int, count: int) -> None:
         """Returns when the steps have finished. Raises RunError if one of them was not finite."""
         options = self._optimizer_options
         with (
             tf.device(self._home),
             _optimizer_with(options) if options else contextlib.nullcontext(),
         ):
-            fault = self.function(window, tf.constant(count))
-        guard.raise_on(fault.numpy(), self._trainable, self._checks)
+            noted = self.function(window, tf.constant(count), self._beat(done))
+        guard.raise_on_first([each.numpy() for each in noted], self._faults)
 
-    def _loop(self, window: Window, count: tf.Tensor) -> tf.Tensor:
+    def _beat(self, done: int) -> tf.Tensor | None:
+        is_needed = self._step.period > 1 and not self._plan.step_in_xla
+        return tf.constant(done % self._step.period) if is_needed else None
+
+    def _loop(self, window: Window, count: tf.Tensor, beat: tf.Tensor | None) -> list[tf.Tensor]:
         # A loop's values stay on the device that they come from, and arguments come from the CPU.
         # Left there, they would make the host wait for a GPU twice in every step.
         with tf.device(self._home):
             count, window = tf.identity(count), window._replace(first=tf.identity(window.first))
-            start = None if window.position is None else tf.identity(window.position)
+            start, beat = (None if n is None else tf.identity(n) for n in (window.position, beat))
 
         def body(index: tf.Tensor) -> list[tf.Tensor]:
             with tf.device(self._home):
                 if self._plan.step_in_xla:
                     self.step_function(window._replace(position=None))
                 else:
-                    self._step(window._replace(position=None if start is None else start + index))
+                    position, now = (None if n is None else n + index for n in (start, beat))
+                    self._step(window._replace(position=position), now)
             return [index + 1]
 
         tf.while_loop(lambda index: index < count, body, [0], parallel_iterations=1, name="loop")
-        return self._step.counters.fault.read_value()
+        return [each.variable.read_value() for each in self._faults]
 
 
 @contextlib.contextmanager

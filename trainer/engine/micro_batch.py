@@ -1,5 +1,6 @@
 """A micro-batch: a pure function from weights and rows to gradients, state and metric sums."""
 
+import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,14 +10,15 @@ import tensorflow as tf
 
 from trainer.base import hashing
 from trainer.base.gradients import Gradient
-from trainer.batching import Rows
-from trainer.engine import backward, forward
+from trainer.batching import BatchSplit, Rows
+from trainer.engine import backward, forward, global_sums, sync_batch_norm
 from trainer.engine.dependence import STATEFUL_RANDOM
 from trainer.engine.network import Network
 from trainer.engine.objective import Objective
 from trainer.engine.portion import Portion
 from trainer.engine.segments import Segments
-from trainer.randomness import LayerDraws
+from trainer.global_batch import GlobalBatch
+from trainer.randomness import LayerDraws, seed_of_phase
 
 Specs = tuple[Rows, Mapping[str, Any]]  # of a micro-batch's rows, and of their state
 
@@ -25,7 +27,7 @@ class Inputs(NamedTuple):
     weights: Mapping[str, tf.Tensor | None]  # all but the tables that are read in place
     rows: Rows
     row_state: Mapping[str, tf.Tensor]
-    step: tf.Tensor
+    step: tf.Tensor  # the steps done, or the runs of this phase
     number: tf.Tensor  # the micro-batch's
     loss_scale: tf.Tensor | None
     mean_weights: tf.Tensor | None  # see `Portion`
@@ -56,6 +58,10 @@ class Facts:
     corrections: tuple[str, ...]  # how the model's pass differs from that of format 1
 
     @property
+    def has_global_sums(self) -> bool:
+        return global_sums.MARK in self.op_types
+
+    @property
     def metric_count(self) -> int:
         """The length of `Sums.metrics`."""
         return self.loss.tallies.size + len(self.loss.checks)
@@ -71,14 +77,17 @@ class MicroBatchFunction:
     network: Network
     objective: Objective
     seed: int
-    batch_size: int
+    split: BatchSplit
     augmentation: Sequence[str]
     scales_loss: bool
     tables: Collection[str]  # those that are read in place
     lazy: Collection[str]  # the weights whose gradients must stay sparse
     cudnn: Sequence[keras.Layer]
-    # Two things that a first trace shows, and that matter only if the batch is cut.
+    synchronized: Sequence[keras.Layer] = ()  # batch norms
+    phase: int | None = None  # its number, if the task has several
+    # What a first trace shows, and what matters only if the batch is cut.
     weighted_means: int = 0
+    weighs_on_the_way: bool = False  # by global sums, in place of a pass before
     sums: Collection[int] = ()  # the terms of the loss that are sums over the rows
 
     def trace(self, specs: Specs, for_xla: bool = False) -> Traced:
@@ -117,14 +126,14 @@ class MicroBatchFunction:
                 self._forward(inputs, portion, scope)
             with tf.name_scope("aggregate"):
                 found = tf.stack([tf.cast(weight, tf.float64) for weight in portion.weights])
-                return Sums({}, {}, {}, found / self.batch_size)
+                return Sums({}, {}, {}, found / self.split.batch_size)
 
         function = tf.function(weigh, autograph=False)
         return Segments(function.get_concrete_function(self._signature(specs, 0)))
 
     def _run(self, inputs: Inputs) -> tuple[Sums, dict[str, Any]]:
         network, draws = self.network, self._draws(inputs)
-        share = inputs.rows.ids.shape[0] / self.batch_size
+        share = inputs.rows.ids.shape[0] / self.split.batch_size
         with tf.name_scope("forward"):
             weights = network.where_used(inputs.weights)
         with network.tracing(weights, draws, self.cudnn) as scope:
@@ -133,7 +142,7 @@ class MicroBatchFunction:
             with tf.name_scope("forward"):
                 floatx = keras.config.floatx()
                 means = {
-                    name: tf.reduce_sum(tf.cast(v, floatx)) / self.batch_size
+                    name: tf.reduce_sum(tf.cast(v, floatx)) / self.split.batch_size
                     for name, v in measured.values.items()
                 }
                 # By its share of the rows each adds a part, and all add a regulariser once.
@@ -166,22 +175,40 @@ class MicroBatchFunction:
     def _forward(
         self, inputs: Inputs, portion: Portion, scope: keras.StatelessScope
     ) -> forward.Forward:
-        return forward.run(
-            self.objective,
-            scope,
-            inputs.rows,
-            portion,
-            self.seed,
-            True,
-            self.augmentation,
-            inputs.row_state,
-        )
+        whole = GlobalBatch(portion.rows, portion.batch_size)
+        with contextlib.ExitStack() as stack:
+            if self.split.micro_batches > 1:
+                whole.start, whole.add = (
+                    lambda: self.split.start(inputs.number),
+                    global_sums.marker(),
+                )
+                portion.add = whole.add if self.weighs_on_the_way else None
+                stack.enter_context(sync_batch_norm.installed(self.synchronized, whole.add, scope))
+                stack.enter_context(global_sums.replica_context_refused())
+            return forward.run(
+                self.objective,
+                scope,
+                inputs.rows,
+                portion,
+                self._seed(inputs),
+                True,
+                self.augmentation,
+                inputs.row_state,
+                whole,
+            )
 
     def _portion(self, inputs: Inputs) -> Portion:
-        return Portion(inputs.rows.ids.shape[0], self.batch_size, inputs.mean_weights, self.sums)
+        return Portion(
+            inputs.rows.ids.shape[0], self.split.batch_size, inputs.mean_weights, self.sums
+        )
+
+    def _seed(self, inputs: Inputs) -> Any:
+        return (
+            self.seed if self.phase is None else seed_of_phase(self.seed, self.phase, inputs.step)
+        )
 
     def _draws(self, inputs: Inputs) -> LayerDraws:
-        return LayerDraws(lambda: _key(self.seed, inputs.step, inputs.number))
+        return LayerDraws(lambda: _key(self._seed(inputs), inputs.step, inputs.number))
 
     def _signature(self, specs: Specs, weighted_means: int) -> Inputs:
         counter = tf.TensorSpec((), tf.int64)
@@ -203,6 +230,6 @@ def _operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
             yield node.name, node.op
 
 
-def _key(seed: int, step: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
+def _key(seed: Any, step: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
     """63 bits that differ for every step of a micro-batch, up to 2**32 steps."""
     return hashing.combine(hashing.MICRO_BATCH, seed, number) // 2 * 2**32 + step % 2**32

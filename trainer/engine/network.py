@@ -1,6 +1,7 @@
 """A task's variables and layers by name, and the scope in which they are traced."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -110,6 +111,12 @@ class Network:
             for layer in self.layers.values()
             if set([pins[id(layer)]] if id(layer) in pins else towers) <= set(gpus)
         ]
+
+    def for_phase(self, task: Task, trainable: Collection[str]) -> "Network":
+        """The same variables and layers, of which this task trains only some."""
+        view = copy.copy(self)
+        view.task, view.trainable = task, [path for path in self.trainable if path in trainable]
+        return view
 
     def train_only(self, reached: Collection[str]) -> None:
         """As Keras does, it leaves the other trainable weights alone, with a warning."""

@@ -35,6 +35,7 @@ class Measured:
     values: dict[str, tf.Tensor]  # a row an example; a weighted metric is times its weights
     shared: list[tf.Tensor]  # the losses that belong to no one example
     weights: dict[str, tf.Tensor] = field(default_factory=dict)  # of the weighted metrics, summed
+    masked: bool = False
     called_again: bool = False  # whether Keras would have forgotten some `add_loss` terms
 
 
@@ -78,6 +79,8 @@ class Objective:
                     losses = self._losses(batch, relabelled, outputs, portion)
                     measured = Measured(source, {"loss": losses}, list(model.losses))
             measured.called_again = bool(spared)
+            masks = map(keras_internals.mask_of, tf.nest.flatten(raw))
+            measured.masked = source is not Source.TASK and any(m is not None for m in masks)
             self._add_metrics(measured, batch, labels, raw, outputs, watch)
         return measured
 

@@ -12,6 +12,7 @@ from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import DataSpec, Examples
 from trainer.engine import task_checks
+from trainer.global_batch import GlobalBatch
 from trainer.randomness import ExampleDraws
 from trainer.task import Batch, Task
 
@@ -29,6 +30,7 @@ def to_batch(
     training: bool,
     augment: Sequence[str] = (),
     state: Mapping[str, tf.Tensor] | None = None,
+    whole: GlobalBatch | None = None,
 ) -> Prepared:
     def widened(labels: Any) -> Any:
         if labels is None or not (labels.dtype.is_integer or labels.dtype.is_bool):
@@ -52,6 +54,7 @@ def to_batch(
         dict(state or {}),
         rows.examples.weights,
         spec.num_classes,
+        whole,
     )
     if training:
         changed = task.augment(batch)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from trainer.base import keras_internals
+from trainer.global_batch import Add
 
 
 class Term(NamedTuple):
@@ -30,12 +31,16 @@ class Portion:
     # For each weighted mean in turn, the whole's weight an example. None if these rows are all.
     mean_weights: tf.Tensor | None = None
     sums: Collection[int] = ()  # the numbers of the terms that are sums
+    add: Add | None = None  # which finds the mean weights on the way, in their place
     weights: list[tf.Tensor] = field(default_factory=list)  # of these rows, for each weighted mean
     terms: list[Term] = field(default_factory=list)
 
     def mean_weight(self, weight: tf.Tensor) -> tf.Tensor:
         """What an example of the whole weighs on average, given what these rows weigh together."""
         self.weights.append(tf.stop_gradient(weight))
+        if self.add:
+            total = self.add(tf.cast(self.weights[-1], tf.float64))
+            return tf.cast(total / self.batch_size, weight.dtype)
         if self.mean_weights is None:
             return self.weights[-1] / self.rows
         return tf.cast(self.mean_weights[len(self.weights) - 1], weight.dtype)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -15,8 +15,18 @@ from trainer.engine.accumulation import Accumulator
 from trainer.engine.micro_batch import Inputs, Sums
 from trainer.engine.state import Clock
 from trainer.engine.weights import Sent, WeightReader
+from trainer.global_batch import among_zeros
 from trainer.input.modes.mode import Cursor
 from trainer.strategies.buckets import GRADIENTS, METRICS, ROWS, STATE, Bucket
+
+
+class Feed(NamedTuple):
+    """What the replicas of this process are given for one update."""
+
+    batches: Sequence[Any]  # each one's entry in the window
+    cursor: Cursor
+    weights: Sequence[Sent]
+    clock: Clock
 
 
 @dataclass(frozen=True)
@@ -31,15 +41,30 @@ class Replicas:
     accumulators: Sequence[Accumulator]  # one a replica
     plan: xla.Plan
 
-    def run(
-        self, replica: int, batches: Any, cursor: Cursor, sent: Sent, clock: Clock
-    ) -> list[list[Gradient]]:
+    def run(self, replica: int, feed: Feed) -> list[list[Gradient]]:
         """Its terms of each bucket's sum. `replica` counts within this process."""
-        if self.plan.replica_in_xla:
-            cursor = cursor._replace(position=None)
+        cursor = feed.cursor._replace(position=None) if self.plan.replica_in_xla else feed.cursor
         work = functools.partial(self._sums, replica)
         work = xla.program(work) if self.plan.replica_is_program else work
-        return work(batches, cursor, sent, self._read_row_state(replica), clock)
+        row_state = self._read_row_state(replica)
+        return work(feed.batches[replica], cursor, feed.weights[replica], row_state, feed.clock)
+
+    # The three parts of `run`, for a replica of one micro-batch that has to stop on its way.
+
+    def only_function(self, replica: int) -> Callable[[Inputs], Sums]:
+        return self.micro_batch[self.accumulators[replica].work[0].rows]
+
+    def only_inputs(self, replica: int, feed: Feed) -> Inputs:
+        with tf.name_scope("forward"):
+            received = self.weights.unpack(feed.weights[replica])
+        row_state = self._read_row_state(replica)
+        with tf.name_scope("input"):
+            rows = self.rows_of(feed.batches[replica], feed.cursor, replica)
+            number = tf.constant(self.first + replica, tf.int64)
+        return self._inputs(replica, received, rows, row_state, number, feed.clock)
+
+    def only_terms(self, replica: int, sums: Sums) -> list[list[Gradient]]:
+        return [[term] for term in self._packed(sums, self.first + replica)]
 
     def _sums(
         self, replica: int, batches: Any, cursor: Cursor, sent: Sent, row_state: Any, clock: Clock
@@ -57,24 +82,37 @@ class Replicas:
                 rows, state = _mapped(cursor.take, by_size[same_size]) if cursor else own
                 index = cursor.index if cursor else tf.constant(0, tf.int64)
                 number = same_size.numbers.start + index
-            # Read in the loop: carried by it, a pinned weight would pass through this device.
-            with tf.name_scope("forward"):
-                weights = self.weights.read(replica) | received
-            inputs = Inputs(
-                weights, rows, state, clock.done, number, clock.loss_scale, clock.mean_weights
-            )
-            sums = self.micro_batch[same_size.rows](inputs)
-            with tf.name_scope("aggregate"):
-                start = same_size.start + index * same_size.rows if sums.rows else None
-                values = {
-                    GRADIENTS: sums.gradients,
-                    STATE: sums.state,
-                    ROWS: {name: self._in_global_rows(v, start) for name, v in sums.rows.items()},
-                    METRICS: {METRICS: sums.metrics},
-                }
-                return [bucket.pack(values[bucket.kind]) for bucket in self.buckets]
+            inputs = self._inputs(replica, received, rows, state, number, clock)
+            return self._packed(self.micro_batch[same_size.rows](inputs), number)
 
         return self.accumulators[replica](micro_batch, self.plan.replica_in_xla)
+
+    def _inputs(
+        self,
+        replica: int,
+        received: Mapping[str, tf.Tensor],
+        rows: Rows,
+        row_state: Any,
+        number: tf.Tensor,
+        clock: Clock,
+    ) -> Inputs:
+        # Read in the loop: carried by it, a pinned weight would pass through this device.
+        with tf.name_scope("forward"):
+            weights = {**self.weights.read(replica), **received}
+        return Inputs(
+            weights, rows, row_state, clock.runs, number, clock.loss_scale, clock.mean_weights
+        )
+
+    def _packed(self, sums: Sums, number: Any) -> list[Gradient]:
+        with tf.name_scope("aggregate"):
+            start, total = self.split.start(number) if sums.rows else 0, self.split.batch_size
+            values = {
+                GRADIENTS: sums.gradients,
+                STATE: sums.state,
+                ROWS: {name: among_zeros(v, start, total) for name, v in sums.rows.items()},
+                METRICS: {METRICS: sums.metrics},
+            }
+            return [bucket.pack(values[bucket.kind]) for bucket in self.buckets]
 
     def _read_row_state(self, replica: int) -> dict[str, tf.Tensor]:
         rows, state = self.split.rows_of(self.first + replica), {}
@@ -82,15 +120,6 @@ class Replicas:
             with tf.device(variable.device), tf.name_scope(f"input/{scopes.variable(name)}"):
                 state[name] = variable.value()[rows.start : rows.stop]
         return state
-
-    def _in_global_rows(self, value: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
-        """Puts zeros around the state of some rows, so that a sum puts all rows together."""
-        count, total = value.shape[0], self.split.batch_size
-        if count == total:
-            return value
-        own = tf.range(total, dtype=tf.int64) - start
-        padded = tf.concat([value, tf.zeros_like(value[:1])], 0)
-        return tf.gather(padded, tf.where((own >= 0) & (own < count), own, count))
 
 
 def _cut(same_size: MicroBatches, work: Sequence[MicroBatches]) -> Callable[[tf.Tensor], tf.Tensor]:

@@ -3,11 +3,13 @@
 XLA ignores a device inside a compiled function, and takes a variable only whole and only from its
 own device. So a model with pinned layers, or with tables that are read in place, is traced once and
 its graph is then cut wherever the device changes or an op must stay outside XLA.
+It is also cut into stages at the marks of `global_sums.py`, between which the micro-batches meet.
 """
 
 import collections
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.base import internals
+from trainer.engine.global_sums import MARK
 
 _OPAQUE = (tf.resource, tf.string, tf.variant)  # these cannot pass in or out of a compiled function
 FEWEST_COMPILED_OPS = 4  # fewer cost less by themselves than a program's launch does
@@ -24,6 +27,9 @@ _OF_SHAPE: dict[str, Callable[[list[int]], Any]] = {
     "Size": np.prod,
     "Rank": len,
 }
+
+
+Values = dict[str, Any]  # of one call, by the names of tensors in the traced graph
 
 
 class Place(NamedTuple):
@@ -60,29 +66,51 @@ class Segments:
         ops = [op for op in _needed(graph, self._results) if op not in given]
         # Every part gets its own constants, as XLA must know shapes and axes when it compiles.
         self._constants = _constants(ops)
-        groups = _grouped([op for op in ops if op not in self._constants])
-        ends = {tensor.name for tensor in self._results}
-        if constant := list(dict.fromkeys(t.op for t in self._results if t.op in self._constants)):
-            groups.append((Place("", False), constant))
-        for _, members in groups:
+        stages, self.rounds = _staged([op for op in ops if op not in self._constants])
+        wanted = [[mark.inputs[0] for mark in marks] for marks in self.rounds] + [self._results]
+        groups = [_grouped(stage) for stage in stages]
+        for own, tensors in zip(groups, wanted, strict=True):
+            if constant := list(dict.fromkeys(t.op for t in tensors if t.op in self._constants)):
+                own.append((Place("", False), constant))
+        ends = {tensor.name for tensors in wanted for tensor in tensors}
+        for _, members in itertools.chain(*groups):
             ends |= {tensor.name for tensor in self._inputs_of(members)}
-        self._segments = [
-            self._segment(place, members, ends, compiled) for place, members in groups
+        self._stages = [
+            [self._segment(place, members, ends, compiled) for place, members in own]
+            for own in groups
         ]
 
     def __call__(self, *arguments: Any) -> Any:
+        return self.finish(self.begin(*arguments))
+
+    def begin(self, *arguments: Any) -> Values:
         signature = tf.nest.flatten(self._traced.structured_input_signature[0])
         given = zip(tf.nest.flatten(arguments), signature, strict=True)
         values = dict(zip(self._arguments, (v for v, spec in given if spec), strict=True))
-        values |= self._captured
-        for segment in self._segments:
-            with tf.device(segment.device) if segment.device else contextlib.nullcontext():
-                made = segment.function(*(values[name] for name in segment.inputs))
-            values.update(zip(segment.outputs, made, strict=True))
+        return values | self._captured
+
+    def terms(self, values: Values, number: int) -> list[tf.Tensor]:
+        """Runs the stage before a round of global sums, and gives its own term of each."""
+        self._run(self._stages[number], values)
+        return [values[mark.inputs[0].name] for mark in self.rounds[number]]
+
+    def resume(self, values: Values, number: int, totals: Sequence[tf.Tensor]) -> None:
+        names = (mark.outputs[0].name for mark in self.rounds[number])
+        values.update(zip(names, totals, strict=True))
+
+    def finish(self, values: Values) -> Any:
+        """Runs the last stage, which is the only one if there are no global sums."""
+        self._run(self._stages[-1], values)
         results = [values[tensor.name] for tensor in self._results]
         return tf.nest.pack_sequence_as(
             self._traced.structured_outputs, results, expand_composites=True
         )
+
+    def _run(self, stage: Sequence[Segment], values: Values) -> None:
+        for segment in stage:
+            with tf.device(segment.device) if segment.device else contextlib.nullcontext():
+                made = segment.function(*(values[name] for name in segment.inputs))
+            values.update(zip(segment.outputs, made, strict=True))
 
     def _inputs_of(self, members: Sequence[tf.Operation]) -> list[tf.Tensor]:
         inside = {*members, *self._constants}
@@ -190,10 +218,37 @@ def _is_shape(op: tf.Operation) -> bool:
 def _constants(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
     found = set()
     for op in ops:
-        is_pure = not op.op_def.is_stateful and op.type != "PyFuncStateless"
+        is_pure = not op.op_def.is_stateful and op.type not in ("PyFuncStateless", MARK)
         if _is_shape(op) or (is_pure and all(tensor.op in found for tensor in op.inputs)):
             found.add(op)
     return found
+
+
+def _staged(
+    ops: Sequence[tf.Operation],
+) -> tuple[list[list[tf.Operation]], list[list[tf.Operation]]]:
+    """The ops of each stage, and the marks of the round after each but the last.
+
+    A sum is in the first round that it can be in. Any other op is in the last stage that it can be
+    in, as under accumulation the early stages run again and again.
+    """
+    before = {op: [*(tensor.op for tensor in op.inputs), *op.control_inputs] for op in ops}
+    depth: dict[tf.Operation, int] = {}  # the rounds that an op's result waits for
+    for op in ops:
+        depth[op] = max((depth.get(source, 0) for source in before[op]), default=0) + (
+            op.type == MARK
+        )
+    count = max(depth.values(), default=0)
+    latest = dict.fromkeys(ops, count)
+    for op in reversed(ops):
+        latest[op] = depth[op] - 1 if op.type == MARK else latest[op]
+        for source in (source for source in before[op] if source in latest):
+            latest[source] = min(latest[source], latest[op])
+    stages: list[list[tf.Operation]] = [[] for _ in range(count + 1)]
+    rounds: list[list[tf.Operation]] = [[] for _ in range(count)]
+    for op in ops:
+        (rounds if op.type == MARK else stages)[latest[op]].append(op)
+    return stages, rounds
 
 
 def _grouped(ops: Sequence[tf.Operation]) -> list[tuple[Place, list[tf.Operation]]]:

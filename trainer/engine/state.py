@@ -1,7 +1,7 @@
 """All that a step reads or writes. No strategy changes its names."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,6 +19,7 @@ class Clock(NamedTuple):
     """The counters that a step needs, as it begins."""
 
     done: tf.Tensor  # steps
+    runs: tf.Tensor  # of this update: the steps, unless it is a phase with a frequency of its own
     skipped: tf.Tensor | None  # those of them that made no update; None without loss scaling
     loss_scale: tf.Tensor | None
     mean_weights: tf.Tensor | None = None  # of the global batch, for the replicas; see `Portion`
@@ -26,7 +27,7 @@ class Clock(NamedTuple):
     @property
     def updates(self) -> tf.Tensor:
         """The one count that the built-in optimizers have."""
-        return self.done if self.skipped is None else self.done - self.skipped
+        return self.runs if self.skipped is None else self.runs - self.skipped
 
 
 class Counters(NamedTuple):
@@ -49,9 +50,11 @@ class Counters(NamedTuple):
             first |= {"finite_streak": np.int64(0), "skipped_steps": np.int64(0)}
         return cls(**{name: new_variable(value, device, name) for name, value in first.items()})
 
-    def read(self) -> Clock:
+    def read(self, done: tf.Tensor | None = None) -> Clock:
+        """A phase counts its own runs in `step`, and is told how many steps are `done`."""
         wanted = self.step, self.skipped_steps, self.loss_scale
-        return Clock(*(None if counter is None else counter.read_value() for counter in wanted))
+        runs, *rest = (None if counter is None else counter.read_value() for counter in wanted)
+        return Clock(runs if done is None else done, runs, *rest)
 
     def existing(self) -> dict[str, tf.Variable]:
         return {name: counter for name, counter in self._asdict().items() if counter is not None}
@@ -64,6 +67,17 @@ class TrainState:
     average: dict[str, tf.Variable]  # of the trainable weights, beside their first copies
     rows: dict[str, tf.Variable]  # the task's state for each row of the global batch
     counters: Counters
+    # Each phase of a task that has some, with its own slots and counters, and these weights.
+    phases: dict[str, "TrainState"] = field(default_factory=dict)
+
+    @property
+    def updates(self) -> list["TrainState"]:
+        """The state of each update of a step."""
+        return list(self.phases.values()) or [self]
+
+    @property
+    def trained(self) -> set[str]:
+        return {path for update in self.updates for path in update.slots}
 
     def variables(self) -> dict[str, Copies]:
         """By their keys in a checkpoint."""
@@ -93,6 +107,10 @@ class TrainState:
             for part in (self.average, self.rows, counters)
         )
         slots = {path: list(({OWN_COUNT: []} | own).values()) for path, own in self.slots.items()}
+        for name, phase in self.phases.items():
+            slots |= {f"{name}/{path}": list(own.values()) for path, own in phase.slots.items()}
+            counted = phase.counters.existing().items()
+            counters |= {f"{name}/{kind}": [v] for kind, v in counted if kind != "fault"}
         return checkpoint_keys.flatten(self.weights, slots, average, rows, counters)
 
 

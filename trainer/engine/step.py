@@ -5,23 +5,25 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from trainer.base import gradients
-from trainer.base.gradients import Gradient
 from trainer.engine import guard
+from trainer.engine.exchange import Exchange
 from trainer.engine.optimizers import Pace
-from trainer.engine.replica import Replicas
+from trainer.engine.replica import Feed
 from trainer.engine.schedule import Schedule
 from trainer.engine.state import Clock, Counters
 from trainer.engine.update import Held, Totals, Updater
 from trainer.engine.update_parts import UpdateParts
+from trainer.engine.weights import WeightReader
 from trainer.input.modes.mode import Window
-from trainer.strategies.strategy import Strategy
 
 
 @dataclass(frozen=True)
 class Step:
-    strategy: Strategy
-    replicas: Replicas
-    weighing: Replicas | None  # if the loss is a weighted mean, and the batch is cut
+    """One update. A task with phases has one of these for each: see phases.py."""
+
+    weights: WeightReader
+    weighing: Exchange | None  # if the loss is a weighted mean, and the batch is cut
+    micro_batches: Exchange
     updater: Updater
     parts: UpdateParts
     counters: Counters
@@ -29,28 +31,21 @@ class Step:
     clip_norm: float
     ema: float
 
-    def __call__(self, window: Window) -> None:
-        clock = self.counters.read()
+    def __call__(self, window: Window, done: tf.Tensor | None = None) -> None:
+        clock = self.counters.read(done)
         # 1. The rows depend on the seed and the step alone.
-        cursor, weights = window.cursor(clock.done), self.replicas.weights.send()
+        feed = Feed(window.replicas, window.cursor(clock.done), self.weights.send(), clock)
 
-        def summed(replicas: Replicas, clock: Clock) -> list[list[Gradient]]:
-            # 2. Each micro-batch is a pure function.
-            terms = self.strategy.run(
-                lambda n: replicas.run(n, window.replicas[n], cursor, weights[n], clock)
-            )
-            # 4. Sum over the micro-batches, once, and merge the repeated rows of sparse gradients.
-            sums = []
-            with tf.name_scope("aggregate"):
-                for bucket, *by_replica in zip(replicas.buckets, *terms, strict=True):
-                    own = [term for each in by_replica for term in each]
-                    total = self.strategy.sum(bucket, own, replicas.split)
-                    sums.append(self.updater.merge_rows(bucket, total))
-            return sums
+        # 2. The loss is divided by the global weight: of examples or, if they differ, real tokens.
+        if self.weighing:
+            feed = feed._replace(clock=clock._replace(mean_weights=self.weighing(feed)[0][0]))
 
-        # 3. The loss is divided by the global weight: of examples or, if they differ, real tokens.
-        mean_weights = summed(self.weighing, clock)[0][0] if self.weighing else None
-        sums = summed(self.replicas, clock._replace(mean_weights=mean_weights))
+        # 3. Each micro-batch is a pure function. 4. Their gradients are summed once, and the
+        # repeated rows of sparse ones are merged.
+        sums = self.micro_batches(feed)
+        with tf.name_scope("aggregate"):
+            sums = list(map(self.updater.merge_rows, self.micro_batches.replicas.buckets, sums))
+
         self.parts.run(self._update, self._sizes, sums, clock, clips=bool(self.clip_norm))
 
     def _update(self, held: Held, totals: Totals, sizes: tf.Tensor | None, clock: Clock) -> None:
@@ -67,7 +62,7 @@ class Step:
         pace = Pace(self.schedule.rate(clock.done, clock.updates), clock.updates + 1)
         updater.assign(held, totals, finite)  # first, as a forward pass may assign to a kernel
         updater.apply(held, total, pace, finite)
-        updater.average(held, self.ema, clock.done, finite)
+        updater.average(held, self.ema, clock.runs, finite)
 
         if counters := held.counters:
             tallies, checks = tf.split(totals.metrics, [counters.metrics.shape[0] - 1, -1])
@@ -75,7 +70,7 @@ class Step:
                 counters.metrics.assign_add(tf.concat([tallies, [1]], 0))
             guard.note(counters, clock.done, totals.metrics[0], sizes, checks)
             counters.rate.assign(pace.rate)
-            counters.step.assign(clock.done + 1)
+            counters.step.assign(clock.runs + 1)
 
     def _sizes(self, totals: Totals, clock: Clock) -> tf.Tensor:
         """Only clipping needs the squares, which cost a small model a tenth of its step."""

@@ -34,11 +34,13 @@ def overrides(task: Task, method: str) -> bool:
 def check_steps(task: Task) -> None:
     """A task with a loss of its own has taken the place of the model's steps."""
     for method in ("train_step", "test_step"):
-        if compiled.overrides(task.model, method) and not overrides(task, "loss"):
+        if compiled.overrides(task.model, method) and not (
+            overrides(task, "loss") or overrides(task, "phases")
+        ):
             raise UsageError(
                 f"The model overrides `{method}`, which only `fit` and `evaluate` call. Move its "
                 "loss into `compute_loss`, or return a trainer.Task whose `forward`, `loss` and "
-                "`metrics` do what it did (docs/models.md)."
+                "`metrics`, or whose `phases`, do what it did (docs/models.md)."
             )
 
 

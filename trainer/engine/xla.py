@@ -4,19 +4,19 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
-from trainer.engine.micro_batch import Facts
 from trainer.engine.segments import Segments
 
 # TensorFlow's graph optimiser takes about a second for every 2,000 ops, and works on each tower's
 # copy of the model anew.
 LARGE_GRAPH_OPS = 20_000
 _WORDS = {"loop": "the whole loop", "step": "the whole step", "shard": "each micro-batch"}
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,13 @@ class Circumstances:
     ordered: bool
     accumulates: bool
     towers: int
-    cut: bool  # whether the micro-batch has pinned layers, or reads variables in place
+    cut: bool  # whether the micro-batch has pinned layers, global sums, or variables read in place
     sparse_update: bool
     update_problem: Callable[[], str]  # why XLA cannot compile the update, if it cannot
+    op_types: Collection[str]  # of the micro-batch
+    op_count: int
+    captures: bool  # whether that reads any variable or table that is not passed to it
+    repeats: bool  # whether a phase runs in a loop of its own
 
 
 def in_words(level: str, reason: str) -> str:
@@ -66,22 +70,22 @@ def program(function: Callable[..., Any]) -> Any:
 
 
 def choose(
-    case: Circumstances, facts: Facts, traced: Mapping[int, Any], retrace: Callable[[int], Any]
-) -> tuple[Plan, dict[int, Any]]:
-    """The plan, and what to call for a micro-batch of each size. `retrace` traces under XLA."""
+    case: Circumstances, traced: Mapping[Key, Any], retrace: Callable[[Key], Any]
+) -> tuple[Plan, dict[Key, Any]]:
+    """The plan, and what to call in place of each traced micro-batch. `retrace` traces under XLA."""
 
-    def uncompiled(plan: Plan) -> tuple[Plan, dict[int, Any]]:
-        is_large = case.towers > 2 and case.towers * facts.op_count > LARGE_GRAPH_OPS
+    def uncompiled(plan: Plan) -> tuple[Plan, dict[Key, Any]]:
+        is_large = case.towers > 2 and case.towers * case.op_count > LARGE_GRAPH_OPS
         # In a fixed order, the choice must not depend on the towers.
-        once = (is_large or case.ordered) and case.on_cpus and not facts.captures
+        once = (is_large or case.ordered) and case.on_cpus and not case.captures
         if not once and not case.cut:
             return plan, dict(traced)
-        parts = {rows: Segments(f, optimized=once) for rows, f in traced.items()}
+        parts = {key: Segments(f, optimized=once) for key, f in traced.items()}
         return dataclasses.replace(plan, optimized_once=once), parts
 
     if case.asked == "off":
         return uncompiled(Plan("off", "as asked"))
-    slow = case.on_cpus and convolves(facts.op_types)
+    slow = case.on_cpus and convolves(case.op_types)
     if slow and case.asked == "auto":
         return uncompiled(Plan("off", "convolutions on a CPU are faster without it"))
 
@@ -90,9 +94,9 @@ def choose(
     update = not case.ordered and not case.update_problem()
     compiler = Compiler(strict=case.asked == "on")
     # A loop's gradient gets the fixed sizes that XLA needs only if it is traced under XLA.
-    loops = not case.cut and any(kind.endswith("While") for kind in facts.op_types)
-    plain = {rows: retrace(rows) if loops else function for rows, function in traced.items()}
-    compiled = {rows: compiler.around(function, case.cut) for rows, function in plain.items()}
+    loops = not case.cut and any(kind.endswith("While") for kind in case.op_types)
+    plain = {key: retrace(key) if loops else function for key, function in traced.items()}
+    compiled = {key: compiler.around(function, case.cut) for key, function in plain.items()}
     if compiler.failures and not (case.cut and compiler.successes):
         update = update and not case.on_cpus
         reason = "it cannot compile this model" + "; the update is compiled" * update
@@ -107,10 +111,10 @@ def _largest_programs(case: Circumstances, slow: bool, update: bool) -> Plan:
     each = functools.partial(Plan, "shard", update_is_program=update)
     several = not case.one_device or case.sparse_update or not update  # programs are needed
     if case.cut:
-        return each("in parts, around pins and variables that are read in place")
+        return each("in parts, around pins, global sums and variables that are read in place")
     if case.ordered:
         return each("and no more, for --reduce=ordered")
-    if slow and case.accumulates:
+    if slow and (case.accumulates or case.repeats):
         return each("convolutions crawl in its loops on a CPU", split_for_speed=not several)
     if several:  # a sparse gradient's rows would grow from turn to turn of a compiled loop
         return each(replica_is_program=not (case.sparse_update and case.accumulates))

@@ -54,7 +54,7 @@ def with_class_name(outputs: dict[str, tf.Tensor], spec: DataSpec) -> dict[str, 
 
 
 def _is_plain(task: Task) -> bool:
-    return not any(overrides(task, method) for method in ("forward", "loss", "predict"))
+    return not any(overrides(task, method) for method in ("forward", "loss", "phases", "predict"))
 
 
 def _name_of_output(task: Task, spec: DataSpec) -> str:

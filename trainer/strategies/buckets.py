@@ -33,6 +33,7 @@ class Bucket:
     kind: str
     number: int
     members: tuple[Member, ...]
+    prefix: str = ""  # which keeps its name apart from those of other phases and rounds
 
     @property
     def first(self) -> Member:
@@ -40,7 +41,7 @@ class Bucket:
 
     @property
     def name(self) -> str:
-        return f"{self.kind}_{self.number}"
+        return f"{self.prefix}{self.kind}_{self.number}"
 
     @property
     def scope(self) -> str:

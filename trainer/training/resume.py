@@ -15,6 +15,7 @@ from trainer.config.schema import FLAGS, Config
 from trainer.run_folder import checkpoint_keys, folder
 from trainer.run_folder.checkpoint_keys import METRICS
 from trainer.run_folder.checkpoints import Checkpoint
+from trainer.run_folder.progress import Progress
 
 
 def keep_micro_batches(config: Config, checkpoint: Checkpoint, replicas: int) -> Config:
@@ -49,6 +50,31 @@ def tell_of_optimizer(name: str, optimization: Optimization) -> None:
             "This run began when --weight_decay was added to the gradient. It now sets the Keras "
             "optimizer's own decoupled decay, so the run will not match an unbroken one."
         )
+
+
+def tell_of_pixels(rescaled: bool) -> None:
+    if rescaled:
+        console.warn(
+            "The model rescales its pixels itself, and this run began when they were divided by "
+            "255 first. Its weights are made for that, so it goes on so. A new run will not."
+        )
+
+
+def tell_of_corrections(training: list[str], evaluation: bool, progress: Progress) -> None:
+    """`evaluation` says whether the loss that evaluations give has changed."""
+    if training:
+        console.warn(
+            "This run began under an earlier release, and will not match an unbroken one: "
+            f"{'; '.join(training)}."
+        )
+    if evaluation:
+        judged = progress.best_step is not None and (progress.best_of or "").endswith(" loss")
+        console.say(
+            "resume   an evaluation's loss now has all that training's has, such as regularisers"
+            + ", so the best is judged anew" * judged
+        )
+        if judged:
+            progress.best_value, progress.evaluations_since_best = None, 0
 
 
 def warn_of_other_rounding(config: Config, run: Path) -> None:

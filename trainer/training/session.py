@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from trainer.assembly import description, out_of_memory, overview
+from trainer.assembly import corrections, description, out_of_memory, overview
 from trainer.assembly.experiment import Experiment
 from trainer.assembly.runtime import open_runtime
 from trainer.base import console
@@ -37,25 +37,35 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         )
         if checkpoint:
             config = resume.keep_micro_batches(config, checkpoint, runtime.strategy.replicas)
-        if before and description.predates_compile(before):
+        is_older = bool(before and description.predates_compile(before))
+        if is_older:
             config = resume.keep_optimizer(config)
 
         started = time.perf_counter()
         saved = checkpoint.values if checkpoint else None
-        experiment = Experiment(config, data, runtime, saved, on_stage=watchdog.building)
+        experiment = Experiment(
+            config, data, runtime, saved, watchdog.building, keeps_scaling=is_older
+        )
         stack.callback(experiment.close)
         watchdog.at("starting")
         now["data"]["fingerprint"] = data.fingerprint()  # resident data has now been read whole
         now = description.completed(now, config, data, experiment.optimization)
         if before:
             description.refuse_another_experiment(before, now, path)
-            if description.predates_compile(before):
-                resume.tell_of_optimizer(config.optimizer, experiment.optimization)
         progress = (
             Progress.restored(checkpoint.progress, wiring.goals_of(config))
             if checkpoint
             else Progress()
         )
+        if before and is_older:
+            resume.tell_of_optimizer(config.optimizer, experiment.optimization)
+            resume.tell_of_pixels(bool(experiment.rescaled))
+            if description.last_start_predates_compile(before):
+                resume.tell_of_corrections(
+                    corrections.in_training(experiment),
+                    corrections.changes_evaluation(experiment),
+                    progress,
+                )
         if checkpoint:
             resume.check_steps(checkpoint.step, experiment.schedule.steps, config.stop_after)
             resume.check_micro_batches(
@@ -63,7 +73,7 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
                 experiment.split,
                 config.resident_split,
                 config.reshard,
-                experiment.traces.why_micro_batches_matter,
+                experiment.why_micro_batches_matter,
             )
             experiment.restore(resume.fitted(checkpoint, experiment.state.shapes()))
             del checkpoint, saved
@@ -137,7 +147,7 @@ def _check_metric_flags(experiment: Experiment) -> None:
     """A misspelt metric is told now, and not at the first evaluation, which may be hours away."""
     config = experiment.config
     named = {config.best_metric, config.target_accuracy and "accuracy"} - {None}
-    if experiment.held_out and not named <= set(experiment.facts.loss.tallies.names):
+    if experiment.held_out and not named <= set(experiment.metric_names):
         figures = experiment.evaluate()
         check_metrics(figures.get("validation") or figures["test"], wiring.goals_of(config))
 

@@ -19,7 +19,7 @@ class Summarizer:
     batch_size: int
     examples: int | None
     devices: Sequence[str]  # of this process
-    counters: Counters
+    counters: Sequence[Counters]  # of each phase
     progress: Progress
     has_target: bool
 
@@ -30,7 +30,7 @@ class Summarizer:
         if self.examples:
             found["epoch"] = round(step * self.batch_size / self.examples, 4)
         found |= {name: value for name, value in metrics.items() if name not in found}
-        found["learning_rate"] = float(self.counters.rate.numpy())
+        found["learning_rate"] = float(self._most_often().rate.numpy())
         found |= self._loss_scaling() | self._speed(step_ms) | usage(self.devices)
         by_split = {"eval" if split == "test" else split: dict(f) for split, f in figures.items()}
         return found | by_split
@@ -76,6 +76,12 @@ class Summarizer:
         }
 
     def _loss_scaling(self) -> dict[str, Any]:
-        counters = self.counters.existing()
-        wanted = ("loss_scale", "skipped_steps")
-        return {name: counters[name].numpy().item() for name in wanted if name in counters}
+        """The lowest of the phases' scales, and the updates that they skipped."""
+        counters = [each.existing() for each in self.counters]
+        joined = (
+            {"loss_scale": min, "skipped_steps": sum}.items() if "loss_scale" in counters[0] else ()
+        )
+        return {name: join(each[name].numpy().item() for each in counters) for name, join in joined}
+
+    def _most_often(self) -> Counters:
+        return max(self.counters, key=lambda each: each.step.numpy())

@@ -52,7 +52,7 @@ def open_controller(
             state, adapted = experiment.state, experiment.adapted
             writer = opened(RunWriter(path, description, flags, state, progress, keep, adapted))
         observers = list(map(opened, _observers(experiment, agenda, path))) if observed else []
-        metrics = experiment.facts.loss.tallies.names
+        metrics = experiment.metric_names
         yield Controller(
             experiment,
             agenda,
@@ -96,7 +96,7 @@ def _summarizer(experiment: Experiment, progress: Progress) -> Summarizer:
         config.batch_size,
         experiment.data.examples,
         experiment.strategy.devices,
-        experiment.state.counters,
+        [update.counters for update in experiment.state.updates],
         progress,
         has_target=bool(config.target_accuracy),
     )

@@ -64,7 +64,7 @@ class RunWriter:
     def _refuse_non_finite(self, values: dict[str, Any], step: int) -> None:
         """A finite gradient can overflow a weight, which must not displace a good checkpoint."""
         weights = checkpoint_keys.weights_in(values)
-        trainable = {id(weights[path]) for path in self._state.slots}
+        trainable = {id(weights[path]) for path in self._state.trained}
         for key, value in values.items():
             array = np.asarray(value)
             # State may start at infinity, as a running minimum does.

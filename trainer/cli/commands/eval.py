@@ -32,7 +32,7 @@ def _run(invocation: Invocation) -> int:
     splits = _splits(run, flags)
 
     load_tensorflow(verbose=config.log_device_placement)
-    from trainer.assembly.experiment import evaluator_of
+    from trainer.assembly.evaluating import evaluator_of
     from trainer.assembly.trained import open_trained
     from trainer.training import display
 

@@ -1,0 +1,51 @@
+"""Makes a task's evaluator: of its own hooks or, if only its phases have a loss, of each phase."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from trainer.assembly import phases
+from trainer.assembly.runtime import Runtime
+from trainer.base import device_names
+from trainer.config.schema import Config
+from trainer.data import DataSpec, Split
+from trainer.engine.evaluation import Evaluator
+from trainer.engine.evaluation_batch import BatchFunction
+from trainer.engine.network import Network
+from trainer.engine.objective import Objective
+from trainer.engine.task_checks import overrides
+
+
+@dataclass(frozen=True)
+class PhaseEvaluator:
+    by_phase: Mapping[str, Evaluator]
+
+    def evaluate(
+        self, split: Split, name: str, on_batch: Callable[[], None] = lambda: None
+    ) -> dict[str, float]:
+        found = {
+            phase: each.evaluate(split, name, on_batch) for phase, each in self.by_phase.items()
+        }
+        counts = [figures.pop("examples") for figures in found.values()]
+        return {"examples": counts[0]} | phases.named(found)
+
+
+def evaluator_of(
+    config: Config, runtime: Runtime, network: Network, spec: DataSpec
+) -> Evaluator | PhaseEvaluator:
+    strategy, task = runtime.strategy, network.task
+    rows = config.batch_size // (strategy.replicas * config.grad_accum)
+    # Only GPUs gain enough from compiling to earn back its time.
+    compiled = config.xla != "off" and all(device_names.kind(d) != "CPU" for d in strategy.devices)
+    cudnn = runtime.cudnn_layers(network, config.xla)
+
+    def evaluator(own: Network) -> Evaluator:
+        function = BatchFunction(
+            own, Objective(own.task, spec), config.seed, config.batch_size, compiled, cudnn
+        )
+        return Evaluator(function, strategy, rows, config.eval_batch_size)
+
+    if overrides(task, "loss") or not (declared := phases.declared(task)):
+        return evaluator(network)
+    return PhaseEvaluator(
+        {p.name: evaluator(network.for_phase(phases.task_of(task, p), ())) for p in declared}
+    )

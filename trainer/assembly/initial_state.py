@@ -1,0 +1,47 @@
+"""Makes the variables that a step needs beside the weights."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from trainer.engine.forward import LossFacts
+from trainer.engine.groups import Rule
+from trainer.engine.network import Network
+from trainer.engine.state import Copies, Counters, TrainState, new_variable
+
+
+def initial_state(
+    network: Network,
+    weights: dict[str, Copies],
+    updates: Mapping[str, tuple[Mapping[str, Rule], LossFacts]],
+    row_state: Mapping[str, np.ndarray],
+    home: str,
+    averaged: bool,
+    loss_scale: float | None,
+) -> TrainState:
+    """`updates` has each phase by its name, or the only update under the empty name."""
+    # A weight's average follows the last phase that trains it.
+    last = {path: name for name, (rules, _) in updates.items() for path in rules if averaged}
+    average = {
+        path: new_variable(weights[path][0].numpy(), weights[path][0].device, "average")
+        for path in last
+    }
+    rows = {name: new_variable(value, home, "rows") for name, value in row_state.items()}
+    own = {
+        name: TrainState(
+            weights,
+            slots={
+                path: rule.optimizer.new_slots(path, network.variables[path], weights[path])
+                for path, rule in rules.items()
+            },
+            average={path: variable for path, variable in average.items() if last[path] == name},
+            rows=rows,
+            counters=Counters.new(
+                home, loss.tallies.size, len(rules) + len(loss.checks), loss_scale
+            ),
+        )
+        for name, (rules, loss) in updates.items()
+    }
+    return own.get("") or TrainState(
+        weights, {}, average, rows, Counters.new(home, 0, 0, None), own
+    )

@@ -1,0 +1,136 @@
+"""Puts one update together: its buckets, its replicas and the parts that apply it."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.assembly.optimizing import Optimization
+from trainer.assembly.tracing import MicroBatchTraces
+from trainer.base.errors import UsageError
+from trainer.batching import BatchSplit, Rows
+from trainer.engine import bucketing, xla
+from trainer.engine.accumulation import Accumulator
+from trainer.engine.exchange import Exchange
+from trainer.engine.network import Network
+from trainer.engine.replica import Replicas
+from trainer.engine.state import TrainState
+from trainer.engine.step import Step
+from trainer.engine.update import Updater
+from trainer.engine.update_parts import UpdateParts
+from trainer.engine.weights import WeightReader
+from trainer.input.modes.mode import Cursor
+from trainer.strategies.buckets import WEIGHTS, Bucket, Packing
+from trainer.strategies.strategy import Strategy
+
+
+@dataclass(frozen=True)
+class Stepping:
+    """What all updates of a step have in common."""
+
+    strategy: Strategy
+    split: BatchSplit
+    rows_of: Callable[[Any, Cursor, int], Rows]
+    plan: xla.Plan
+    in_place: frozenset[str]
+    foreign: frozenset[str]
+    one_device: bool
+    ema: float
+
+    def step(
+        self,
+        name: str,
+        network: Network,
+        state: TrainState,
+        optimization: Optimization,
+        traces: MicroBatchTraces,
+        functions: Mapping[int, Any],
+    ) -> tuple[Step, list[Bucket]]:
+        """`functions` has what to call for a micro-batch of each size."""
+
+        def own(buckets: Sequence[Bucket]) -> list[Bucket]:
+            return [
+                dataclasses.replace(b, prefix=f"{name}.{b.prefix}") if name else b for b in buckets
+            ]
+
+        def replicas(functions: Mapping[int, Any], buckets: Sequence[Bucket]) -> Replicas:
+            first, count = strategy.first_replica, len(strategy.devices)
+            accumulators = [
+                Accumulator(self.split.micro_batches_of(n), buckets, strategy.ordered)
+                for n in range(first, first + count)
+            ]
+            return Replicas(
+                functions,
+                self.rows_of,
+                reader,
+                state.rows,
+                buckets,
+                self.split,
+                first,
+                accumulators,
+                plan,
+            )
+
+        strategy, plan, rules = self.strategy, self.plan, optimization.rules
+        sent = own(bucketing.of_weights(network, state, self.in_place, self._packing(WEIGHTS)))
+        summed = own(bucketing.of_sums(network, state, traces.facts, self.in_place, self._packing))
+        rounds = [
+            own(bucketing.of_global_sums(state, marks, n))
+            for n, marks in enumerate(_rounds(functions))
+        ]
+        on_the_way = [bucket for buckets in rounds for bucket in buckets]
+        _check_same_buckets([*summed, *on_the_way], strategy.exchange)
+        reader = WeightReader(
+            state.weights, sent, strategy.devices, self.foreign, plan.update_is_program
+        )
+
+        weighing = None
+        if weighers := traces.weighing():
+            bucket = bucketing.of_weighing(state, traces.function.weighted_means)
+            weighing = Exchange(strategy, replicas(weighers, [bucket]))
+        updater = Updater(network, rules)
+        step = Step(
+            reader,
+            weighing,
+            Exchange(
+                strategy, replicas(functions, summed), [replicas(functions, r) for r in rounds]
+            ),
+            updater,
+            UpdateParts(updater, rules, state, summed, plan.update_is_program),
+            state.counters,
+            optimization.schedule,
+            optimization.clip_norm,
+            self.ema,
+        )
+        return step, [*sent, *summed, *on_the_way]
+
+    def _packing(self, kind: str) -> Packing:
+        # With nothing to travel, packing pays only as it leaves a loop fewer tensors to carry.
+        stays = self.one_device and (self.plan.step_in_xla or self.split.micro_batches == 1)
+        return Packing(below=0) if stays else self.strategy.packing(kind)
+
+
+def _rounds(functions: Mapping[int, Any]) -> list[list[Any]]:
+    """The marks of each round of global sums."""
+    every = [getattr(function, "rounds", []) for function in functions.values()]
+    types = [
+        [[(m.inputs[0].shape, m.inputs[0].dtype) for m in marks] for marks in rounds]
+        for rounds in every
+    ]
+    if any(each != types[0] for each in types):
+        raise UsageError(
+            "Micro-batches of different sizes call batch.gather or batch.sum differently, so their "
+            "values cannot be joined. Give them values whose other axes do not depend on the rows."
+        )
+    return every[0]
+
+
+def _check_same_buckets(buckets: list[Bucket], exchange: Callable[[bytes], list[bytes]]) -> None:
+    """Workers that packed differently would add one weight's gradient to another's."""
+    contents = [[(m.name, m.spec, m.sparse) for m in bucket.members] for bucket in buckets]
+    if len(set(exchange(hashlib.sha256(repr(contents).encode()).digest()[:16]))) > 1:
+        raise UsageError(
+            "The workers' variables differ, or are spread differently over their devices. Give all "
+            "of them the same model, --variable_device and --devices."
+        )
