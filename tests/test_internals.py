@@ -180,7 +180,7 @@ def test_a_mask_can_be_handed_on():
     assert keras.layers.GlobalAveragePooling1D()(handed) == 2
     chances = keras.activations.softmax(tf.constant([[0.0, 100.0]]))
     handed = internals.with_mask_of(chances, chances + 0)
-    assert keras.losses.sparse_categorical_crossentropy([0], handed) == 100
+    assert keras.losses.sparse_categorical_crossentropy(tf.constant([0]), handed) == 100
 
 
 def test_a_layer_s_casting_can_be_kept_for_later():

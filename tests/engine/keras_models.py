@@ -34,9 +34,9 @@ def ours(build, data=(X, Y), **flags):
         return list(experiment.network.values().values())
 
 
-def stock(build, data=(X, Y)):
+def stock(build, data=(X, Y), eagerly=True):
     model, loss = build(), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.SGD(0.1), loss, run_eagerly=True)
+    model.compile(keras.optimizers.SGD(0.1), loss, run_eagerly=eagerly, jit_compile=False)
     for _ in range(3):
         model.train_on_batch(*data)
     return model.get_weights()

@@ -178,7 +178,7 @@ def test_float8_scales_are_neither_summed_nor_clipped():
 
 @slow
 def test_float8_on_one_micro_batch_is_as_in_keras():
-    assert_close(ours(float8), stock(float8))
+    assert_close(ours(float8), stock(float8, eagerly=False))
 
 
 class Shifted(layers.Embedding):
@@ -227,3 +227,37 @@ def test_an_id_that_no_one_watches_does_not_pass_in_silence():
     assert np.isnan(rows).tolist() == [[False, False], [True, True]]
     with pytest.raises(UsageError, match="table has 5 rows"):
         look_up(tf.constant([4, 5]))
+
+
+class DropoutCell(keras.Layer):
+    state_size = 4
+
+    def build(self, shape):
+        self.kernel, self.dropout = self.add_weight((4, 4)), layers.Dropout(0.5)
+
+    def call(self, x, states, training=False):
+        new = tf.tanh(x + self.dropout(states[0], training=training) @ self.kernel)
+        return new, [new]
+
+
+@slow
+def test_dropout_in_a_cell_trains_alike_with_and_without_xla_on_any_towers():
+    def model():
+        made = [layers.Embedding(9, 4), layers.RNN(DropoutCell()), layers.Dense(3)]
+        return stack(*made, shape=(5,), dtype="int64")
+
+    assert_close(ours(model, (IDS, Y), towers=3), ours(model, (IDS, Y), grad_accum=3, xla="on"))
+
+
+def test_a_write_to_a_raw_variable_draws_a_warning(capsys):
+    class Counts(layers.Dense):
+        def build(self, shape):
+            super().build(shape)
+            self.count = tf.Variable(0.0, trainable=False, name="count")
+
+        def call(self, x):
+            self.count.assign_add(1.0)
+            return super().call(x)
+
+    with opened(lambda: stack(Counts(3))):
+        assert "No checkpoint holds it" in capsys.readouterr().err

@@ -63,10 +63,11 @@ def holder_of(key: str) -> str:
 
 def restore(network: Network, saved: Mapping[str, np.ndarray]) -> None:
     holders: dict[str, Any] = {_TASK: network.task, **network.layers}
+    lookups = dict(_lookups(network))
     for key, array in saved.items():
         path, attribute, kind = key.rsplit("/", 2)
-        holder = holders.get(path)
-        if holder is None or (kind == "tokens" and not isinstance(holder, _LOOKUPS)):
+        holder = (lookups if kind == "tokens" else holders).get(path)
+        if holder is None:
             raise UsageError(
                 f"The model no longer fits the checkpoint, which has the `{attribute}` of a layer "
                 f"{path}. Use the model's file as it was in training."
@@ -89,8 +90,14 @@ def warn_of_empty_vocabularies(network: Network) -> None:
 
 
 def _lookups(network: Network) -> list[tuple[str, Any]]:
-    """A TextVectorization has one of these inside."""
-    return [(path, layer) for path, layer in network.layers.items() if isinstance(layer, _LOOKUPS)]
+    """The one inside a TextVectorization has an automatic name, so it goes by its owner's path."""
+    found: dict[int, tuple[str, Any]] = {}
+    for path, layer in network.layers.items():  # outer layers first
+        is_owner = isinstance(layer, keras.layers.TextVectorization)
+        for each in internals.sublayers(layer) if is_owner else [layer]:
+            if isinstance(each, _LOOKUPS):
+                found.setdefault(id(each), (path, each))
+    return list(found.values())
 
 
 def _attributes(network: Network) -> Iterator[tuple[str, Any, str, Any]]:
@@ -112,7 +119,7 @@ def _encoded(value: Any) -> tuple[str, np.ndarray] | None:
             return None
         kind = "variable" if isinstance(value, tf.Variable) else "array"
         kind = "tensor" if isinstance(value, tf.Tensor) else kind
-        array = np.array(value)
+        array = np.asarray(value).copy()
         return (kind, array) if array.dtype.kind in "biufc" else None
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         array = _as_json(value)

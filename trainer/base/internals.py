@@ -111,7 +111,7 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def with_mask_of(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
-    """Gives `target` the Keras mask of `source`, and the logits that a softmax leaves for a loss."""
+    """Gives `target` the Keras mask of `source`, and the logits that a softmax left on it."""
     for name in ("_keras_mask", "_keras_logits"):
         if (carried := getattr(source, name, None)) is not None:
             setattr(target, name, carried)
