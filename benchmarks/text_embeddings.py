@@ -67,7 +67,7 @@ def baseline(data: Data, **features: Any) -> dict[str, dict[str, float]]:
             matrix, train.labels
         )
         scores = {name: model.decision_function(rows) for name, rows in matrices.items()}
-        cut = best_threshold(scores["validation"], np.equal(held["validation"].labels, 1))  # type: ignore[arg-type]
+        cut = best_threshold(scores["validation"], np.equal(held["validation"].labels, 1))
         found = {}
         for name, (_, labels) in held.items():
             three = metrics.precision_recall_fscore_support(
@@ -127,7 +127,7 @@ def main(argv: list[str]) -> None:
     seen, test = set(everything(data.dataset.train).inputs), everything(data.dataset.test)
     print(
         f"{data.examples:,} train, {len(data.held_out()['validation']):,} validation and "
-        f"{len(test.inputs):,} test texts. Of the last, {np.count_nonzero(test.labels):,} are "  # type: ignore[arg-type]
+        f"{len(test.inputs):,} test texts. Of the last, {np.count_nonzero(test.labels):,} are "
         f"positive and {sum(text in seen for text in test.inputs):,} also occur in training.\n"
     )
     print("| Set-up | Validation F1 | Test precision | Recall | F1 | AUC | F1 over seeds |")

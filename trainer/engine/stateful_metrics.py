@@ -33,7 +33,8 @@ class StatefulMetric:
         for variable in self.variables:
             own, added = np.split(added, [variable.shape.num_elements()])
             variable.assign(variable.numpy() + own.reshape(variable.shape))
-        result, found = self.metric.result(), {}
+        result = self.metric.result()
+        found: dict[str, float] = {}
         for name, value in (result if isinstance(result, Mapping) else {self.name: result}).items():
             values = np.asarray(value, np.float64).ravel().tolist()
             numbered = {f"{name}_{number}": each for number, each in enumerate(values)}

@@ -37,7 +37,8 @@ class Tallies:
         return dict(zip(self.weighted, rest.tolist(), strict=False))
 
     def stateful_results(self, rest: np.ndarray) -> dict[str, float]:
-        found, start = {}, len(self.weighted)
+        found: dict[str, float] = {}
+        start = len(self.weighted)
         for metric in self.stateful:
             found |= metric.results(rest[start : start + metric.size])
             start += metric.size

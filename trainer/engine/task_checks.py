@@ -1,7 +1,7 @@
 """Refuses a task that would train wrongly in silence."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -29,16 +29,6 @@ _RESHAPING = (
 
 def overrides(task: Task, method: str) -> bool:
     return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
-
-
-def check_layers(layers: Iterable[keras.Layer], micro_batches: int) -> None:
-    for layer in layers:
-        if micro_batches > 1 and getattr(layer, "synchronized", False):
-            raise UsageError(
-                f"The layer {layer.name} has synchronized=True, and a micro-batch never sees "
-                "another's rows, so its statistics would be local. Drop that, use "
-                "GroupNormalization, or train on one tower with --grad_accum=1."
-            )
 
 
 def check_steps(task: Task) -> None:
@@ -127,9 +117,7 @@ def integer_labels_hinted(task: Task, spec: DataSpec) -> Iterator[None]:
 
 def labels_become_floats(task: Task, spec: DataSpec) -> bool:
     """Whether integer labels that are not known to be classes are taken for regression targets."""
-    is_integer = isinstance(spec.label_dtype, str) and "float" not in spec.label_dtype
-    are_targets = is_integer and bool(spec.label_shape) and not spec.num_classes
-    return are_targets and overrides(task, "loss") and not task.integer_labels
+    return spec.float_targets and overrides(task, "loss") and not task.integer_labels
 
 
 def _is_squashed(outputs: tf.Tensor) -> bool:

@@ -11,6 +11,8 @@ import tensorflow as tf
 
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec
+from trainer.engine import compiled
+from trainer.engine.objective import Objective, Source
 from trainer.engine.task_checks import overrides
 from trainer.serving.names import CLASS_ID, CLASS_NAME, LOGITS, OUTPUTS, PROBABILITIES
 from trainer.task import Task
@@ -23,18 +25,20 @@ def of_raw(task: Task, spec: DataSpec, raw: Any) -> dict[str, Any]:
 
 def of_stored(task: Task, spec: DataSpec, stored: Any) -> dict[str, Any]:
     given = task.predict(task.prepare(stored))
-    # Only the default loss is known to have made the model's output logits.
-    plain = not any(overrides(task, method) for method in ("forward", "loss", "predict"))
-    outputs = _by_name(given, LOGITS if plain else OUTPUTS)
+    outputs = _by_name(given, _name_of_output(task, spec))
     if not spec.num_classes:
         return outputs
+    if _name_of_output(task, spec) == PROBABILITIES and _is_one_column(outputs.get(PROBABILITIES)):
+        chance = outputs[PROBABILITIES]  # of class 1
+        outputs[PROBABILITIES] = keras.ops.concatenate([1 - chance, chance], 1)
     logits = outputs.get(LOGITS)
     if PROBABILITIES not in outputs and logits is not None and len(logits.shape) == 2:
         if logits.shape[1] == 1:  # the logit of class 1 against class 0
             logits = keras.ops.concatenate([keras.ops.zeros_like(logits), logits], 1)
         del outputs[LOGITS]
         outputs = {PROBABILITIES: keras.ops.softmax(logits)} | outputs
-    chances = outputs.get(PROBABILITIES)
+    scores = outputs.get(OUTPUTS) if _is_plain(task) else None  # as of a hinge loss
+    chances = outputs.get(PROBABILITIES, scores)
     if CLASS_ID not in outputs and chances is not None and _has_all_classes(chances, spec):
         outputs = {CLASS_ID: keras.ops.cast(keras.ops.argmax(chances, 1), "int64")} | outputs
     return outputs
@@ -47,6 +51,24 @@ def with_class_name(outputs: dict[str, tf.Tensor], spec: DataSpec) -> dict[str, 
     ids, last = outputs[CLASS_ID], len(spec.class_names) - 1
     names = tf.gather(tf.constant(spec.class_names), tf.minimum(ids, last))
     return {CLASS_NAME: tf.where(ids <= last, names, tf.strings.as_string(ids))} | outputs
+
+
+def _is_plain(task: Task) -> bool:
+    return not any(overrides(task, method) for method in ("forward", "loss", "predict"))
+
+
+def _name_of_output(task: Task, spec: DataSpec) -> str:
+    """Only the loss tells what the model's output is."""
+    if not _is_plain(task):
+        return OUTPUTS
+    if Objective(task, spec).source is Source.DEFAULT:
+        return LOGITS
+    kind = compiled.output_kind(task.model)
+    return {"logits": LOGITS, "probabilities": PROBABILITIES, None: OUTPUTS}[kind]
+
+
+def _is_one_column(tensor: Any) -> bool:
+    return tensor is not None and tuple(tensor.shape[1:]) == (1,)
 
 
 def _has_all_classes(chances: Any, spec: DataSpec) -> bool:
