@@ -77,6 +77,22 @@ def test_a_table_that_is_taken_over_brings_its_vocabulary(run):
     assert vocabulary(**other) != vocabulary()
 
 
+def test_a_subclassed_model_is_built_before_its_vocabulary_is_adapted(capfd):
+    class Reader(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.words = layers.TextVectorization(9, output_sequence_length=2)
+            self.table = layers.Embedding(9, 3)
+
+        def call(self, texts):
+            return tf.reduce_mean(self.table(self.words(texts)), 1)
+
+    with open_experiment(Config(**flags() | {"model": lambda spec: Adapts(Reader())})) as run:
+        run.advance(1)
+        assert run.task.model.words(["red tea", "other"]).numpy().all(1).tolist() == [True, False]
+    assert "stack trace" not in capfd.readouterr().err
+
+
 class Shift(keras.Layer):
     def __init__(self):
         super().__init__(name="shift")
@@ -97,7 +113,7 @@ def test_state_that_is_no_weight_comes_back_from_a_checkpoint(tmp_path):
         ]
         holder.shift = Shift()
         holder.given = layers.StringLookup(vocabulary=["a"], name="given")
-        return Network(Task(holder))
+        return Network(Adapts(holder))
 
     inputs = [TEXTS, [b"\xff", b"a\n", b"a\n"], [7, 7, -4], np.linspace(0, 1, 9, dtype="float32")]
     inputs = list(map(tf.constant, inputs))

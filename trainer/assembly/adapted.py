@@ -5,6 +5,7 @@ A key is `HOLDER/ATTRIBUTE/KIND`, where the holder is a layer's path, or the tas
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,11 +16,35 @@ import tensorflow as tf
 from trainer.base import console, internals
 from trainer.base.errors import UsageError
 from trainer.engine.network import Network
+from trainer.engine.task_checks import overrides
 
 Adapted = dict[str, np.ndarray]
 _TASK = "task."
 _LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
+_OF_FIT = re.compile(
+    r"compiled?(_\w+)?|history|loss|optimizer|steps_per_execution|stop_\w+ing|\w+_function"
+)
 _LARGEST_TASK_BYTES = 16 << 20  # what is larger is a copy of the data, and no setting
+
+
+@contextlib.contextmanager
+def stand_ins(layer: keras.Layer) -> Iterator[None]:
+    """Inside, layers that are still to be adapted can be called, so that a model can be built."""
+    with contextlib.ExitStack() as stack:
+
+        def lend(name: str, value: Any) -> None:
+            stack.callback(setattr, layer, name, getattr(layer, name))
+            setattr(layer, name, value)
+
+        if isinstance(layer, _LOOKUPS) and not layer.invert and not layer.lookup_table.size():
+            keys = tf.zeros([1], layer.lookup_table.key_dtype)
+            entries = tf.lookup.KeyValueTensorInitializer(keys, tf.zeros([1], tf.int64))
+            lend("lookup_table", tf.lookup.StaticHashTable(entries, 0))
+        if isinstance(layer, keras.layers.Discretization) and layer.bin_boundaries is None:
+            lend("bin_boundaries", [float(edge) for edge in range(layer.num_bins - 1)])
+        for inner in internals.sublayers(layer):
+            stack.enter_context(stand_ins(inner))
+        yield
 
 
 @contextlib.contextmanager
@@ -102,13 +127,16 @@ def _lookups(network: Network) -> list[tuple[str, Any]]:
 
 def _attributes(network: Network) -> Iterator[tuple[str, Any, str, Any]]:
     """Keras's own private attributes are left out, and so is what follows from weights."""
-    for path, holder in ((_TASK, network.task), *network.layers.items()):
+    holders = (_TASK, network.task), *network.layers.items()
+    for path, holder in holders if overrides(network.task, "initialize") else ():
         if isinstance(holder, (*_LOOKUPS, keras.layers.Normalization)):
             continue
         is_stock = type(holder).__module__.startswith("keras.")
         for name, value in vars(holder).items():
             is_private = name.startswith("_") and (is_stock or internals.is_keras_own(name))
-            if not is_private and name != "built" and not isinstance(value, keras.Variable):
+            is_of_fit = isinstance(holder, keras.Model) and _OF_FIT.fullmatch(name)
+            is_weight_or_code = isinstance(value, keras.Variable) or callable(value)
+            if not (is_private or is_of_fit or is_weight_or_code or name == "built"):
                 yield f"{path}/{name}", holder, name, value
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly import building, model_loading, warm_start
+from trainer.assembly import adapted, building, model_loading, warm_start
 from trainer.assembly.runtime import Runtime, open_runtime
 from trainer.assembly.scheduling import schedule_of
 from trainer.base import device_names
@@ -76,7 +76,8 @@ class Experiment:
         train = storer.split(train) if isinstance(train, Split) else train
         self.held_out = {name: storer.split(split) for name, split in data.held_out().items()}
         with tf.device(HOST):
-            passes.build(self.task, data.spec, sample.map(lambda array: array[:2]))
+            with adapted.stand_ins(self.task.model):
+                passes.build(self.task, data.spec, sample.map(lambda array: array[:2]))
             self.network = Network(self.task, config.place)
             layer_checks.check_layers(self.network.layers.values(), self.split.micro_batches)
             first = train if isinstance(train, Split) else ArraySplit(sample)

@@ -36,7 +36,7 @@ def open_trained(run: SavedRun) -> Iterator[Trained]:
         description.warn_of_edits(run.description, provenance.of_code(config))
         task = model_loading.load_task(config, spec)
         storer = Storer(task, config.precision)
-        with tf.device(HOST):
+        with tf.device(HOST), adapted.stand_ins(task.model):
             passes.build(task, spec, storer(blank_examples(spec)))
         network = Network(task, config.place)
         with tf.device(HOST):

@@ -171,7 +171,9 @@ class Network:
                 )
         if not scope.strays:
             return
-        holders = [self.task, *self.layers.values()]
+        # A stateful RNN is refused before training, and its old runs are still evaluated.
+        layers = (each for each in self.layers.values() if not isinstance(each, keras.layers.RNN))
+        holders = [self.task, *layers]
         held = {id(v) for holder in holders for _, v in _attributes(holder, keras.Variable)}
         for variable in (v for v in scope.strays if id(v) in held):
             raise UsageError(

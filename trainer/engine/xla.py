@@ -136,7 +136,7 @@ class Compiler:
     def __call__(self, function: Any) -> Any:
         compiled, specs = program(lambda *given: function(*given)), _signature(function)
         zeros = tf.nest.map_structure(lambda spec: spec and _zeros(spec), specs)
-        if problem := why_not(compiled, *zeros):
+        if problem := _looks_up(function) or why_not(compiled, *zeros):
             if self._strict:
                 raise UsageError(
                     f"--xla=on: XLA cannot compile this model. Use --xla=auto or off. {problem}"
@@ -145,6 +145,12 @@ class Compiler:
             return function
         self.successes += 1
         return compiled.get_concrete_function(*specs)
+
+
+def _looks_up(function: Any) -> str:
+    """Asked to compile such a table, TensorFlow would print a stack trace before it declined."""
+    found = any(op.type.startswith("LookupTable") for op in function.graph.get_operations())
+    return "It has a lookup table, as TextVectorization and StringLookup do." * found
 
 
 def why_not(compiled: Any, *arguments: Any) -> str:
