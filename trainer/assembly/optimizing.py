@@ -58,7 +58,7 @@ def choose(
     schedule: Schedule,
     is_alone: bool = True,
 ) -> Optimization:
-    """For the weights in `assigned`. Unless it `is_alone`, another phase has a use for the flags."""
+    """For the weights in `assigned`. Unless it `is_alone`, some phase uses the flags."""
     rest = {path: group for path, group in assigned.items() if not group.optimizer}
     if not rest and is_alone:
         for name in ("optimizer", "momentum", "nesterov", *_OF_ADAM):

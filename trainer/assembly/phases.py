@@ -1,4 +1,4 @@
-"""Reads a task's phases. Each becomes a task of its own to the engine, with its share of weights."""
+"""Reads a task's phases. To the engine, each is a task of its own with some of the weights."""
 
 import copy
 import dataclasses
@@ -142,8 +142,8 @@ def _paths(phase: Phase, network: Network) -> set[str]:
         for variable in item.trainable_weights if isinstance(item, keras.Layer) else [item]:
             if id(variable) not in by_id:
                 raise UsageError(
-                    f"The phase {phase.name} trains {variable.path}, which is not a trainable weight "
-                    "of the task's model. Make one model of all that is trained, as with "
+                    f"The phase {phase.name} trains {variable.path}, which is not a trainable "
+                    "weight of the task's model. Make one model of all that is trained, as with "
                     "keras.Sequential([generator, critic])."
                 )
             found.add(by_id[id(variable)])

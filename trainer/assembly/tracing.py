@@ -40,9 +40,9 @@ class MicroBatchTraces:
         facts = first.facts
         if facts.has_global_sums and facts.unseeded and split.grad_accum > 1:
             raise UsageError(
-                f"{facts.unseeded[0]} draws from TensorFlow's own generator, and under --grad_accum a "
-                "micro-batch that gathers runs several times, with other draws each time. Use "
-                "keras.random or batch.random."
+                f"{facts.unseeded[0]} draws from TensorFlow's own generator, and under "
+                "--grad_accum a micro-batch that gathers runs several times, with other draws each "
+                "time. Use keras.random or batch.random."
             )
         # A weight may itself depend on a global sum, which a pass before could not take.
         weighted, on_the_way = facts.loss.weighted_means, facts.has_global_sums

@@ -37,7 +37,7 @@ def open_trained(run: SavedRun) -> Iterator[Trained]:
         task = model_loading.load_task(config, spec)
         storer = Storer(task, config.precision)
         sample = storer(blank_examples(spec))
-        with tf.device(HOST):
+        with tf.device(HOST), adapted.stand_ins(task.model):
             phases.build(task, spec, sample)
         network = Network(task, config.place)
         with tf.device(HOST):

@@ -1,7 +1,7 @@
 """Marks, in a traced micro-batch, the places where it needs a sum over all micro-batches.
 
 A mark is never run. `Segments` cuts the graph at the marks, and `exchange.py` has the strategy take
-each sum, so that it is taken as the gradients' is: under any strategy, and in a fixed order if asked.
+each sum as it takes the gradients': across towers and workers, and in a fixed order if asked.
 """
 
 import contextlib

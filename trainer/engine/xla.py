@@ -52,7 +52,7 @@ class Circumstances:
     ordered: bool
     accumulates: bool
     towers: int
-    cut: bool  # whether the micro-batch has pinned layers, global sums, or variables read in place
+    cut: bool  # whether the micro-batch has pins, global sums, or variables read in place
     sparse_update: bool
     update_problem: Callable[[], str]  # why XLA cannot compile the update, if it cannot
     op_types: Collection[str]  # of the micro-batch
@@ -140,7 +140,7 @@ class Compiler:
     def __call__(self, function: Any) -> Any:
         compiled, specs = program(lambda *given: function(*given)), _signature(function)
         zeros = tf.nest.map_structure(lambda spec: spec and _zeros(spec), specs)
-        if problem := why_not(compiled, *zeros):
+        if problem := _looks_up(function) or why_not(compiled, *zeros):
             if self._strict:
                 raise UsageError(
                     f"--xla=on: XLA cannot compile this model. Use --xla=auto or off. {problem}"
@@ -149,6 +149,12 @@ class Compiler:
             return function
         self.successes += 1
         return compiled.get_concrete_function(*specs)
+
+
+def _looks_up(function: Any) -> str:
+    """Asked to compile such a table, TensorFlow would print a stack trace before it declined."""
+    found = any(op.type.startswith("LookupTable") for op in function.graph.get_operations())
+    return "It has a lookup table, as TextVectorization and StringLookup do." * found
 
 
 def why_not(compiled: Any, *arguments: Any) -> str:
