@@ -105,7 +105,7 @@ class Group:
             matches no variable left by the earlier groups is a `UsageError`.
         optimizer: A Keras optimizer class, or a function that makes an optimizer, but not an
             instance. It is called with the keyword `learning_rate`, which it must pass on, and may
-            be called many times. None means the run's --optimizer.
+            be called many times. None means the run's: --optimizer, or the compiled one.
         rate_scale: A factor on the scheduled --learning_rate.
         decay_scale: A factor on --weight_decay. 0 turns the decay off for these variables.
     """

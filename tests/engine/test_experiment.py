@@ -224,7 +224,7 @@ class MeanLoss(Task):
             {"towers": 2},
             "n has synchronized=True",
         ),
-        (lambda spec: MeanLoss(stack(layers.Dense(3))), {}, "one loss an example"),
+        (lambda spec: MeanLoss(stack(layers.Dense(3))), {}, "one value an example"),
         (
             lambda spec: toys.OutputIsLoss(stack(layers.Dense(3))),
             {"label_smoothing": 0.1},

@@ -1,6 +1,7 @@
 """batch.gather, batch.sum and synchronised batch norm give one device's result."""
 
 import functools
+import json
 
 import keras
 import numpy as np
@@ -29,9 +30,9 @@ def encoder():
 
 def contrastive(own, labels, gather, total, positions):
     """Two rounds of sums each way: the second needs the first's result."""
-    centred = own - total(own) / 13
+    centred = own - total(own) / total(tf.ones_like(own))
     scores = centred @ tf.transpose(gather(centred))
-    itself = tf.one_hot(positions, 13, dtype=scores.dtype)
+    itself = tf.one_hot(positions, scores.shape[1], dtype=scores.dtype)
     alike = tf.cast(labels[:, None] == gather(labels)[None], scores.dtype) * (1 - itself)
     return -tf.reduce_sum(alike * tf.nn.log_softmax(scores - 1e9 * itself), 1)
 
@@ -202,4 +203,8 @@ def test_what_cannot_be_joined_is_refused(build, flags, words):
 def test_the_audit_shows_the_global_sums(tmp_path):
     flags = {"dataset": (X, Y), "batch_size": 13, "steps": 2, "towers": 2, "run_dir": tmp_path}
     trainer.train(trainer.Config(model=lambda spec: normalised(), xla="off", **flags))
-    assert "global sums" in (tmp_path / "audit.json").read_text()
+    audit = json.loads((tmp_path / "audit.json").read_text())
+    sums = [(t["source"], t["shape"]) for t in audit["transfers"] if t["kind"] == "global_sums"]
+    # Each layer's sums go there and back, in the forward and in the backward pass.
+    assert sorted(sums) == [(d, [3, n]) for d in ("CPU:0", "CPU:1") for n in (3, 3, 5, 5)]
+    assert not audit["findings"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from trainer.base.errors import UsageError
 from trainer.data import Examples
@@ -84,12 +85,15 @@ class MicroBatchTraces:
             )
         if facts.random or facts.unseeded:
             reasons.append("random layers draw for each micro-batch")
-        if self._probe(training=True).augment_mixes_rows():
-            reasons.append("`augment` mixes the examples of a micro-batch")
         probe = self._probe(training=not facts.assigned)
-        terms = probe.terms() if facts.loss.terms else dependence.Terms()
-        if terms.neither or any(probe.coupled(terms.sums)):
-            reasons.append("an example's loss depends on the other examples of its micro-batch")
+        try:
+            if self._probe(training=True).augment_mixes_rows():
+                reasons.append("`augment` mixes the examples of a micro-batch")
+            terms = probe.terms() if facts.loss.terms else dependence.Terms()
+            if terms.neither or any(probe.coupled(terms.sums)):
+                reasons.append("an example's loss depends on the other examples of its micro-batch")
+        except (tf.errors.InvalidArgumentError, ValueError):
+            reasons.append("the task works for some numbers of rows only, so it could not be tried")
         return reasons
 
     def _checked_sums(self) -> frozenset[int]:

@@ -36,6 +36,7 @@ def audit(
         "input": experiment.inputs.name,
         "xla": experiment.xla.level,
         "xla_reason": experiment.xla.reason,
+        "phases": _phases(experiment, transfers),
         "devices": _devices(step, transfers),
         "transfers": [_transfer(transfer) for transfer in transfers if transfer.each_step],
         "transfers_per_call": [_transfer(t) for t in transfers if not t.each_step],
@@ -60,6 +61,23 @@ def _exercise(step: PlacedStep, watch: retracing.Watch) -> None:
     elif experiment.data.examples is None:
         for done in range(experiment.step, experiment.step + count):
             experiment.inputs.window(done)
+
+
+def _phases(experiment: Experiment, transfers: Sequence[traffic.Transfer]) -> list[dict[str, Any]]:
+    """The other entries count each phase once, however often it runs."""
+    return [
+        {
+            "name": phase.name,
+            "every": phase.every,
+            "repeats": phase.repeats,
+            "variables": len(network.trainable),
+            "bytes_per_run": sum(
+                t.spec.bytes for t in transfers if t.each_step and t.phase == phase.name
+            ),
+        }
+        for phase, network, _ in (each.update for each in experiment.updates)
+        if phase
+    ]
 
 
 def _devices(step: PlacedStep, transfers: Sequence[traffic.Transfer]) -> list[dict[str, Any]]:
@@ -88,6 +106,7 @@ def _transfer(transfer: traffic.Transfer) -> dict[str, Any]:
         "tensor": transfer.name,
         "layer": transfer.layer,
         "kind": transfer.kind,
+        "phase": transfer.phase,
         "expected": transfer.expected,
         "copy": transfer.copy,
         "bytes": transfer.spec.bytes,

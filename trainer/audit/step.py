@@ -26,7 +26,8 @@ class PlacedStep:
             window, _ = experiment.inputs.window(experiment.step)
             with tf.device(home):
                 function = experiment.loop.step_function.get_concrete_function(
-                    window._replace(position=None) if experiment.xla.step_in_xla else window
+                    window._replace(position=None) if experiment.xla.step_in_xla else window,
+                    experiment.loop.beat(experiment.step),
                 )
         else:
             experiment.compile()
@@ -40,7 +41,7 @@ class PlacedStep:
             for spec in tf.nest.flatten(specs)
             if spec is not None
         ]
-        counters = len(count) + (window.position is not None)
+        counters = sum(each is not None for each in (*count, window.position))
         devices = [
             self.towers[0],
             *(device for _, device in self.rows),

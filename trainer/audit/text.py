@@ -23,6 +23,7 @@ def describe(audit: Mapping[str, Any]) -> str:
     parts = [
         "\n".join(opening),
         _devices(audit["devices"]),
+        _phases(audit.get("phases", ())),
         _moved(audit["moved"]),
         _expected(audit),
         _unexpected([t for t in audit["transfers"] if not t["expected"]]),
@@ -47,6 +48,15 @@ def _devices(devices: Sequence[Mapping[str, Any]]) -> str:
         sizes = map(size, (device["variable_bytes"], roles.get("weights", 0), roles.get("data", 0)))
         rows.append((device["name"], f"{device['ops']:,}", *sizes))
     return table(rows)
+
+
+def _phases(phases: Sequence[Mapping[str, Any]]) -> str:
+    rows = [
+        (p["name"], p["variables"], p["every"], p["repeats"], size(p["bytes_per_run"]))
+        for p in phases
+    ]
+    heading = "phase", "variables", "every", "repeats", "traffic a run"
+    return _titled("Phases, each counted once below", heading, rows)
 
 
 def _moved(moved: Sequence[Mapping[str, Any]]) -> str:

@@ -8,7 +8,7 @@ from trainer.audit.step import PlacedStep
 from trainer.base import scopes
 from trainer.base.device_names import HOST
 from trainer.engine.state import homes
-from trainer.strategies.buckets import GRADIENTS, WEIGHTS, Bucket
+from trainer.strategies.buckets import GLOBAL_SUMS, GRADIENTS, WEIGHTS, Bucket
 
 _LARGEST_CONTROL = 64  # bytes: a counter, a rate, a flag or a shape
 _KIND_OF_ROLE = {"data": "input", "loop": "control", "optimizer": "state"}
@@ -27,9 +27,13 @@ class Transfer(NamedTuple):
     spec: Spec
     ends: tuple[Op, ...] = ()  # the op that makes it, then those that take it
     each_step: bool = True
-    copy: int | None = (
-        None  # the number of the copy that carries it, which a bucket's members share
-    )
+    # The number of the copy that carries it, which a bucket's members share.
+    copy: int | None = None
+
+    @property
+    def phase(self) -> str | None:
+        """Of a task with several."""
+        return next(filter(None, (op.origin.task_phase for op in self.ends)), None)
 
 
 def transfers(step: PlacedStep) -> list[Transfer]:
@@ -71,7 +75,7 @@ def _opened(step: PlacedStep, transfer: Transfer) -> list[Transfer]:
 
     def kind_of(name: str) -> str:
         is_trained = bucket.kind in (WEIGHTS, GRADIENTS) and name in network.trainable
-        return bucket.kind if is_trained else "state"
+        return bucket.kind if is_trained or bucket.kind == GLOBAL_SUMS else "state"
 
     whole = transfer._replace(expected=True, kind=kind_of(bucket.first.name))
     if transfer.spec.shape != tuple(bucket.spec.shape):

@@ -9,6 +9,7 @@ PHASES = ("input", "forward", "backward", "aggregate", "update")
 # dot shows where the real name ends.
 _MARK = re.compile(r"(?:^|/)(layer|variable|bucket)\.([^/]*)\.(?:_\d+)?(?=/|$)")
 _PHASE = re.compile(rf"(?:^|/)({'|'.join(PHASES)})(?:_\d+)?(?=/)")
+_TASK_PHASE = re.compile(r"(?:^|/)phase\.(\w+)\.(?:_\d+)?/")
 _TOWER = re.compile(r"(?:^|/)tower_(\d+)(?:_\d+)?(?=/)")
 
 
@@ -19,6 +20,7 @@ class Origin(NamedTuple):
     phase: str | None
     layer: str | None  # the path of the innermost layer, or of the one whose variable is served
     variable: str | None  # the path of the variable that the op reads, sums or updates
+    task_phase: str | None = None  # the name of its `Phase`
 
 
 def tower(replica: int) -> str:
@@ -47,11 +49,6 @@ def bucket_in(op_name: str) -> str | None:
     return dict(_MARK.findall(op_name)).get("bucket")
 
 
-def task_phase_in(op_name: str) -> str | None:
-    found = re.search(r"(?:^|/)phase\.(\w+)\.(?:_\d+)?/", op_name)
-    return found[1] if found else None
-
-
 def origin(op_name: str) -> Origin:
     unmarked = _MARK.split(op_name, maxsplit=1)[0] + "/"  # a layer may be called `input`
     found_tower, phase = _TOWER.search(unmarked), _PHASE.search(unmarked)
@@ -63,6 +60,7 @@ def origin(op_name: str) -> Origin:
         phase[1] if phase else None,
         marks.get("layer", owner),
         path,
+        updates[1] if (updates := _TASK_PHASE.search(unmarked)) else None,
     )
 
 

@@ -12,6 +12,7 @@ from trainer.engine.micro_batch import Facts
 from trainer.engine.network import Network
 from trainer.engine.state import TrainState, homes
 from trainer.strategies.buckets import (
+    GLOBAL_SUMS,
     GRADIENTS,
     METRICS,
     ROWS,
@@ -64,11 +65,11 @@ def of_weighing(state: TrainState, weighted_means: int) -> Bucket:
 
 def of_global_sums(state: TrainState, marks: Sequence[tf.Operation], number: int) -> list[Bucket]:
     """Those of one round, with this number, of the sums that a micro-batch needs on its way."""
-    home, scope = homes([state.counters.step]), scopes.variable(f"global_sums_{number}")
+    home = homes([state.counters.step])
     specs = (tf.TensorSpec(mark.inputs[0].shape, mark.inputs[0].dtype) for mark in marks)
-    members = [Member(exchange.name_of(n), spec, home, scope) for n, spec in enumerate(specs)]
-    buckets = Packing(math.inf).buckets(STATE, members)
-    return [dataclasses.replace(b, prefix=f"global_sums_{number}.") for b in buckets]
+    members = [Member(exchange.name_of(n), spec, home, "") for n, spec in enumerate(specs)]
+    buckets = Packing(math.inf).buckets(GLOBAL_SUMS, members)
+    return [dataclasses.replace(b, prefix=f"round_{number}.") for b in buckets]
 
 
 def _member(network: Network, state: TrainState, path: str, in_place: Collection[str]) -> Member:

@@ -196,7 +196,7 @@ class Probe:
             )
             random = ExampleDraws(0, taken["epochs"], taken["ids"])
             batch = dataclasses.replace(
-                whole, random=random, _whole=replay and replay.of(rows), **taken
+                whole, random=random, _whole=replay.of(rows) if replay else None, **taken
             )
             with self.network.tracing(self._shaken(shake), _SameDraws(_any_key)) as scope:
                 watch = stateful_metrics.Watch(self.objective.task, scope)

@@ -34,7 +34,9 @@ class Loop:
         if plan.optimized_once:
             self._optimizer_options["disable_meta_optimizer"] = True
         self.step_function = tf.function(
-            lambda window: step(window), jit_compile=plan.step_compiles, autograph=False
+            lambda window, beat=None: step(window, beat),
+            jit_compile=plan.step_compiles,
+            autograph=False,
         )
         self.function: Any = None  # the concrete function of (window, count, beat)
         self.placed: list[Any] = []  # its graphs as TensorFlow placed them
@@ -44,7 +46,7 @@ class Loop:
         function = tf.function(self._loop, jit_compile=self._plan.level == "loop", autograph=False)
         with tf.device(self._home):
             count = tf.TensorSpec((), tf.int32)
-            self.function = function.get_concrete_function(window, count, self._beat(0))
+            self.function = function.get_concrete_function(window, count, self.beat(0))
         with internals.placed_graphs() as self.placed:
             self.run(window, 0, 0)
 
@@ -55,10 +57,11 @@ class Loop:
             tf.device(self._home),
             _optimizer_with(options) if options else contextlib.nullcontext(),
         ):
-            noted = self.function(window, tf.constant(count), self._beat(done))
+            noted = self.function(window, tf.constant(count), self.beat(done))
         guard.raise_on_first([each.numpy() for each in noted], self._faults)
 
-    def _beat(self, done: int) -> tf.Tensor | None:
+    def beat(self, done: int) -> tf.Tensor | None:
+        """What tells the step which phases are due, if the host has to know that."""
         is_needed = self._step.period > 1 and not self._plan.step_in_xla
         return tf.constant(done % self._step.period) if is_needed else None
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -37,7 +37,7 @@ class Phases:
         """`beat` equals the steps done, modulo the period. It is an int32, which a GPU keeps on the
         host, so that the host need not wait to learn which phases are due."""
         counts_itself = self.turns[0].step.counters.step is self.done
-        done = None if counts_itself and not self.after_update else self.done.read_value()
+        done: Any = None if counts_itself and not self.after_update else self.done.read_value()
         for turn in self.turns:
             with (
                 tf.name_scope(scopes.task_phase(turn.name))

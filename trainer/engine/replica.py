@@ -17,7 +17,7 @@ from trainer.engine.state import Clock
 from trainer.engine.weights import Sent, WeightReader
 from trainer.global_batch import among_zeros
 from trainer.input.modes.mode import Cursor
-from trainer.strategies.buckets import GRADIENTS, METRICS, ROWS, STATE, Bucket
+from trainer.strategies.buckets import GLOBAL_SUMS, GRADIENTS, METRICS, ROWS, STATE, Bucket
 
 
 class Feed(NamedTuple):
@@ -109,6 +109,7 @@ class Replicas:
             values = {
                 GRADIENTS: sums.gradients,
                 STATE: sums.state,
+                GLOBAL_SUMS: sums.state,  # of a round, which has no other
                 ROWS: {name: among_zeros(v, start, total) for name, v in sums.rows.items()},
                 METRICS: {METRICS: sums.metrics},
             }

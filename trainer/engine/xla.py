@@ -52,7 +52,7 @@ class Circumstances:
     ordered: bool
     accumulates: bool
     towers: int
-    cut: bool  # whether the micro-batch has pins, global sums, or variables read in place
+    cut: bool  # by pins, global sums, or variables that are read in place
     sparse_update: bool
     update_problem: Callable[[], str]  # why XLA cannot compile the update, if it cannot
     op_types: Collection[str]  # of the micro-batch

@@ -11,6 +11,7 @@ from trainer.base.gradients import Gradient
 
 # What a bucket holds. `state` is the non-trainable weights that a forward pass assigns to.
 WEIGHTS, GRADIENTS, STATE, ROWS, METRICS = "weights", "gradients", "state", "rows", "metrics"
+GLOBAL_SUMS = "global_sums"  # what micro-batches need of each other on their way
 
 
 class Member(NamedTuple):
@@ -45,7 +46,8 @@ class Bucket:
 
     @property
     def scope(self) -> str:
-        return scopes.bucket(self.name) if self.members[1:] else self.first.scope
+        serves_one_variable = not self.members[1:] and self.kind != GLOBAL_SUMS
+        return self.first.scope if serves_one_variable else scopes.bucket(self.name)
 
     @property
     def spec(self) -> tf.TensorSpec:

@@ -54,7 +54,7 @@ def _parse(module: Any) -> dict[str, Instruction]:
             nameless[instruction.id] = instruction.name, kinds[0]
     # XLA drops the name of a filter's gradient. What a variable's update takes in is its gradient.
     for user in every:
-        _, phase, layer, _ = scopes.origin(found[user.name].op)
+        _, phase, layer, *_ = scopes.origin(found[user.name].op)
         parts = [part for number in user.called_computation_ids for part in bodies[number]]
         working = (part for part in parts if part.opcode not in ("constant", "broadcast"))
         served = {scopes.origin(_op_name(part)).layer for part in working} - {None, layer}

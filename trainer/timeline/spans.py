@@ -42,9 +42,15 @@ class Span:
     @property
     def label(self) -> str:
         """Such as `tower_1/backward/conv2/Conv2DBackpropInput`."""
-        tower, phase, layer, variable = self.origin
+        tower, phase, layer, variable, task_phase = self.origin
         kind = re.sub(r"^_Mkl(Native)?", "", self.type)
-        parts = (None if tower is None else scopes.tower(tower), phase, variable or layer, kind)
+        parts = (
+            task_phase,
+            None if tower is None else scopes.tower(tower),
+            phase,
+            variable or layer,
+            kind,
+        )
         return "/".join(filter(None, parts)) or self.op
 
 
@@ -101,8 +107,9 @@ def _origin(op_name: str) -> scopes.Origin:
 
 def _within(call: str, op_name: str) -> scopes.Origin:
     """Every tower runs the same compiled micro-batch, so only the call knows which this one is."""
-    inner, tower = _origin(op_name), _origin(call).tower
-    return inner if tower is None else inner._replace(tower=tower)
+    inner, outer = _origin(op_name), _origin(call)
+    inner = inner._replace(task_phase=inner.task_phase or outer.task_phase)
+    return inner if outer.tower is None else inner._replace(tower=outer.tower)
 
 
 def _with_calls(instructions: list[Event], calls: list[Event]) -> Iterator[tuple[Event, Event]]:

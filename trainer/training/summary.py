@@ -78,10 +78,12 @@ class Summarizer:
     def _loss_scaling(self) -> dict[str, Any]:
         """The lowest of the phases' scales, and the updates that they skipped."""
         counters = [each.existing() for each in self.counters]
-        joined = (
-            {"loss_scale": min, "skipped_steps": sum}.items() if "loss_scale" in counters[0] else ()
-        )
-        return {name: join(each[name].numpy().item() for each in counters) for name, join in joined}
+        if "loss_scale" not in counters[0]:
+            return {}
+        return {
+            "loss_scale": min(each["loss_scale"].numpy().item() for each in counters),
+            "skipped_steps": sum(each["skipped_steps"].numpy().item() for each in counters),
+        }
 
     def _most_often(self) -> Counters:
         return max(self.counters, key=lambda each: each.step.numpy())
