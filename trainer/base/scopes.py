@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 PHASES = ("input", "forward", "backward", "aggregate", "update")
+GLOBAL_MOMENTS = "global_moments"  # of a synchronised batch norm, a few numbers a channel
 
 # TensorFlow makes a scope unique by adding `_1`, which Keras's layer names also end in. The final
 # dot shows where the real name ends.

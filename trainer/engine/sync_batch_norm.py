@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer.base import keras_internals
+from trainer.base import keras_internals, scopes
 from trainer.base.errors import UsageError
 from trainer.global_batch import Add
 
@@ -29,7 +29,8 @@ def installed(
 
     def moments(layer: keras.Layer, inputs: tf.Tensor, mask: Any) -> tuple[tf.Tensor, tf.Tensor]:
         served.add(id(layer))
-        return _moments(inputs, layer.axis % inputs.shape.rank, mask, add)
+        with tf.name_scope(scopes.GLOBAL_MOMENTS):
+            return _moments(inputs, layer.axis % inputs.shape.rank, mask, add)
 
     before = [scope.get_current_value(layer.moving_mean) for layer in layers]
     with contextlib.ExitStack() as stack:

@@ -72,7 +72,7 @@ def program(function: Callable[..., Any]) -> Any:
 def choose(
     case: Circumstances, traced: Mapping[Key, Any], retrace: Callable[[Key], Any]
 ) -> tuple[Plan, dict[Key, Any]]:
-    """The plan, and what to call in place of each traced micro-batch. `retrace` traces under XLA."""
+    """The plan, and what to call for each traced micro-batch. `retrace` traces it under XLA."""
 
     def uncompiled(plan: Plan) -> tuple[Plan, dict[Key, Any]]:
         is_large = case.towers > 2 and case.towers * case.op_count > LARGE_GRAPH_OPS

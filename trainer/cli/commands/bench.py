@@ -25,6 +25,7 @@ _OF_THE_MODEL = (
     *groups(schema.MODEL, schema.DATA, schema.INPUT, schema.EXECUTION),
     *("strategy", "variable_device", "reduce", "pack_bytes", "reduce_dtype", "place"),
     *("batch_size", "grad_accum", "optimizer", "momentum", "nesterov", "learning_rate"),
+    *("adam_beta_1", "adam_beta_2", "adam_epsilon", "class_weight", "sync_batch_norm"),
     *("weight_decay", "clip_norm", "ema", "label_smoothing", "seed", "soft_placement", "config"),
 )
 
