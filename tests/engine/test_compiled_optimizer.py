@@ -143,6 +143,12 @@ def test_a_flag_beside_it_does_what_it_says(make, flags, same):
     assert_close(ours(compiled(lambda model: make()), **flags)[0], stock(want), want)
 
 
+def test_an_optimizer_that_has_taken_steps_starts_anew_and_says_so(capsys):
+    want = compiled(lambda model: built(model))
+    assert_close(ours(compiled(lambda model: built(model, steps=7)))[0], stock(want), want)
+    assert "already taken 7 steps" in capsys.readouterr().err
+
+
 def two(first, **options):
     return o.MultiOptimizer(o.OptimizerMap(o.SGD(first, **options), {".*bias": o.Adam()}))
 
@@ -157,7 +163,6 @@ def two(first, **options):
         (lambda m: two(0.1, global_clipnorm=1.0), {}, "--clip_norm"),
         (lambda m: o.Adam(), {"adam_beta_1": 0.5}, "add --optimizer=adam"),
         (lambda m: o.SGD(lambda: 0.1), {}, "a function as its rate"),
-        (lambda m: built(m, steps=7), {}, "already taken 7 steps"),
         (lambda m: Normalizes(), {}, "depends on the others"),
         (lambda m: Lookahead(), {}, "wraps other optimizers"),
         (lambda m: None, {"optimizer": "compiled"}, "was not compiled"),

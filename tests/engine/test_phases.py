@@ -177,6 +177,30 @@ def test_every_run_of_every_phase_has_draws_of_its_own():
     assert 30 < np.mean(kernel**2) < 78
 
 
+def test_a_loss_may_hold_a_gradient_by_the_weights():
+    def penalty(model, inputs):
+        with tf.GradientTape() as tape:
+            score = tf.reduce_sum(model(inputs) ** 2)
+        return tf.linalg.global_norm(tape.gradient(score, model.trainable_weights))
+
+    class Flat(Task):
+        def loss(self, batch, outputs):
+            return tf.fill(batch.ids.shape, penalty(self.model, batch.inputs))
+
+    def network():
+        return seeded(keras.Sequential([keras.Input((4,)), layers.Dense(2, "tanh")]))
+
+    with opened(lambda: Flat(network()), steps=1, precision="float64") as experiment:
+        experiment.advance(1)
+        model = network()
+        with tf.GradientTape() as tape:
+            loss = penalty(model, Whole.inputs)
+        gradients = tape.gradient(loss, model.trainable_weights)
+        trained = experiment.network.values().values()
+        for got, first, gradient in zip(trained, model.get_weights(), gradients, strict=True):
+            np.testing.assert_allclose(got, first - 0.1 * gradient, rtol=0, atol=1e-12)
+
+
 def test_a_fault_names_its_phase():
     def diverges(batch):
         return tf.reduce_sum(game.critic(batch.inputs), 1) / 0

@@ -59,6 +59,7 @@ class Experiment:
 
         on_stage("building the model")
         self.task = model_loading.load_task(config, data.spec)
+        task_checks.check_steps(self.task)
         storer = Storer(self.task, config.precision)
         sample, train = storer(data.sample), data.dataset.train
         train = storer.split(train) if isinstance(train, Split) else train

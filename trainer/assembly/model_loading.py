@@ -14,7 +14,7 @@ from trainer.base.errors import UsageError
 from trainer.config import layers, rules
 from trainer.config.schema import Config
 from trainer.data import DataSpec
-from trainer.engine import compiled, task_checks
+from trainer.engine import compiled
 from trainer.engine.task_checks import overrides
 from trainer.task import Task
 
@@ -55,7 +55,6 @@ def load_task(config: Config, spec: DataSpec) -> Task:
             "It must return a Keras model, or a trainer.Task whose `model` is one."
         )
 
-    task_checks.check_steps(task)
     has_loss = overrides(task, "loss") or overrides(task, "phases") or compiled.has_loss(task.model)
     if not has_loss and not getattr(task.model, "compiled", False) and spec.label_shape is None:
         raise UsageError(

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from trainer.base import console, device_names, internals, patterns, scopes
 from trainer.base.errors import UsageError, suggest
-from trainer.engine import custom_gradients, embeddings, recurrent
+from trainer.engine import custom_gradients, embeddings, recurrent, tapes
 from trainer.engine.weight_scope import WeightScope
 from trainer.randomness import LayerDraws
 from trainer.run_folder.checkpoint_keys import BESIDE_MODEL
@@ -45,6 +45,7 @@ class Network:
         self.beside_model = [path for path, v in self.variables.items() if id(v) not in own]
         trainable = {id(variable) for variable in task.model.trainable_weights}
         self.trainable = [path for path, v in self.variables.items() if id(v) in trainable]
+        self._differentiable = [self.variables[path] for path in self.trainable]  # in any phase
         # By path, such as `block2/attention/query`. The model's own is its name.
         seen: set[int] = set()
         self._rooted = dict(_walk(task.model, "", seen))
@@ -164,6 +165,7 @@ class Network:
                 stack.enter_context(_calling(layer, name, self.layer_pins.get(name)))
             stack.enter_context(draws.installed())
             stack.enter_context(custom_gradients.installed(scope, draws))
+            stack.enter_context(tapes.seeing(scope, self._differentiable))
             stack.enter_context(recurrent.cudnn_only_for(cudnn))
             yield stack.enter_context(scope)
         self._refuse_lost_state(scope)
