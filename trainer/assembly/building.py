@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from trainer.assembly import model_loading, optimizing, phases
 from trainer.assembly.initial_state import initial_state
+from trainer.assembly.norms import NormReader
 from trainer.assembly.runtime import Runtime
 from trainer.assembly.stepping import Stepping
 from trainer.assembly.tracing import MicroBatchTraces
@@ -28,6 +29,8 @@ from trainer.engine import (
     xla,
 )
 from trainer.engine.after_update import AfterUpdate
+from trainer.engine.eager_loop import EagerLoop
+from trainer.engine.eager_micro_batch import EagerMicroBatchFunction
 from trainer.engine.loop import Loop
 from trainer.engine.micro_batch import MicroBatchFunction
 from trainer.engine.network import Network
@@ -58,6 +61,7 @@ class BuiltStep(NamedTuple):
     inputs: InputMode
     input_reason: str
     loop: Loop
+    norms: NormReader
 
 
 def build_step(
@@ -94,26 +98,35 @@ def build_step(
         loss_scale=config.loss_scale if config.precision == "mixed_float16" else None,
     )
     has_hook = overrides(network.task, "after_update")
-    hook = AfterUpdate(network, weights, in_place, config.seed) if has_hook else None
+    hook = AfterUpdate(network, weights, in_place, config.seed, config.eager) if has_hook else None
 
     on_stage("finding what XLA can compile")
     used = {*strategy.devices, *(d for each in state.variables().values() for d in homes(each))}
     one_device = len(used) == 1 and strategy.workers == 1
-    plan, functions = _programs(config.xla, runtime, split, updates, state, hook, used, in_place)
+    asked = "eager" if config.eager else config.xla
+    plan, functions = _programs(asked, runtime, split, updates, state, hook, used, in_place)
 
     on_stage("loading the data")
     inputs, input_reason = _input_mode(config, input_plan)
     inputs.compiled = plan.step_in_xla
     stepping = Stepping(
-        strategy, split, inputs.rows, plan, in_place, foreign, one_device, config.ema
+        strategy,
+        split,
+        inputs.rows,
+        plan,
+        in_place,
+        foreign,
+        one_device,
+        config.ema,
+        config.norms_by_layer,
     )
     turns, faults, buckets = [], [], []
     for (part, optimization, traces), own in zip(updates, state.updates, strict=True):
         by_rows = {rows: functions[part.name, rows] for rows in split.sizes}
+        frequency = (part.phase.every, part.phase.repeats) if part.phase else (1, 1)
         step, its_buckets = stepping.step(
-            part.name, part.network, own, optimization, traces, by_rows
+            part.name, part.network, own, optimization, traces, by_rows, frequency[0]
         )
-        frequency = (part.phase.every, part.phase.repeats) if part.phase else ()
         turns.append(Turn(part.name, step, *frequency))
         checks = traces.facts.loss.checks
         faults.append(guard.Faults(own.counters.fault, part.network.trainable, checks, part.name))
@@ -121,8 +134,10 @@ def build_step(
     if hook:
         hook.follow(plan)
     whole = Phases(turns, state.counters.step, hook)
-    loop = Loop(whole, strategy.home, plan, faults, as_written=strategy.ordered or bool(foreign))
-    return BuiltStep(updates, in_place, state, plan, buckets, inputs, input_reason, loop)
+    norms = NormReader(network, {turn.name: turn.step.parts.norms for turn in turns})
+    kind = EagerLoop if plan.eager else Loop
+    loop = kind(whole, strategy.home, plan, faults, as_written=strategy.ordered or bool(foreign))
+    return BuiltStep(updates, in_place, state, plan, buckets, inputs, input_reason, loop, norms)
 
 
 def _traced(
@@ -158,6 +173,8 @@ def _traced(
             synchronized=synchronized,
             phase=number if part.phase else None,
         )
+        if config.eager:
+            function = EagerMicroBatchFunction.of(function, sample, row_state)
         with model_loading.label_smoothing_checked(part.network.task, config):
             traces = MicroBatchTraces.of(function, sample, row_state)
         part.network.train_only(traces.by_rows[split.sizes[-1]].structured_outputs.gradients)

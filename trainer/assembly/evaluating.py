@@ -1,5 +1,6 @@
 """Makes a task's evaluator: of its own hooks or, if only its phases have a loss, of each phase."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -36,12 +37,14 @@ def evaluator_of(
     rows = config.batch_size // (strategy.replicas * config.grad_accum)
     # Only GPUs gain enough from compiling to earn back its time.
     compiled = config.xla != "off" and all(device_names.kind(d) != "CPU" for d in strategy.devices)
+    compiled &= not config.eager
     cudnn = runtime.cudnn_layers(network, config.xla)
 
     def evaluator(own: Network) -> Evaluator:
         function = BatchFunction(
             own, Objective(own.task, spec), config.seed, config.batch_size, compiled, cudnn
         )
+        function = dataclasses.replace(function, eager=config.eager)
         return Evaluator(function, strategy, rows, config.eval_batch_size)
 
     if overrides(task, "loss") or not (declared := phases.declared(task)):

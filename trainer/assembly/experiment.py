@@ -92,7 +92,7 @@ class Experiment:
         built = building.build_step(
             config, runtime, self.network, data.spec, self.schedule, plan, on_stage
         )
-        self.updates = built.updates
+        self.updates, self.norms = built.updates, built.norms
         self.in_place, self.state = built.in_place, built.state
         self.xla, self.buckets, self.loop = built.xla, built.buckets, built.loop
         self.inputs, self.input_reason = built.inputs, built.input_reason
@@ -134,6 +134,7 @@ class Experiment:
         """Runs `steps` steps, in as few calls as the input allows."""
         self.compile()
         end = self.step + steps
+        self.norms.expect_end(end)
         while self.step < end:
             window, left = self.inputs.window(self.step)
             count = min(end - self.step, left, self.config.steps_per_loop or left)

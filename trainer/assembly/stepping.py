@@ -10,7 +10,7 @@ from trainer.assembly.optimizing import Optimization
 from trainer.assembly.tracing import MicroBatchTraces
 from trainer.base.errors import UsageError
 from trainer.batching import BatchSplit, Rows
-from trainer.engine import bucketing, xla
+from trainer.engine import bucketing, norms, xla
 from trainer.engine.accumulation import Accumulator
 from trainer.engine.exchange import Exchange
 from trainer.engine.network import Network
@@ -37,6 +37,7 @@ class Stepping:
     foreign: frozenset[str]
     one_device: bool
     ema: float
+    norms_by_layer: bool
 
     def step(
         self,
@@ -46,6 +47,7 @@ class Stepping:
         optimization: Optimization,
         traces: MicroBatchTraces,
         functions: Mapping[int, Any],
+        every: int = 1,
     ) -> tuple[Step, list[Bucket]]:
         """`functions` has what to call for a micro-batch of each size."""
 
@@ -90,6 +92,7 @@ class Stepping:
             bucket = bucketing.of_weighing(state, traces.function.weighted_means)
             weighing = Exchange(strategy, replicas(weighers, [bucket]))
         updater = Updater(network, rules)
+        wanted = norms.Wanted(self.norms_by_layer, every, plan.on_cpus and plan.update_in_xla)
         step = Step(
             reader,
             weighing,
@@ -97,7 +100,7 @@ class Stepping:
                 strategy, replicas(functions, summed), [replicas(functions, r) for r in rounds]
             ),
             updater,
-            UpdateParts(updater, rules, state, summed, plan.update_is_program),
+            UpdateParts(updater, rules, state, summed, plan.update_is_program, wanted),
             state.counters,
             optimization.schedule,
             optimization.clip_norm,

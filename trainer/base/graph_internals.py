@@ -22,7 +22,11 @@ _VECTORIZED: contextvars.ContextVar[tuple[tf.Tensor, ...]] = contextvars.Context
 _RECOMPUTING = [c for c in tf.recompute_grad.__code__.co_consts if isinstance(c, types.CodeType)]
 # What TensorFlow calls with a function under `tf.custom_gradient`, its arguments and its keywords.
 CustomGradientCall = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-with_custom_gradient: CustomGradientCall = custom_gradient._graph_mode_decorator
+_IN_A_GRAPH, _EAGERLY = custom_gradient._graph_mode_decorator, custom_gradient._eager_mode_decorator
+
+
+def with_custom_gradient(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return (_EAGERLY if tf.executing_eagerly() else _IN_A_GRAPH)(function, args, kwargs)
 
 
 def iterations(outside: tf.Graph) -> list[tf.Tensor]:
@@ -59,12 +63,13 @@ def vectorized_maps_counted() -> Iterator[None]:
 
 @contextlib.contextmanager
 def custom_gradients_replaced(call: CustomGradientCall) -> Iterator[None]:
-    """Inside a graph, `call` stands in for `with_custom_gradient`, whenever it was decorated."""
-    before, custom_gradient._graph_mode_decorator = custom_gradient._graph_mode_decorator, call
+    """Inside, `call` stands in for `with_custom_gradient`, whenever it was decorated."""
+    before = custom_gradient._graph_mode_decorator, custom_gradient._eager_mode_decorator
+    custom_gradient._graph_mode_decorator = custom_gradient._eager_mode_decorator = call
     try:
         yield
     finally:
-        custom_gradient._graph_mode_decorator = before
+        custom_gradient._graph_mode_decorator, custom_gradient._eager_mode_decorator = before
 
 
 def to_recompute(function: Callable[..., Any]) -> Callable[..., Any] | None:

@@ -134,6 +134,9 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
         )
     if len(set(config.workers)) < len(config.workers):
         raise UsageError("--workers names an address twice. Give each worker its own port.")
+    if config.eager and (config.trace_steps or (config.xla == "on" and given(config, "xla"))):
+        other = "--trace_steps" if config.trace_steps else "--xla=on"
+        raise UsageError(f"{other} needs a traced step, and --eager traces none. Drop one of them.")
     if config.patience and config.eval_every == 0:
         raise UsageError(
             "--patience counts evaluations, and --eval_every=0 makes none. Set an interval."

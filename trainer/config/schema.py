@@ -258,6 +258,8 @@ class Config:
         traits=T.ONE_START | T.AGREED)
     log_every: int | None = flag(None, _COUNT,
         "Steps between records. Default: about 1% of the run.", RUN, traits=T.AGREED)
+    norms_by_layer: bool = flag(False, v.boolean,
+        "Add each layer's gradient norm and update norm to the records.", RUN, traits=T.ADDED)
     eval_every: int | None = flag(None, v.integer(0),
         "Steps between evaluations. 0: at the end only. Default: whole epochs, at most 20 times.",
         RUN, traits=T.AGREED | T.HELD_OUT)
@@ -280,6 +282,9 @@ class Config:
         traits=T.AGREED | T.HELD_OUT)
     target_accuracy: float | None = flag(None, v.number(0, 1, open_low=True),
         "Record when an evaluation first reaches this accuracy.", RUN, traits=T.HELD_OUT)
+    eager: bool = flag(False, v.boolean,
+        "Run the same step op by op, so that print, .numpy() and breakpoints work. It is slow.",
+        RUN, traits=T.ONE_START | T.AGREED)
     trace_steps: str | None = flag(None, v.step_ranges,
         "Write timelines of these steps: 10, 10-12, 10,500 or all.", RUN, traits=T.AGREED)
     tensorboard: bool = flag(False, v.boolean,

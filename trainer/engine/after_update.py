@@ -1,5 +1,6 @@
 """Runs a task's `after_update` as a pure function of the weights, on each copy of them."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import tensorflow as tf
 
 from trainer.base import hashing
 from trainer.base.errors import UsageError
-from trainer.engine import xla
+from trainer.engine import eager, xla
 from trainer.engine.network import Network
 from trainer.engine.segments import Segments
 from trainer.engine.state import Copies, homes
@@ -16,12 +17,18 @@ from trainer.randomness import LayerDraws
 
 class AfterUpdate:
     def __init__(
-        self, network: Network, weights: Mapping[str, Copies], in_place: Collection[str], seed: int
+        self,
+        network: Network,
+        weights: Mapping[str, Copies],
+        in_place: Collection[str],
+        seed: int,
+        is_eager: bool = False,
     ) -> None:
-        self._network, self._weights = network, weights
+        self._network, self._weights, self._is_eager = network, weights, is_eager
 
         def hook(values: Mapping[str, tf.Tensor], step: tf.Tensor) -> dict[str, tf.Tensor]:
-            draws = LayerDraws(lambda: hashing.combine(hashing.PHASE, seed, step))
+            key = functools.partial(hashing.combine, hashing.PHASE, seed, step)
+            draws = eager.Draws(key, network.warn) if is_eager else LayerDraws(key)
             with network.tracing(values, draws) as scope:
                 before = {p: scope.get_current_value(v) for p, v in network.variables.items()}
                 network.task.after_update(step)
@@ -29,14 +36,19 @@ class AfterUpdate:
             self._read = [
                 path
                 for path, value in values.items()
-                if value.consumers() or any(value is v for p, v in after.items() if p != path)
+                if is_eager
+                or value.consumers()
+                or any(value is v for p, v in after.items() if p != path)
             ]
             return {path: value for path, value in after.items() if value is not before[path]}
 
         self._specs = network.specs(but=in_place)
+        self._function: Any = None
+        if is_eager:
+            self._function, self._read = eager.untraced()(hook), list(self._specs)
+            return
         function = tf.function(hook, autograph=False)
         self._traced = function.get_concrete_function(self._specs, tf.TensorSpec((), tf.int64))
-        self._function: Any = None
         if not self._traced.structured_outputs:
             raise UsageError(
                 "The task's `after_update` assigns to no weight of its model or of a layer that it "
@@ -52,16 +64,19 @@ class AfterUpdate:
     def follow(self, plan: xla.Plan) -> None:
         """Call it before the step is traced."""
         compiler = xla.Compiler(strict=False) if plan.update_is_program else None
-        self._function = Segments(self._traced, compiler)
+        self._function = self._function or Segments(self._traced, compiler)
 
     def __call__(self, step: tf.Tensor) -> None:
-        assigned = {path: self._weights[path] for path in self._traced.structured_outputs}
         with tf.name_scope("update"), tf.name_scope("after_update"):
-            # All copies are computed first, as each may read a weight that has only one.
-            new = [
-                self._values(n, home, step)
-                for n, home in enumerate(homes(max(assigned.values(), key=len)))
-            ]
+            if self._is_eager:  # once, so that it prints once
+                once = self._values(0, "", step)
+                assigned = {path: self._weights[path] for path in once}
+                new = [once] * max(map(len, assigned.values()), default=0)
+            else:
+                assigned = {path: self._weights[path] for path in self._traced.structured_outputs}
+                # All copies are computed first, as each may read a weight that has only one.
+                devices = homes(max(assigned.values(), key=len))
+                new = [self._values(n, home, step) for n, home in enumerate(devices)]
             for path, copies in assigned.items():
                 for copy, values in zip(copies, new, strict=False):
                     with tf.device(copy.device), tf.name_scope(self._network.scope_of(path)):

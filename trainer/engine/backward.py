@@ -1,6 +1,7 @@
 """What a traced forward pass adds to the step: its gradients, and its share of the new state."""
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -8,35 +9,64 @@ import tensorflow as tf
 from trainer.base import internals
 from trainer.base.errors import UsageError
 from trainer.base.gradients import Gradient, dense
-from trainer.engine import recomputation
+from trainer.engine import global_sums, recomputation
 from trainer.engine.network import Network
 from trainer.engine.weight_scope import WeightScope
+from trainer.global_batch import Add
 from trainer.randomness import LayerDraws
 
 _WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
 
 
+class Pass:
+    """The parts of a micro-batch that need its graph. One that runs op by op has its own."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    def marker(self) -> Add:
+        return global_sums.marker()
+
+    def recording(self, weights: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the forward pass."""
+        return contextlib.nullcontext()
+
+    def foreign(self, tables: Collection[str]) -> frozenset[str]:
+        return _foreign(self.network, tables)
+
+    def gradients(self, loss: tf.Tensor, sources: Mapping[str, Any], in_place: bool) -> list[Any]:
+        wanted = list(sources.values())
+        with recomputation.backward_pass(self.network.warn):
+            if self.network.layer_pins or in_place:
+                return internals.gradients_beside_their_ops(loss, wanted, "backward")
+            return tf.compat.v1.gradients(loss, wanted, name="backward")  # which ties no ops
+
+    def corrections(self, scope: WeightScope, draws: LayerDraws, loss: Any) -> tuple[str, ...]:
+        return _corrections(scope, draws, loss)
+
+
+def differentiable(network: Network) -> list[str]:
+    """The trainable weights, and those beside the model that are not frozen."""
+    beside = (path for path in network.beside_model if network.variables[path].trainable)
+    return [*network.trainable, *beside]
+
+
 def gradients_of(
-    network: Network,
+    way: Pass,
     loss: tf.Tensor,
     sources: Mapping[str, Any],
     in_place: Collection[str],
     lazy: Collection[str],
 ) -> dict[str, Gradient]:
     """Of the trainable weights that a gradient reaches."""
-    not_frozen = [path for path in network.beside_model if network.variables[path].trainable]
-    paths = [*network.trainable, *not_frozen]
-    wanted = [
-        internals.storage_of(network.variables[path]) if path in in_place else sources[path]
-        for path in paths
-    ]
-    with recomputation.backward_pass(network.warn):
-        if network.layer_pins or in_place:
-            found = internals.gradients_beside_their_ops(loss, wanted, "backward")
-        else:
-            found = tf.compat.v1.gradients(loss, wanted, name="backward")  # which ties no ops
-    reached = {path: each for path, each in zip(paths, found, strict=True) if each is not None}
-    if outside := [path for path in not_frozen if path in reached]:
+    network = way.network
+    wanted = {
+        path: internals.storage_of(network.variables[path]) if path in in_place else sources[path]
+        for path in differentiable(network)
+    }
+    found = way.gradients(loss, wanted, bool(in_place))
+    reached = {path: each for path, each in zip(wanted, found, strict=True) if each is not None}
+    if outside := [path for path in network.beside_model if path in reached]:
         raise UsageError(
             f"The loss depends on {outside[0]}, which is trainable, and only the task's `model` is "
             "trained. Make its layer a part of that model, or freeze it with `trainable = False`."
@@ -72,12 +102,8 @@ def share_of(
         return value * (share if value.dtype.is_floating else tf.cast(number == 0, value.dtype))
 
 
-def foreign(network: Network, tables: Collection[str]) -> frozenset[str]:
-    """The model's variables that were read around the scope. It refuses untracked ones."""
-    ours = {id(internals.storage_of(v)): path for path, v in network.variables.items()}
-    graph = tf.compat.v1.get_default_graph()
-    read = internals.variables_read(graph)
-    handles = {id(outer): inner for outer, inner in graph.captures}
+def refuse_untracked(network: Network, read: Iterable[tf.Variable]) -> None:
+    ours = {id(internals.storage_of(variable)) for variable in network.variables.values()}
     for variable in read:
         if id(variable) not in ours and variable.trainable:
             raise UsageError(
@@ -86,6 +112,16 @@ def foreign(network: Network, tables: Collection[str]) -> frozenset[str]:
                 "layer of the task's model. Keep a frozen model as an attribute of the task, from "
                 "its `__init__` on."
             )
+
+
+def _foreign(network: Network, tables: Collection[str]) -> frozenset[str]:
+    """The model's variables that were read around the scope. It refuses untracked ones."""
+    ours = {id(internals.storage_of(v)): path for path, v in network.variables.items()}
+    graph = tf.compat.v1.get_default_graph()
+    read = internals.variables_read(graph)
+    handles = {id(outer): inner for outer, inner in graph.captures}
+    refuse_untracked(network, read)
+    for variable in read:
         handle = None if id(variable) in ours else handles.get(id(variable.handle))
         if handle is not None and any(op.type.startswith(_WRITES) for op in handle.consumers()):
             network.warn(
@@ -96,7 +132,7 @@ def foreign(network: Network, tables: Collection[str]) -> frozenset[str]:
     return frozenset(ours[id(v)] for v in read if id(v) in ours).difference(tables)
 
 
-def corrections(scope: WeightScope, draws: LayerDraws, loss: tf.Tensor) -> tuple[str, ...]:
+def _corrections(scope: WeightScope, draws: LayerDraws, loss: tf.Tensor) -> tuple[str, ...]:
     """How this traced pass differs from the one that wrote run folders of format 1."""
     found = draws.corrections | scope.corrections
     assigned = {value.op for value in scope.assigned_state}

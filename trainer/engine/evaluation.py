@@ -141,8 +141,10 @@ class _Programs:
                 if key not in self._calls:
                     measure = self.function.callable(self._traced(examples, *key))
                     work = functools.partial(self._on_devices, measure, rows)
-                    function = tf.function(work, autograph=False)
-                    self._calls[key] = function.get_concrete_function(batch, given)
+                    if not self.function.eager:
+                        function = tf.function(work, autograph=False)
+                        work = function.get_concrete_function(batch, given)
+                    self._calls[key] = work
                 values = {name: v.numpy() for name, v in self._calls[key](batch, given).items()}
             counts = values.pop(COUNTS)[: -(-len(real) // rows)].sum(0)
             yield {name: value[: len(real)] for name, value in values.items()} | {COUNTS: counts}

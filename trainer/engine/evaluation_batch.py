@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from trainer.base import hashing
+from trainer.base import eager_internals, hashing
 from trainer.batching import Rows
 from trainer.data import Examples
-from trainer.engine import dependence, forward, passes, placement, xla
+from trainer.engine import dependence, eager, forward, passes, placement, xla
 from trainer.engine.network import Network
 from trainer.engine.objective import Objective, Source
 from trainer.engine.portion import Portion
@@ -29,6 +30,7 @@ class Traced(NamedTuple):
     random: bool
     gathers: bool  # whether it looks at its whole batch, as at a global one
     weighing: bool
+    op_types: Collection[str]
 
     @property
     def pools_rows(self) -> bool:
@@ -48,13 +50,17 @@ class BatchFunction:
     cudnn: Sequence[keras.Layer]
     weighted_means: int = 0
     sums: Collection[int] = frozenset()
+    eager: bool = False
 
     def trace(self, like: Examples, rows: int, weighing: bool) -> Traced:
         """With `weighing`, it gives only the weight of each of the loss's weighted means."""
         found: list[Any] = []
 
         def measure(weights: Mapping[str, tf.Tensor], own: Rows, mean_weights: Any) -> Any:
-            draws = LayerDraws(lambda: hashing.combine(hashing.EXAMPLE, self.seed, own.ids[0]))
+            def key() -> tf.Tensor:
+                return hashing.combine(hashing.EXAMPLE, self.seed, own.ids[0])
+
+            draws = eager.Draws(key, self.network.warn) if self.eager else LayerDraws(key)
             portion = Portion(rows, self.batch_size, mean_weights, self.sums)
             whole = GlobalBatch(rows, rows)
             with self.network.tracing(weights, draws, self.cudnn) as scope:
@@ -70,6 +76,12 @@ class BatchFunction:
             return values | {COUNTS: tf.concat([*counts, tf.zeros([0], tf.float64)], 0)[None]}
 
         weighed = self.weighted_means and not weighing
+        if self.eager:
+            untraced, seen, ids = eager.untraced()(measure), set[str](), np.arange(rows)
+            first = eager.filled(passes.specs_of(like, rows), Rows(like, ids, ids * 0))
+            with eager_internals.ops_seen(lambda op: seen.add(op.type)):
+                untraced({}, first, tf.ones([self.weighted_means], tf.float64) if weighed else None)
+            return Traced(untraced, found[0], found[1], found[2], weighing, seen)
         function = tf.function(measure, autograph=False).get_concrete_function(
             self.network.specs(but=placement.tables_in_place(self.network))
             if self.compiled
@@ -77,22 +89,23 @@ class BatchFunction:
             passes.specs_of(like, rows),
             tf.TensorSpec([self.weighted_means], tf.float64) if weighed else None,
         )
-        return Traced(function, found[0], found[1], found[2], weighing)
+        types = {op.type for op in function.graph.get_operations()}
+        return Traced(function, found[0], found[1], found[2], weighing, types)
 
     def informed_by(self, traced: Traced, sample: Examples) -> "BatchFunction":
         """With what a first trace has shown of the loss."""
         sums: Collection[int] = frozenset()
         if traced.facts.terms:
-            types = {op.type for op in traced.function.graph.get_operations()}
-            probe = dependence.Probe(
-                self.network, self.objective, sample, False, dependence.is_repeatable(types)
-            )
+            repeatable = dependence.is_repeatable(traced.op_types)
+            probe = dependence.Probe(self.network, self.objective, sample, False, repeatable)
             sums = probe.terms().sums
         return dataclasses.replace(self, weighted_means=traced.facts.weighted_means, sums=sums)
 
     def callable(self, traced: Traced) -> Callable[[Rows, Any], dict[str, tf.Tensor]]:
         """What a device calls with its rows and the mean weights."""
         network, function = self.network, traced.function
+        if self.eager:
+            return functools.partial(function, {})
         weights = {
             path: network.variables[path].value
             for path in function.structured_input_signature[0][0]

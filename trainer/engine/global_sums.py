@@ -22,16 +22,23 @@ def marker() -> Add:
     """For the graph that is being traced."""
     graph = tf.compat.v1.get_default_graph()
 
-    def add(value: tf.Tensor) -> tf.Tensor:
+    def marked(own: tf.Tensor) -> tf.Tensor:
         if tf.compat.v1.get_default_graph() is not graph:
             raise UsageError(
                 "batch.gather, batch.sum or a synchronised batch norm is inside a loop, a branch "
                 "or a tf.function, where the micro-batches cannot meet. Move it outside."
             )
+        return tf.raw_ops.DebugGradientIdentity(input=own, name="global_sum")
 
-        # Every micro-batch's loss depends on the sum, so its gradient is a sum over them too.
+    return differentiable(marked)
+
+
+def differentiable(total_of: Add) -> Add:
+    """Every micro-batch's loss depends on the sum, so its gradient is a sum over them too."""
+
+    def add(value: tf.Tensor) -> tf.Tensor:
         def summed(own: tf.Tensor) -> Any:
-            total = tf.raw_ops.DebugGradientIdentity(input=own, name="global_sum")
+            total = total_of(own)
             return total, lambda gradient: add(tf.reshape(tf.convert_to_tensor(gradient), shape))
 
         shape = value.shape

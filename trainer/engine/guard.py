@@ -27,6 +27,20 @@ class Faults(NamedTuple):
     phase: str
 
 
+class NotFinite(RunError):
+    """Its message has general advice, for when a replay cannot find the cause."""
+
+    def __init__(self, symptom: str, step: int, phase: str) -> None:
+        super().__init__(symptom, step, phase)
+        self.symptom, self.step, self.phase = symptom, step, phase
+
+    def __str__(self) -> str:
+        return (
+            f"{self.symptom} Lower --learning_rate, set --clip_norm, or check the data and the "
+            "loss."
+        )
+
+
 def is_finite(loss: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
     """`sizes` has the magnitude of each summed gradient."""
     return tf.math.is_finite(loss + tf.reduce_sum(sizes))
@@ -91,7 +105,4 @@ def raise_on_first(noted: Sequence[np.ndarray], updates: Sequence[Faults]) -> No
     if bad:
         others = f" (and of {len(bad) - 1} more)" if len(bad) > 1 else ""
         causes.append(f"the gradient of {bad[0]}{others} is not finite")
-    raise RunError(
-        f"{where}: {' and '.join(causes)}. Lower --learning_rate, set --clip_norm, "
-        "or check the data and the loss."
-    )
+    raise NotFinite(f"{where}: {' and '.join(causes)}.", int(step), phase)

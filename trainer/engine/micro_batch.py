@@ -14,7 +14,7 @@ from trainer.batching import BatchSplit, Rows
 from trainer.engine import backward, forward, global_sums, sync_batch_norm
 from trainer.engine.dependence import STATEFUL_RANDOM
 from trainer.engine.network import Network
-from trainer.engine.objective import Objective
+from trainer.engine.objective import Measured, Objective
 from trainer.engine.portion import Portion
 from trainer.engine.segments import Segments
 from trainer.global_batch import GlobalBatch
@@ -95,7 +95,7 @@ class MicroBatchFunction:
         found: dict[str, Any] = {}
 
         def micro_batch(inputs: Inputs) -> Sums:
-            sums, facts = self._run(inputs)
+            sums, facts = self._run(inputs, backward.Pass(self.network))
             found.update(facts)
             return sums
 
@@ -121,39 +121,34 @@ class MicroBatchFunction:
         """
 
         def weigh(inputs: Inputs) -> Sums:
-            weights, portion = self.network.where_used(inputs.weights), self._portion(inputs)
-            with self.network.tracing(weights, self._draws(inputs), self.cudnn) as scope:
-                self._forward(inputs, portion, scope)
-            with tf.name_scope("aggregate"):
-                found = tf.stack([tf.cast(weight, tf.float64) for weight in portion.weights])
-                return Sums({}, {}, {}, found / self.split.batch_size)
+            return self._weigh(inputs, backward.Pass(self.network))
 
         function = tf.function(weigh, autograph=False)
         return Segments(function.get_concrete_function(self._signature(specs, 0)))
 
-    def _run(self, inputs: Inputs) -> tuple[Sums, dict[str, Any]]:
-        network, draws = self.network, self._draws(inputs)
+    def _weigh(self, inputs: Inputs, way: backward.Pass) -> Sums:
+        weights, portion = self.network.where_used(inputs.weights), self._portion(inputs)
+        with self.network.tracing(weights, self._draws(inputs), self.cudnn) as scope:
+            self._forward(inputs, portion, scope, way)
+        with tf.name_scope("aggregate"):
+            found = tf.stack([tf.cast(weight, tf.float64) for weight in portion.weights])
+            return Sums({}, {}, {}, found / self.split.batch_size)
+
+    def _run(self, inputs: Inputs, way: backward.Pass) -> tuple[Sums, dict[str, Any]]:
+        network, draws, portion = self.network, self._draws(inputs), self._portion(inputs)
         share = inputs.rows.ids.shape[0] / self.split.batch_size
         with tf.name_scope("forward"):
             weights = network.where_used(inputs.weights)
         with network.tracing(weights, draws, self.cudnn) as scope:
             before = {path: scope.get_current_value(v) for path, v in network.variables.items()}
-            batch, measured, counts, facts = self._forward(inputs, self._portion(inputs), scope)
-            with tf.name_scope("forward"):
-                floatx = keras.config.floatx()
-                means = {
-                    name: tf.reduce_sum(tf.cast(v, floatx)) / self.split.batch_size
-                    for name, v in measured.values.items()
-                }
-                # By its share of the rows each adds a part, and all add a regulariser once.
-                for term in measured.shared:
-                    means["loss"] += tf.reduce_sum(tf.cast(term, floatx)) * share
-                loss = means["loss"] * inputs.loss_scale if self.scales_loss else means["loss"]
+            with way.recording(before):
+                batch, measured, counts, facts = self._forward(inputs, portion, scope, way)
+                with tf.name_scope("forward"):
+                    means = self._means(measured, share)
+                    loss = means["loss"] * inputs.loss_scale if self.scales_loss else means["loss"]
             after = {path: scope.get_current_value(v) for path, v in network.variables.items()}
-        foreign = backward.foreign(network, self.tables)
-        gradients = backward.gradients_of(
-            network, loss, before, {*self.tables, *foreign}, self.lazy
-        )
+        foreign = way.foreign(self.tables)
+        gradients = backward.gradients_of(way, loss, before, {*self.tables, *foreign}, self.lazy)
 
         with tf.name_scope("aggregate"):
             state = {
@@ -169,19 +164,27 @@ class MicroBatchFunction:
         for path, value in state.items():
             value.set_shape(network.variables[path].shape)
         found = {"loss": facts, "foreign": foreign, "random": draws.calls > 0}
-        found["corrections"] = backward.corrections(scope, draws, loss)
+        found["corrections"] = way.corrections(scope, draws, loss)
         return Sums(gradients, state, rows, metrics), found
 
+    def _means(self, measured: Measured, share: float) -> dict[str, tf.Tensor]:
+        floatx = keras.config.floatx()
+        means = {
+            name: tf.reduce_sum(tf.cast(values, floatx)) / self.split.batch_size
+            for name, values in measured.values.items()
+        }
+        # By its share of the rows each adds a part, and all add a regulariser once.
+        for term in measured.shared:
+            means["loss"] += tf.reduce_sum(tf.cast(term, floatx)) * share
+        return means
+
     def _forward(
-        self, inputs: Inputs, portion: Portion, scope: keras.StatelessScope
+        self, inputs: Inputs, portion: Portion, scope: keras.StatelessScope, way: backward.Pass
     ) -> forward.Forward:
         whole = GlobalBatch(portion.rows, portion.batch_size)
         with contextlib.ExitStack() as stack:
             if self.split.micro_batches > 1:
-                whole.start, whole.add = (
-                    lambda: self.split.start(inputs.number),
-                    global_sums.marker(),
-                )
+                whole.start, whole.add = lambda: self.split.start(inputs.number), way.marker()
                 portion.add = whole.add if self.weighs_on_the_way else None
                 stack.enter_context(sync_batch_norm.installed(self.synchronized, whole.add, scope))
                 stack.enter_context(global_sums.replica_context_refused())
@@ -208,7 +211,10 @@ class MicroBatchFunction:
         )
 
     def _draws(self, inputs: Inputs) -> LayerDraws:
-        return LayerDraws(lambda: _key(self._seed(inputs), inputs.step, inputs.number))
+        return LayerDraws(lambda: self._key(inputs))
+
+    def _key(self, inputs: Inputs) -> tf.Tensor:
+        return _key(self._seed(inputs), inputs.step, inputs.number)
 
     def _signature(self, specs: Specs, weighted_means: int) -> Inputs:
         counter = tf.TensorSpec((), tf.int64)

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import keras_internals
+from trainer.base import eager_internals, keras_internals
 from trainer.base.errors import UsageError
 from trainer.task import Task
 
@@ -50,13 +50,18 @@ class Watch:
         self._task, self._scope = task, scope
         self._starts: dict[int, tf.Tensor] = {}
         self._names: dict[int, str] = {}
+        # With no graph: each tensor that depends on a start, and the start if it only adds to it.
+        self._lineage: dict[int, tuple[tf.Tensor, tf.Tensor | None]] = {}
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         for metric in self._metrics():
             for variable in metric.variables:
                 self._start(variable)
-        with keras_internals.metric_variables_made_eagerly(self._start):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(keras_internals.metric_variables_made_eagerly(self._start))
+            if tf.executing_eagerly() and self._metrics():
+                stack.enter_context(eager_internals.ops_seen(self._follow))
             yield
 
     def report_as(self, name: str, metric: keras.Metric) -> None:
@@ -82,8 +87,12 @@ class Watch:
             name = self._names.get(id(metric), metric.name)
             if not ends or name == "loss":
                 continue
-            from_state = from_state or _downstream(list(self._starts.values()))
-            if all(_only_adds(start, end, from_state) for _, start, end in ends):
+            if tf.executing_eagerly():
+                adds = all(self._lineage.get(id(e), (e, None))[1] is s for _, s, e in ends)
+            else:
+                from_state = from_state or _downstream(list(self._starts.values()))
+                adds = all(_only_adds(start, end, from_state) for _, start, end in ends)
+            if adds:
                 found.append(StatefulMetric(metric, name, tuple(v for v, _, _ in ends)))
                 added += [tf.cast(tf.reshape(end, [-1]), tf.float64) for *_, end in ends]
             else:
@@ -92,8 +101,19 @@ class Watch:
 
     def _start(self, variable: keras.Variable) -> None:
         if id(variable) not in self._starts:
-            self._starts[id(variable)] = tf.zeros(variable.shape, variable.dtype)
-            self._scope.add_update((variable, self._starts[id(variable)]))
+            start = tf.zeros(variable.shape, variable.dtype)
+            # Eager constants of one value are one tensor.
+            start = tf.identity(start) if tf.executing_eagerly() else start
+            self._starts[id(variable)], self._lineage[id(start)] = start, (start, start)
+            self._scope.add_update((variable, start))
+
+    def _follow(self, op: eager_internals.Op) -> None:
+        sources = [self._lineage[id(each)] for each in op.inputs if id(each) in self._lineage]
+        if sources and op.type not in ("Shape", "Size", "Rank"):
+            subtracts = op.type == "Sub" and sources[0][0] is op.inputs[0]
+            adds = len(sources) == 1 and (op.type in _PASSED_ON + _SUMS or subtracts)
+            for output in op.outputs:
+                self._lineage[id(output)] = output, sources[0][1] if adds else None
 
     def _metrics(self) -> list[keras.Metric]:
         held = [*self._task.model.metrics]

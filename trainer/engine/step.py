@@ -51,7 +51,7 @@ class Step:
     def _update(self, held: Held, totals: Totals, sizes: tf.Tensor | None, clock: Clock) -> None:
         """5. On each device that holds variables: unscale, check, clip, apply; state; average."""
         updater, scaling = self.updater, clock.loss_scale is not None
-        total = gradients.unscaled(totals.gradients, clock.loss_scale)
+        total = unclipped = gradients.unscaled(totals.gradients, clock.loss_scale)
         if sizes is None and (self.clip_norm or scaling or held.counters):
             sizes = updater.magnitudes(total, squared=bool(self.clip_norm))
         finite = guard.is_finite(totals.metrics[0], sizes) if scaling else None
@@ -61,7 +61,8 @@ class Step:
 
         pace = Pace(self.schedule.rate(clock.done, clock.updates), clock.updates + 1)
         updater.assign(held, totals, finite)  # first, as a forward pass may assign to a kernel
-        updater.apply(held, total, pace, finite)
+        with held.norms_taken(unclipped, clock.done):
+            updater.apply(held, total, pace, finite)
         updater.average(held, self.ema, clock.runs, finite)
 
         if counters := held.counters:

@@ -1,5 +1,6 @@
 """Applies summed gradients and state to the variables that one device holds."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from trainer.engine import guard, xla
 from trainer.engine.groups import Rule
 from trainer.engine.keras_optimizer import KerasOptimizer
 from trainer.engine.network import Network
+from trainer.engine.norms import Norms
 from trainer.engine.optimizers import Apply, Pace, Slots
 from trainer.engine.schedule import Schedule
 from trainer.engine.state import Counters, TrainState
@@ -27,6 +29,14 @@ class Held(NamedTuple):
     average: dict[str, tf.Variable]
     rows: dict[str, tf.Variable]
     counters: Counters | None
+    norms: Norms | None = None  # which only a first copy takes
+
+    def norms_taken(
+        self, totals: Mapping[str, Gradient], done: tf.Tensor
+    ) -> contextlib.AbstractContextManager[None]:
+        if self.norms is None:
+            return contextlib.nullcontext()
+        return self.norms.taken(totals, self.weights, done)
 
 
 class Totals(NamedTuple):

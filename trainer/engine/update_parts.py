@@ -12,6 +12,7 @@ from trainer.base.gradients import Gradient
 from trainer.engine import xla
 from trainer.engine.groups import Rule
 from trainer.engine.keras_optimizer import KerasOptimizer
+from trainer.engine.norms import Norms, Wanted
 from trainer.engine.state import Clock, TrainState
 from trainer.engine.update import Held, Totals, Updater
 from trainer.strategies.buckets import GRADIENTS, METRICS, ROWS, STATE, Bucket
@@ -51,6 +52,7 @@ class UpdateParts:
         state: TrainState,
         buckets: Sequence[Bucket],
         compiled: bool,
+        norms: Wanted,
     ) -> None:
         self._rules, self._buckets = rules, buckets
         by_place = collections.defaultdict(list)
@@ -59,9 +61,10 @@ class UpdateParts:
                 by_place[device, copy, updater.stays_sparse(bucket)].append(bucket)
         self._parts = [
             # Merged rows have a shape that is not known in advance, which XLA cannot take.
-            Part(device, copy, compiled and not sparse, tuple(own), _held(state, own, copy))
+            Part(device, copy, compiled and not sparse, tuple(own), _held(state, own, copy, norms))
             for (device, copy, sparse), own in by_place.items()
         ]
+        self.norms = [part.held.norms for part in self._parts if part.held.norms]
 
     def run(
         self,
@@ -136,7 +139,7 @@ class UpdateParts:
         optimizers = (self._rules[path].optimizer for path in part.trainable)
         is_functional = not any(isinstance(each, KerasOptimizer) for each in optimizers)
         is_whole = all(len(set(b.first.homes)) == len(b.first.homes) for b in part.buckets)
-        return part.copy > 0 and is_functional and is_whole
+        return part.copy > 0 and is_functional and is_whole and not tf.executing_eagerly()
 
     def _in_order(self, paths: Sequence[str]) -> list[str]:
         wanted = set(paths)
@@ -149,14 +152,16 @@ def _measure(measure: Measure, part: Part, sums: Mapping[str, Gradient], clock: 
         return measure(totals, clock)
 
 
-def _held(state: TrainState, buckets: Sequence[Bucket], copy: int) -> Held:
+def _held(state: TrainState, buckets: Sequence[Bucket], copy: int, norms: Wanted) -> Held:
     def names(*kinds: str) -> list[str]:
         return [member.name for b in buckets if b.kind in kinds for member in b.members]
 
+    trained, device = names(GRADIENTS), buckets[0].first.homes[copy]
     return Held(
         {path: state.weights[path][copy] for path in names(GRADIENTS, STATE)},
         {p: {name: c[copy] for name, c in state.slots[p].items()} for p in names(GRADIENTS)},
         {p: state.average[p] for p in names(GRADIENTS) if p in state.average and not copy},
         {name: state.rows[name] for name in names(ROWS)},
         state.counters if names(METRICS) else None,
+        Norms.new(trained, device, norms) if trained and not copy else None,
     )

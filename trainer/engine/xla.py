@@ -30,6 +30,8 @@ class Plan:
     gave_up: bool = False  # on a model that XLA cannot compile
     optimized_once: bool = False  # the micro-batch, in place of the whole loop with all its copies
     split_for_speed: bool = False  # though the step could be one program
+    eager: bool = False  # nothing is even traced
+    on_cpus: bool = False
 
     @property
     def step_compiles(self) -> bool:
@@ -40,13 +42,17 @@ class Plan:
         return self.level in ("loop", "step")
 
     @property
+    def update_in_xla(self) -> bool:
+        return self.step_in_xla or self.update_is_program
+
+    @property
     def replica_in_xla(self) -> bool:
         return self.step_in_xla or self.replica_is_program
 
 
 @dataclass(frozen=True)
 class Circumstances:
-    asked: str  # auto, on or off
+    asked: str  # auto, on, off, or eager
     on_cpus: bool
     one_device: bool  # whether the whole step, with all its variables, is on one
     ordered: bool
@@ -73,7 +79,15 @@ def choose(
     case: Circumstances, traced: Mapping[Key, Any], retrace: Callable[[Key], Any]
 ) -> tuple[Plan, dict[Key, Any]]:
     """The plan, and what to call for each traced micro-batch. `retrace` traces it under XLA."""
+    if case.asked == "eager":
+        return Plan("off", "--eager runs op by op", eager=True), dict(traced)
+    plan, functions = _choose(case, traced, retrace)
+    return dataclasses.replace(plan, on_cpus=case.on_cpus), functions
 
+
+def _choose(
+    case: Circumstances, traced: Mapping[Key, Any], retrace: Callable[[Key], Any]
+) -> tuple[Plan, dict[Key, Any]]:
     def uncompiled(plan: Plan) -> tuple[Plan, dict[Key, Any]]:
         is_large = case.towers > 2 and case.towers * case.op_count > LARGE_GRAPH_OPS
         # In a fixed order, the choice must not depend on the towers.

@@ -30,6 +30,7 @@ class Chart:
     title: str
     x_label: str
     series: list[Series]
+    logarithmic: bool = False  # then values of 0 or less are left out
 
 
 def page(title: str, intro_html: str, charts: list[Chart]) -> str:
@@ -74,6 +75,19 @@ class Axis(NamedTuple):
         ticks = [n * gap for n in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
         return cls(low, high, {tick: f"{tick:,.9g}" for tick in ticks})
 
+    @classmethod
+    def over_powers(cls, exponents: Sequence[float], margin: float) -> "Axis":
+        """Of the exponents of 10, with the values themselves at its ticks."""
+        low, high, _ = cls.over(exponents, margin)
+        if high - low < 1:
+            ticks = list(cls.over([10**low, 10**high], 1e-9).ticks)
+        else:
+            steps, gap = (1, 2, 5) if high - low < 2.5 else (1,), math.ceil((high - low) / 6)
+            powers = range(math.floor(low), math.ceil(high) + 1, gap)
+            ticks = [n * 10.0**power for power in powers for n in steps]
+        places = {math.log10(tick): f"{tick:.6g}" for tick in ticks if tick > 0}
+        return cls(low, high, {at: text for at, text in places.items() if low <= at <= high})
+
     def percent(self, value: float) -> float:
         return round(100 * (value - self.low) / (self.high - self.low), 2)
 
@@ -83,23 +97,25 @@ def _colour(index: int) -> str:
     return f"var(--c{index})" if index < _NAMED_COLOURS else f"hsl({index * 137.5:.0f} 55% 52%)"
 
 
-def _points(series: Series) -> list[Point]:
+def _points(series: Series, positive: bool) -> list[Point]:
     pairs = zip(series.xs, series.ys, strict=True)
     kept = [(float(x), float(y)) for x, y in pairs if x is not None and y is not None]
+    kept = [point for point in kept if point[1] > 0] if positive else kept
     return thinned([point for point in kept if all(abs(value) < 1e300 for value in point)])
 
 
 def _figure(chart: Chart, colours: Mapping[str, str]) -> Html:
-    lines = [(series, points) for series in chart.series if (points := _points(series))]
+    lines = [(s, points) for s in chart.series if (points := _points(s, chart.logarithmic))]
     caption = tag("figcaption", chart.title)
     if not lines:
         return tag("figure.chart.card", caption, tag("p.note", "No finite values."))
     across = Axis.over([x for _, points in lines for x, _ in points])
-    up = Axis.over([y for _, points in lines for _, y in points], margin=0.06)
+    height, axis = (math.log10, Axis.over_powers) if chart.logarithmic else (float, Axis.over)
+    up = axis([height(y) for _, points in lines for _, y in points], margin=0.06)
     rules = "".join(f"M0 {100 - up.percent(tick):g}H100" for tick in up.ticks)
     drawn = [tag("path.rule", d=rules)]
     for series, points in lines:
-        places = [f"{across.percent(x):g} {100 - up.percent(y):.4g}" for x, y in points]
+        places = [f"{across.percent(x):g} {100 - up.percent(height(y)):.4g}" for x, y in points]
         style = f"stroke:{colours[series.group]}"
         drawn.append(tag("path.line", d="M" + "L".join(places), style=style))
         if len(points) <= _DOTTED_UP_TO:

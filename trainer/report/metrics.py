@@ -7,6 +7,12 @@ from trainer.report.curves import Chart, Series
 
 _SPLITS = {"validation": "validation", "eval": "test"}
 _NOT_DRAWN = ("step", "epoch", "train_seconds", "examples", "examples_per_second")
+# The ends of their names, which a phase's name may begin.
+_NORMS = {
+    "gradient_norm": "gradient norm",
+    "layer_gradient_norms": "gradient norm by layer",
+    "layer_update_norms": "update norm by layer",
+}
 _OF_THE_RUN = {
     "learning_rate": "Learning rate",
     "loss_scale": "Loss scale",
@@ -36,14 +42,24 @@ def charts(records: Sequence[Mapping[str, Any]]) -> list[Chart]:
                 add(name, line, record["step"], each)
 
     names = [name for name in points if name not in _OF_THE_RUN]
+    names.sort(key=lambda name: bool(_norm_title(name)))
     return [
         Chart(
-            _OF_THE_RUN.get(name, name),
+            _OF_THE_RUN.get(name) or _norm_title(name) or name,
             "step",
             [
                 Series(line, [x for x, _ in pairs], [y for _, y in pairs], line)
                 for line, pairs in points[name].items()
             ],
+            logarithmic=bool(_norm_title(name)),
         )
         for name in names + [name for name in _OF_THE_RUN if name in points]
     ]
+
+
+def _norm_title(name: str) -> str:
+    for ending, words in _NORMS.items():
+        if f"_{name}".endswith(f"_{ending}"):
+            phase = name.removesuffix(ending).removesuffix("_")
+            return f"{phase}: {words}" if phase else words.capitalize()
+    return ""

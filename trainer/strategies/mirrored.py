@@ -35,6 +35,8 @@ class Mirrored(Strategy):
         return {path: list(copies_of(variable)) for path, variable in self._mirrored.items()}
 
     def run(self, work: Callable[[int], Result]) -> list[Result]:
+        if tf.executing_eagerly():  # in a replica's context, Keras would divide its losses again
+            return super().run(work)
         results: dict[int, Result] = {}
 
         def on_replica() -> None:

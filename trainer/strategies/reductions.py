@@ -38,6 +38,8 @@ def ring(terms: Sequence[tf.Tensor], devices: Sequence[str], turn: int) -> list[
 
 
 def nccl(terms: Sequence[tf.Tensor], devices: Sequence[str], turn: int) -> list[tf.Tensor]:
+    if tf.executing_eagerly():  # one at a time, the first op would wait for the others for ever
+        return tf.function(lambda own: nccl(own, devices, turn), autograph=False)(terms)
     name = f"all_reduce_{next(_nccl_names)}"
     return on_each(
         devices,

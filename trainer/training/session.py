@@ -14,11 +14,13 @@ from trainer.base.signals import stop_requests
 from trainer.config import no_effect, rules
 from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
+from trainer.engine.guard import NotFinite
 from trainer.input.loading import Data
 from trainer.run_folder import folder
 from trainer.run_folder.checkpoints import Checkpoint, Checkpoints
 from trainer.run_folder.progress import Progress, check_metrics
 from trainer.training import agreement, resume, wiring
+from trainer.training.replay import Replay
 from trainer.training.watchdog import Watchdog
 
 
@@ -102,12 +104,14 @@ def _train(
         stop_requests() as stop,
         wiring.open_controller(experiment, progress, path, described, watchdog, stop) as controller,
     ):
+        replay = Replay(experiment, path, watchdog, stop)
         try:
             summary = controller.run()
         except RunError as error:
+            message = replay.explained(error) if isinstance(error, NotFinite) else error
             saved = controller.saved_step
             kept = f" The checkpoint of step {saved} is kept." if saved else ""
-            raise RunError(f"{error}{kept}") from None
+            raise RunError(f"{message}{kept}") from None
         signal = stop.signal if summary["status"] == "interrupted" else 0
         return summary | {"run_dir": str(path)}, signal
 

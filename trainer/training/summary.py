@@ -1,6 +1,6 @@
 """The records of metrics.jsonl, and summary.json."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ class Summarizer:
     counters: Sequence[Counters]  # of each phase
     progress: Progress
     has_target: bool
+    take_norms: Callable[[], dict[str, Any]] = dict
 
     def record(
         self, step: int, metrics: Mapping[str, float], step_ms: float | None, figures: Figures
@@ -30,6 +31,7 @@ class Summarizer:
         if self.examples:
             found["epoch"] = round(step * self.batch_size / self.examples, 4)
         found |= {name: value for name, value in metrics.items() if name not in found}
+        found |= {name: value for name, value in self.take_norms().items() if name not in found}
         found["learning_rate"] = float(self._most_often().rate.numpy())
         found |= self._loss_scaling() | self._speed(step_ms) | usage(self.devices)
         by_split = {"eval" if split == "test" else split: dict(f) for split, f in figures.items()}

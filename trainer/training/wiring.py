@@ -99,6 +99,7 @@ def _summarizer(experiment: Experiment, progress: Progress) -> Summarizer:
         [update.counters for update in experiment.state.updates],
         progress,
         has_target=bool(config.target_accuracy),
+        take_norms=experiment.norms.take,
     )
 
 
@@ -114,5 +115,6 @@ def _observers(experiment: Experiment, agenda: Agenda, path: Path) -> Iterator[O
         weights = {name: network.variables[name] for name in network.trainable}
         flags = flagfile.applicable(config, experiment.optimization.flags)
         yield TensorBoard(path, flags, weights, agenda.every.evaluate, last)
-    yield Auditor(experiment, path)
+    if not config.eager:
+        yield Auditor(experiment, path)
     yield Reporter(path, experiment.pictures)

@@ -38,6 +38,8 @@ def _run(invocation: Invocation) -> int:
             "`audit` starts no cluster. Audit one worker's part with --strategy=towers; a run "
             "with several workers writes its own audit.json."
         )
+    if config.eager:
+        raise UsageError("`audit` reads a traced step. Take --eager out of the flagfile.")
     path = _output_path(options.output)
     config, data = open_data(config)
     load_tensorflow(verbose=config.log_device_placement)

@@ -1,0 +1,44 @@
+"""Puts the norms of each phase's latest update into the words of a record."""
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.engine.network import Network
+from trainer.engine.norms import Norms
+
+
+@dataclass(frozen=True)
+class NormReader:
+    network: Network
+    by_phase: Mapping[str, Sequence[Norms]]  # of each part of its update
+
+    def expect_end(self, step: int) -> None:
+        """Call it before the steps up to this one, whose norms may then be taken."""
+        for parts in self.by_phase.values():
+            for norms in parts:
+                norms.expect_end(step)
+
+    def take(self) -> dict[str, Any]:
+        """Of the phases that have run since the last call."""
+        found: dict[str, Any] = {}
+        for phase, parts in self.by_phase.items():
+            prefix = f"{phase}_" if phase else ""
+            squares = [
+                {path: value for part in kind for path, value in part.items()}
+                for kind in zip(*(norms.take() for norms in parts), strict=True)
+            ]
+            if squares:
+                found[f"{prefix}gradient_norm"] = math.sqrt(sum(squares[0].values()))
+            if squares[1:]:
+                found[f"{prefix}layer_gradient_norms"] = self._by_layer(squares[0])
+                found[f"{prefix}layer_update_norms"] = self._by_layer(squares[1])
+        return found
+
+    def _by_layer(self, squares: Mapping[str, float]) -> dict[str, float]:
+        sums: dict[str, float] = collections.defaultdict(float)
+        for path in filter(squares.__contains__, self.network.variables):
+            sums[self.network.layer_of(path) or path] += squares[path]
+        return {layer: math.sqrt(total) for layer, total in sums.items()}

@@ -1,0 +1,69 @@
+"""The private parts of TensorFlow's eager mode. tests/engine/test_eager.py pins each one."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow.python.eager import backprop
+from tensorflow.python.framework import op_callbacks
+
+_CONTROL_FLOW = (
+    "tensorflow.python.ops.while_loop",
+    "tensorflow.python.ops.cond",
+    "tensorflow.python.ops.control_flow_switch_case",
+    "tensorflow.python.eager.polymorphic_function.polymorphic_function",
+)
+
+
+class Op(NamedTuple):
+    """An op that has just run."""
+
+    type: str
+    inputs: list[tf.Tensor]
+    outputs: Sequence[tf.Tensor]
+    identity: object  # what `being_differentiated` gives while its gradient is computed
+
+
+@contextlib.contextmanager
+def ops_seen(see: Callable[[Op], None]) -> Iterator[None]:
+    """Inside, `see` follows each op that this thread runs, and must run none itself.
+
+    `tf.identity` and copies between devices are no ops here.
+    """
+
+    def callback(
+        kind: str, inputs: Any, attributes: Any, outputs: Any, *_: Any, graph: Any = None, **__: Any
+    ) -> None:
+        if graph is None:
+            tensors = [each for each in inputs if isinstance(each, tf.Tensor)]
+            see(Op(tf.compat.as_str(kind), tensors, outputs or (), attributes))
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def being_differentiated() -> tuple[str, object] | None:
+    """The type and the identity of the op whose gradient a tape is computing."""
+    for frame in frames():
+        if frame.f_code is backprop._gradient_function.__code__:
+            return frame.f_locals["op_name"], frame.f_locals["attr_tuple"]
+    return None
+
+
+def control_flow_depth() -> int:
+    """It is greater inside a loop, a branch or a tf.function than outside."""
+    return sum(frame.f_globals.get("__name__") in _CONTROL_FLOW for frame in frames())
+
+
+def frames() -> Iterator[FrameType]:
+    """The innermost first."""
+    frame = inspect.currentframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
