@@ -8,7 +8,7 @@ from tests.support import as_argv, toy
 from trainer import Config
 from trainer.cli.main import main
 from trainer.strategies import reductions, summation_tree
-from trainer.verification import Verifier
+from trainer.verification.verifier import Verifier
 
 
 def verify(capsys, only, *names, **flags):

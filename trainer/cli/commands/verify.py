@@ -1,4 +1,4 @@
-"""`verify`: checks on a user's own model that where it runs does not change what it computes."""
+"""`verify`: checks that a user's model trains the same wherever it runs, and as in plain Keras."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ from trainer.config.schema import Config
 from trainer.devices.startup import load_tensorflow
 
 if TYPE_CHECKING:
-    from trainer.verification import Outcome
+    from trainer.verification.outcome import Outcome
 
 _NAMES = (
     "repeat",
@@ -25,6 +25,7 @@ _NAMES = (
     "xla",
     "stream",
     "feed",
+    "keras",
 )
 _SHOWN = {"add_n": "replicated, add_n", "ring": "replicated, ring"}
 
@@ -47,15 +48,16 @@ def _run(invocation: Invocation) -> int:
         )
     config = Config(**invocation.flags, steps=invocation.options.steps)
     if (config.towers or len(config.devices) or 1) * config.grad_accum == 1:
-        if config.devices or "towers" in invocation.flags:
+        if not config.devices and "towers" not in invocation.flags:
+            config = config.replace(towers=2)
+        elif set(invocation.options.only) != {"keras"}:
             raise UsageError(
                 "One micro-batch leaves the strategies nothing to differ in. "
-                "Give --towers=2, or more --devices."
+                "Give --towers=2, more --devices, or --only=keras."
             )
-        config = config.replace(towers=2)
     config, data = open_data(config)
     load_tensorflow(verbose=config.log_device_placement)
-    from trainer.verification import Verifier
+    from trainer.verification.verifier import Verifier
 
     verifier = Verifier(config, data, invocation.options.only)
     if missing := [name for name in invocation.options.only if name not in verifier.ways]:
@@ -74,23 +76,22 @@ def _run(invocation: Invocation) -> int:
     for name in invocation.options.only or verifier.ways:
         outcomes.append(verifier.check(name))
         console.say(_row(outcomes[-1], verifier.ordered))
+    for outcome in (outcome for outcome in outcomes if outcome.notes):
+        console.say(f"For {outcome.way}, {'; '.join(outcome.notes)}.")
+    console.say(_on_micro_batches(verifier.facts.why_micro_batches_matter))
     if verifier.no_float64:
         console.say(
             f"This model does not run in float64 ({verifier.no_float64}), so differences were "
             "judged by their size after the first step."
         )
-    if verifier.unseeded:
+    if verifier.facts.unseeded:
         console.say(
-            f"FAILED: {verifier.unseeded[0]} draws from TensorFlow's own generator, which no seed "
+            f"FAILED: {verifier.facts.unseeded[0]} draws from TensorFlow's own generator, which no seed "
             "or checkpoint of the run governs. Use keras.random or batch.random."
         )
         return 1
-    if failed := [outcome for outcome in outcomes if outcome.mismatch]:
-        step, path = min(outcome.mismatch for outcome in failed if outcome.mismatch)
-        console.say(
-            f"FAILED: first at step {step}, in {path}. Look for unseeded randomness, Python "
-            "state, or code that asks about devices."
-        )
+    if failed := {outcome.way: outcome.mismatch for outcome in outcomes if outcome.mismatch}:
+        console.say(_failure(failed))
         return 1
     checked = sum(not outcome.skipped for outcome in outcomes)
     if not checked:
@@ -100,6 +101,27 @@ def _run(invocation: Invocation) -> int:
         f"OK: the same weights in {checked} of {console.plural(len(outcomes), 'way')}{rest}."
     )
     return 0
+
+
+def _on_micro_batches(reasons: list[str]) -> str:
+    if not reasons:
+        return "The number of micro-batches (replicas x grad_accum) changes only rounding."
+    return (
+        "The result depends on the number of micro-batches (replicas x grad_accum), as "
+        f"{', and '.join(reasons)}. Keep that number to repeat or resume a run."
+    )
+
+
+def _failure(mismatches: dict[str, tuple[int, str]]) -> str:
+    if among_ours := [found for way, found in mismatches.items() if way != "keras"]:
+        return (
+            "FAILED: first at step {}, in {}. Look for unseeded randomness, Python state, or code "
+            "that asks about devices."
+        ).format(*min(among_ours))
+    return (
+        "FAILED: plain Keras differs at step {}, in {}. Look for Python state or randomness, which "
+        "a traced step runs only once. If there is none, the fault is the trainer's."
+    ).format(*mismatches["keras"])
 
 
 def _row(outcome: "Outcome", ordered: bool) -> str:
@@ -118,7 +140,7 @@ def _row(outcome: "Outcome", ordered: bool) -> str:
 
 
 COMMAND = Command(
-    summary="Check that every strategy and input mode gives your model the same weights.",
+    summary="Check that every strategy, input mode and plain Keras give the same weights.",
     example="python -m trainer verify --model=my_model.py:build --dataset=my.csv --towers=2",
     run=_run,
     flags=(

@@ -1,0 +1,45 @@
+"""`verify` and a resume give the same reasons why the number of micro-batches matters."""
+
+import pytest
+
+import trainer
+from trainer import Config, UsageError
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        ("contrastive", "an example's loss depends on the other examples of its micro-batch"),
+        slow(
+            "normalised",
+            "layers that keep batch statistics or other state (norm) see one micro-batch at a time",
+        ),
+        slow("dropping", "random layers draw for each micro-batch"),
+        slow("mixing", "`augment` mixes the examples of a micro-batch"),
+    ],
+)
+def test_both_give_the_reason(verify, case, tmp_path, capsys, model, reason):
+    code, output = verify(only="keras", **case(model))
+    assert code == 0 and f"micro-batches (replicas x grad_accum), as {reason}. Keep" in output
+
+    flags = case(model, run_dir=tmp_path / "run", xla="off")
+    trainer.train(Config(**flags, towers=2, stop_after=1))
+    with pytest.raises(UsageError) as refusal:
+        trainer.train(Config(**flags, towers=3))
+    assert f"from 2 to 3; the result depends on their number, as {reason}." in str(refusal.value)
+    assert trainer.train(Config(**flags, towers=3, reshard=True))["status"] == "finished"
+    assert "will not match an unbroken run" in "".join(capsys.readouterr())
+
+
+def test_for_a_plain_model_only_rounding_changes(verify, case, tmp_path, capsys):
+    code, output = verify(only="keras", **case("plain"))
+    assert code == 0 and "changes only rounding" in output and "depends on" not in output
+
+    flags = case("plain", run_dir=tmp_path / "run", xla="off")
+    trainer.train(Config(**flags, towers=2, stop_after=1))
+    assert trainer.train(Config(**flags, towers=3))["status"] == "finished"
+    assert "changes only rounding" in capsys.readouterr().out

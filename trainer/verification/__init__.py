@@ -1,0 +1,1 @@
+"""Checks that a model trains to the same weights in every way, and as plain Keras trains it."""

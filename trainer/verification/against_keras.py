@@ -1,0 +1,212 @@
+"""Takes each step with the engine and with plain Keras, from the same weights and on the same rows.
+
+As Keras starts every step from the engine's weights, rounding does not build up. Its optimizers
+keep their own state.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.assembly import model_loading
+from trainer.assembly.experiment import Experiment
+from trainer.assembly.runtime import open_runtime
+from trainer.base.device_names import HOST
+from trainer.base.errors import RunError, UsageError
+from trainer.batching import Rows
+from trainer.config.schema import Config
+from trainer.data import ArraySplit, Split
+from trainer.engine import muon, passes, task_checks
+from trainer.engine.network import Network
+from trainer.input import generators, order, stored
+from trainer.input.loading import Data
+from trainer.randomness import ExampleDraws
+from trainer.verification import held_draws, runs, step_difference
+from trainer.verification.outcome import Outcome, in_one_line
+from trainer.verification.reference.loop import Reference
+from trainer.verification.reference.optimizers import Weight
+from trainer.verification.runs import Weights
+from trainer.verification.step_difference import Difference
+from trainer.verification.ways import KERAS
+
+
+class _Incomparable(Exception):
+    """Says why, in one line."""
+
+
+class _State(NamedTuple):
+    weights: Weights
+    rows: Weights
+    loss_scale: float
+
+    def by_name(self) -> Weights:
+        return self.weights | {f"the row state {name}": v for name, v in self.rows.items()}
+
+
+@dataclass
+class _EngineRun:
+    raw_pixels: frozenset[str]
+    states: list[_State]  # before the first step, and after each
+    losses: list[float | None] = field(default_factory=list)  # None if a step was skipped
+
+
+def check(config: Config, data: Data, facts: runs.Facts) -> Outcome:
+    """`config` has one tower."""
+    outcome = Outcome(KERAS)
+    try:
+        if facts.unseeded:
+            raise _Incomparable("the model draws from TensorFlow's own generator")
+        if facts.random:
+            outcome.notes.append("random layers were held at one fixed draw on both sides")
+        with held_draws.in_the_engine():
+            if config.grad_accum > 1 and _cut_matters(config, data, facts):
+                config = config.replace(grad_accum=1)
+                outcome.notes.append("both sides took the whole batch as one micro-batch")
+            _judge(outcome, config, data)
+    except _Incomparable as reason:
+        return Outcome(KERAS, skipped=str(reason))
+    except tf.errors.ResourceExhaustedError:
+        return Outcome(KERAS, skipped="the whole batch does not fit. Lower --batch_size")
+    return outcome
+
+
+def _cut_matters(config: Config, data: Data, facts: runs.Facts) -> bool:
+    """Whether it still does with the draws held."""
+    if not facts.random:
+        return bool(facts.why_micro_batches_matter)
+    with runs.opened(config, data) as experiment:
+        return bool(experiment.traces.why_micro_batches_matter())
+
+
+def _judge(outcome: Outcome, config: Config, data: Data) -> None:
+    own = _differences(config, data)
+    outcome.largest = max(each.largest for each in own.values())
+    strict = _first({step: each.strict for step, each in own.items()})
+    if not strict or config.precision == "float64":
+        outcome.mismatch = strict
+        return
+    rough = _first({step: each.rough for step, each in own.items()})
+    try:
+        wide = _differences(config.replace(precision="float64", loss_scale=None), data)
+    except Exception as error:  # a model may fail in any way in a type it never met
+        reason = str(error) if isinstance(error, _Incomparable) else in_one_line(error)
+        outcome.notes.append(
+            f"only the loss and its fall in each step were judged, for want of float64 ({reason})"
+        )
+        outcome.mismatch = rough
+        return
+    outcome.largest_float64 = max(each.largest for each in wide.values())
+    outcome.mismatch = _first({step: each.strict for step, each in wide.items()})
+    if config.precision != "float32":  # float64 has no casts and no loss scale to get wrong
+        outcome.mismatch = outcome.mismatch or rough
+
+
+def _first(found: dict[int, str]) -> tuple[int, str] | None:
+    return next(((step, what) for step, what in found.items() if what), None)
+
+
+def _differences(config: Config, data: Data) -> dict[int, Difference]:
+    """By step, without those that loss scaling skipped."""
+    run = _run_engine(config, data)
+    if all(loss is None for loss in run.losses):
+        raise _Incomparable("every step overflowed. Lower --loss_scale, or raise --steps")
+    try:
+        with open_runtime(config), tf.device(HOST):
+            return dict(_follow(run, config, data))
+    except tf.errors.ResourceExhaustedError:
+        raise
+    except Exception as error:  # the engine runs some models that Keras cannot
+        raise _Incomparable(f"plain Keras cannot run it ({in_one_line(error)})") from error
+
+
+def _run_engine(config: Config, data: Data) -> _EngineRun:
+    def state_of(experiment: Experiment) -> _State:
+        scale = experiment.state.counters.loss_scale
+        return _State(
+            runs.numeric(experiment.network.values()),
+            {name: variable.numpy() for name, variable in experiment.state.rows.items()},
+            1.0 if scale is None else float(scale.numpy()),
+        )
+
+    try:
+        with runs.opened(config, data) as experiment:
+            run = _EngineRun(experiment.rescaled, [state_of(experiment)])
+            if config.precision == "float64" and (
+                narrow := runs.stays_narrow(run.states[0].weights)
+            ):
+                raise _Incomparable(narrow)
+            for _ in range(experiment.schedule.steps):
+                experiment.advance(1)
+                run.losses.append(experiment.take_metrics().get("loss"))
+                run.states.append(state_of(experiment))
+    except (UsageError, RunError) as error:  # from a held draw or the one micro-batch
+        raise _Incomparable(in_one_line(error)) from error
+    return run
+
+
+def _follow(run: _EngineRun, config: Config, data: Data) -> Iterator[tuple[int, Difference]]:
+    with runs.quietly():
+        network, storer = _second_build(config, data)
+    matrices = muon.hidden_matrices(network) if config.optimizer == "muon" else {}
+    weights = {
+        path: Weight(
+            network.variables[path],
+            network.layer_of(path) or "",
+            matrices[path].input_axes if path in matrices else None,
+        )
+        for path in network.trainable
+    }
+    reference = Reference(config, network.task, data.spec, data.examples, weights, run.raw_pixels)
+    steps = zip(
+        run.losses, itertools.pairwise(run.states), _rows(config, data, storer), strict=True
+    )
+    for done, (loss, (before, after), rows) in enumerate(steps):
+        if loss is None:
+            continue
+        network.assign(before.weights)
+        row_state = {name: tf.constant(value) for name, value in before.rows.items()}
+        draws = ExampleDraws(config.seed, tf.constant(rows.epochs), tf.constant(rows.ids))
+        with held_draws.installed():
+            update = reference.step(done, rows, draws, row_state, before.loss_scale)
+        theirs = _State(
+            runs.numeric(network.values()),
+            {name: np.asarray(row_state[name], v.dtype) for name, v in before.rows.items()},
+            before.loss_scale,
+        )
+        states = before.by_name(), after.by_name(), theirs.by_name()
+        losses = loss, update.loss
+        yield done + 1, step_difference.between(*states, losses, update.gradients, config.precision)
+
+
+def _second_build(config: Config, data: Data) -> tuple[Network, stored.Storer]:
+    """The network only gives the weights the names that the first build's have."""
+    task = model_loading.load_task(config, data.spec)
+    storer, train = stored.Storer(task, config.precision), data.dataset.train
+    sample = storer(data.sample)
+    passes.build(task, data.spec, sample.map(lambda array: array[:2]))
+    network = Network(task)
+    first = storer.split(train) if isinstance(train, Split) else ArraySplit(sample)
+    if task_checks.labels_become_floats(task, data.spec):
+        first = stored.with_float_targets(first, config.precision)
+    task.initialize(first)
+    return network, storer
+
+
+def _rows(config: Config, data: Data, storer: stored.Storer) -> Iterator[Rows]:
+    train, steps = data.dataset.train, config.steps or 1
+    positions = np.arange(steps * config.batch_size, dtype=np.int64).reshape(steps, -1)
+    if isinstance(train, Split):
+        for own in positions:
+            ids, epochs = order.examples_at(own, len(train), config.seed)
+            yield Rows(storer(train.take(ids)), ids, epochs)
+        return
+    numbers = range(1, steps + 1)
+    made = generators.batches(train, config.batch_size, config.seed, numbers, 0, lambda _: None)
+    with contextlib.closing(made):
+        for ids, examples in zip(positions, made, strict=False):
+            yield Rows(storer(examples), ids, np.zeros_like(ids))
