@@ -57,7 +57,7 @@ class Experiment:
         on_stage: Callable[[str], None] = lambda stage: None,
         keeps_scaling: bool = False,
     ) -> None:
-        """`saved` has the weights of a checkpoint that `restore` is about to be given.
+        """`saved` has the values of a checkpoint that `restore` is about to be given.
 
         `on_stage` is told what is being built, as each part of that begins. `keeps_scaling`
         divides pixels by 255 even for a model that rescales them, as a run that began so needs.
@@ -82,7 +82,7 @@ class Experiment:
             first = train if isinstance(train, Split) else ArraySplit(sample)
             if task_checks.labels_become_floats(self.task, data.spec):
                 first = stored.with_float_targets(first, config.precision)
-            warm_start.initialize(self.network, first, config.init_from, saved)
+            self.adapted = warm_start.initialize(self.network, first, config.init_from, saved)
         self.rescaled = pixels.rescaled_inputs(self.network, data.spec, sample)
         pixels.leave_raw(self.task, () if keeps_scaling else self.rescaled)
         objective = Objective(

@@ -41,7 +41,7 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
             config = resume.keep_optimizer(config)
 
         started = time.perf_counter()
-        saved = checkpoint.weights if checkpoint else None
+        saved = checkpoint.values if checkpoint else None
         experiment = Experiment(config, data, runtime, saved, on_stage=watchdog.building)
         stack.callback(experiment.close)
         watchdog.at("starting")

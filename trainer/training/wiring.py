@@ -49,7 +49,8 @@ def open_controller(
                 flagfile.text(config, experiment.optimization.flags),
                 config.keep_checkpoints,
             )
-            writer = opened(RunWriter(path, description, flags, experiment.state, progress, keep))
+            state, adapted = experiment.state, experiment.adapted
+            writer = opened(RunWriter(path, description, flags, state, progress, keep, adapted))
         observers = list(map(opened, _observers(experiment, agenda, path))) if observed else []
         metrics = experiment.facts.loss.tallies.names
         yield Controller(
