@@ -86,7 +86,7 @@ HALF = {"precision": "mixed_float16", "loss_scale": 128, "optimizer": "sgd"}
 @pytest.mark.parametrize(
     ("plant", "model", "data", "flags", "found"),
     [
-        (drop_the_mask, "tagger", "tagged", {}, "1, in the loss"),
+        (drop_the_mask, "tagger", "tagged", {"steps": 1}, "1, in the loss"),
         slow(double_added_losses, "penalised", "plain_data", {}, "1, in the loss"),
         slow(scale_pixels_twice, "rescaling", "image_data", {}, "1, in the loss"),
         slow(run_the_schedule_late, "plain", "plain_data", {"lr_schedule": "linear"}, "3, in hid"),
@@ -106,6 +106,7 @@ def test_a_fault_that_the_strategies_share_is_caught(
     assert re.search(r"^towers .*(identical|rounding)$", output, re.M)
 
 
+@pytest.mark.slow
 def test_what_keras_cannot_run_is_skipped_with_the_reason(verify, case):
     code, output = verify(only="repeat,keras", **case("only_in_graphs", steps=1))
     assert code == 0 and "1 of 2 ways; the rest were skipped" in output

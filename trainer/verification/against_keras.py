@@ -101,9 +101,8 @@ def _judge(outcome: Outcome, config: Config, data: Data) -> None:
         outcome.mismatch = rough
         return
     outcome.largest_float64 = max(each.largest for each in wide.values())
-    outcome.mismatch = _first({step: each.strict for step, each in wide.items()})
-    if config.precision != "float32":  # float64 has no casts and no loss scale to get wrong
-        outcome.mismatch = outcome.mismatch or rough
+    # Float64 has other kernels, no casts and no loss scale, so it cannot excuse a large difference.
+    outcome.mismatch = _first({step: each.strict for step, each in wide.items()}) or rough
 
 
 def _first(found: dict[int, str]) -> tuple[int, str] | None:

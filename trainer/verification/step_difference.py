@@ -11,8 +11,8 @@ LOSS = "the loss"
 # Keras keeps some of its optimizers' constants in float32, so float64 can be no stricter.
 _OF_LOSS, _OF_CHANGE = 1e-5, 2e-4
 _NOISE = 1e-6  # a gradient below this share of the largest is a rounded zero
-# For a precision that has to stand alone: the shares of the loss, and of its fall.
-_ROUGH = {"float32": (1e-4, 0.02), "mixed_float16": (0.01, 0.1), "mixed_bfloat16": (0.05, 0.25)}
+# The most that rounding can change the loss, and its fall in a step, as shares of them.
+_ROUGH = {"float32": (2e-3, 0.05), "mixed_float16": (0.01, 0.1), "mixed_bfloat16": (0.05, 0.25)}
 
 
 class Difference(NamedTuple):

@@ -84,9 +84,9 @@ def _run(invocation: Invocation) -> int:
             f"This model does not run in float64 ({verifier.no_float64}), so differences were "
             "judged by their size after the first step."
         )
-    if verifier.facts.unseeded:
+    if unseeded := verifier.facts.unseeded:
         console.say(
-            f"FAILED: {verifier.facts.unseeded[0]} draws from TensorFlow's own generator, which no seed "
+            f"FAILED: {unseeded[0]} draws from TensorFlow's own generator, which no seed "
             "or checkpoint of the run governs. Use keras.random or batch.random."
         )
         return 1
