@@ -6,7 +6,7 @@ import tensorflow as tf
 from keras import layers
 
 from tests import toys
-from trainer import Group, Task
+from trainer import Group, Phase, Task
 
 
 def stack(spec, *made, dtype=None):
@@ -157,6 +157,47 @@ def calibrating(spec):
             return super().summarize(values, split)
 
     return Calibrates(toys.plain(spec))
+
+
+def synchronised(spec):
+    norm = layers.BatchNormalization(synchronized=True)
+    return stack(spec, layers.Dense(4, "tanh"), norm, layers.Dense(3))
+
+
+def gathering(spec):
+    class Gathers(Task):
+        def loss(self, batch, outputs):
+            alike = tf.matmul(outputs, batch.gather(outputs), transpose_b=True)
+            return tf.reduce_logsumexp(alike, 1) - tf.reduce_sum(outputs**2, 1)
+
+    return Gathers(toys.plain(spec))
+
+
+def game(spec):
+    class Game(Task):
+        def __init__(self):
+            self.maker = stack(spec, layers.Dense(6, "tanh", name="maker"))
+            self.critic = stack(spec, layers.Dense(4, "tanh"), layers.Dense(1))
+            self.slow = stack(spec, layers.Dense(6, trainable=False))
+            super().__init__(keras.Sequential([self.maker, self.critic]))
+
+        def phases(self):
+            return [
+                Phase("critic", self.gap, self.critic, rate_scale=0.5, repeats=2),
+                Phase("maker", self.fooled, "maker", keras.optimizers.SGD, every=2),
+            ]
+
+        def fooled(self, batch):
+            return -self.critic(self.maker(batch.random.normal((6,))))[:, 0]
+
+        def gap(self, batch):
+            return {"loss": -self.fooled(batch) - self.critic(batch.inputs)[:, 0]}
+
+        def after_update(self, step):
+            for slow, live in zip(self.slow.weights, self.maker.weights, strict=True):
+                slow.assign(slow + (live - slow) / tf.cast(step + 1, slow.dtype))
+
+    return Game()
 
 
 def halving(step, steps):

@@ -35,6 +35,9 @@ def slow(*values):
         slow("two_heads", "two_labels", DECAY | {"optimizer": "adamw", "towers": 1}, []),
         slow("two_classes", "counted_batches", {"precision": "float64"}, []),
         slow("recurrent_tagger", "tagged", {}, [HELD]),
+        slow("game", "plain_data", FAST | {"lr_schedule": "linear"}, []),
+        slow("game", "plain_data", {"precision": "mixed_float16", "loss_scale": 2**17}, []),
+        slow("gathering", "plain_data", {}, []),
         slow("token_loss", "tagged", {}, []),
         slow("called_twice", "plain_data", {}, []),
         slow("convolving", "image_data", {"augment": "flip,shift"}, []),
@@ -104,6 +107,13 @@ def test_a_fault_that_the_strategies_share_is_caught(
     code, output = verify(only="towers,keras", **flags)
     assert code == 1 and f"FAILED: plain Keras differs at step {found}" in output, output
     assert re.search(r"^towers .*(identical|rounding)$", output, re.M)
+
+
+@pytest.mark.slow
+def test_a_synchronised_batch_norm_is_compared_on_towers(verify, case):
+    code, output = verify(only="resume,mirrored,keras", **case("synchronised"))
+    assert code == 0 and "against --towers=2 --grad_accum=1" in output, output
+    assert "in 3 of 3 ways" in output and WHOLE not in output
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """A task's variables and layers by name, and the scope in which they are traced."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -111,6 +112,12 @@ class Network:
             if set([pins[id(layer)]] if id(layer) in pins else towers) <= set(gpus)
         ]
 
+    def for_phase(self, task: Task, trainable: Collection[str]) -> "Network":
+        """The same variables and layers, of which this task trains only some."""
+        view = copy.copy(self)
+        view.task, view.trainable = task, [path for path in self.trainable if path in trainable]
+        return view
+
     def train_only(self, reached: Collection[str]) -> None:
         """As Keras does, it leaves the other trainable weights alone, with a warning."""
         if idle := [path for path in self.trainable if path not in reached]:
@@ -171,7 +178,9 @@ class Network:
                 )
         if not scope.strays:
             return
-        holders = [self.task, *self.layers.values()]
+        # A stateful RNN is refused before training, and its old runs are still evaluated.
+        layers = (each for each in self.layers.values() if not isinstance(each, keras.layers.RNN))
+        holders = [self.task, *layers]
         held = {id(v) for holder in holders for _, v in _attributes(holder, keras.Variable)}
         for variable in (v for v in scope.strays if id(v) in held):
             raise UsageError(

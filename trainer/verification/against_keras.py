@@ -5,15 +5,16 @@ keep their own state.
 """
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly import model_loading
+from trainer.assembly import adapted, model_loading, phases, warm_start
 from trainer.assembly.experiment import Experiment
 from trainer.assembly.runtime import open_runtime
 from trainer.base.device_names import HOST
@@ -21,18 +22,18 @@ from trainer.base.errors import RunError, UsageError
 from trainer.batching import Rows
 from trainer.config.schema import Config
 from trainer.data import ArraySplit, Split
-from trainer.engine import muon, passes, task_checks
+from trainer.engine import muon, task_checks
 from trainer.engine.network import Network
 from trainer.input import generators, order, stored
 from trainer.input.loading import Data
-from trainer.randomness import ExampleDraws
+from trainer.randomness import ExampleDraws, seed_of_phase
 from trainer.verification import held_draws, runs, step_difference
 from trainer.verification.outcome import Outcome, in_one_line
-from trainer.verification.reference.loop import Reference
+from trainer.verification.reference.loop import Given, Reference, Update
 from trainer.verification.reference.optimizers import Weight
 from trainer.verification.runs import Weights
 from trainer.verification.step_difference import Difference
-from trainer.verification.ways import KERAS
+from trainer.verification.ways import KERAS, micro_batches
 
 
 class _Incomparable(Exception):
@@ -42,7 +43,8 @@ class _Incomparable(Exception):
 class _State(NamedTuple):
     weights: Weights
     rows: Weights
-    loss_scale: float
+    loss_scales: Sequence[float] = ()  # of each phase
+    skipped: Sequence[int] = ()  # each phase's updates so far
 
     def by_name(self) -> Weights:
         return self.weights | {f"the row state {name}": v for name, v in self.rows.items()}
@@ -52,11 +54,11 @@ class _State(NamedTuple):
 class _EngineRun:
     raw_pixels: frozenset[str]
     states: list[_State]  # before the first step, and after each
-    losses: list[float | None] = field(default_factory=list)  # None if a step was skipped
+    # Of each step and phase. None if it made no update.
+    losses: list[list[float | None]] = field(default_factory=list)
 
 
 def check(config: Config, data: Data, facts: runs.Facts) -> Outcome:
-    """`config` has one tower."""
     outcome = Outcome(KERAS)
     try:
         if facts.unseeded:
@@ -64,8 +66,8 @@ def check(config: Config, data: Data, facts: runs.Facts) -> Outcome:
         if facts.random:
             outcome.notes.append("random layers were held at one fixed draw on both sides")
         with held_draws.in_the_engine():
-            if config.grad_accum > 1 and _cut_matters(config, data, facts):
-                config = config.replace(grad_accum=1)
+            if micro_batches(config) > 1 and _cut_matters(config, data, facts):
+                config = config.replace(towers=1, grad_accum=1)
                 outcome.notes.append("both sides took the whole batch as one micro-batch")
             _judge(outcome, config, data)
     except _Incomparable as reason:
@@ -80,7 +82,7 @@ def _cut_matters(config: Config, data: Data, facts: runs.Facts) -> bool:
     if not facts.random:
         return bool(facts.why_micro_batches_matter)
     with runs.opened(config, data) as experiment:
-        return bool(experiment.traces.why_micro_batches_matter())
+        return bool(experiment.why_micro_batches_matter())
 
 
 def _judge(outcome: Outcome, config: Config, data: Data) -> None:
@@ -110,10 +112,9 @@ def _first(found: dict[int, str]) -> tuple[int, str] | None:
 
 
 def _differences(config: Config, data: Data) -> dict[int, Difference]:
-    """By step, without those that loss scaling skipped."""
     run = _run_engine(config, data)
-    if all(loss is None for loss in run.losses):
-        raise _Incomparable("every step overflowed. Lower --loss_scale, or raise --steps")
+    if all(loss is None for step in run.losses for loss in step):
+        raise _Incomparable("no step made an update. Raise --steps, or lower any --loss_scale")
     try:
         with open_runtime(config), tf.device(HOST):
             return dict(_follow(run, config, data))
@@ -125,11 +126,12 @@ def _differences(config: Config, data: Data) -> dict[int, Difference]:
 
 def _run_engine(config: Config, data: Data) -> _EngineRun:
     def state_of(experiment: Experiment) -> _State:
-        scale = experiment.state.counters.loss_scale
+        counters = [update.counters for update in experiment.state.updates]
         return _State(
             runs.numeric(experiment.network.values()),
             {name: variable.numpy() for name, variable in experiment.state.rows.items()},
-            1.0 if scale is None else float(scale.numpy()),
+            [1.0 if c.loss_scale is None else float(c.loss_scale.numpy()) for c in counters],
+            [0 if c.skipped_steps is None else int(c.skipped_steps.numpy()) for c in counters],
         )
 
     try:
@@ -139,9 +141,10 @@ def _run_engine(config: Config, data: Data) -> _EngineRun:
                 narrow := runs.stays_narrow(run.states[0].weights)
             ):
                 raise _Incomparable(narrow)
+            names = [f"{name}_loss" for name in experiment.state.phases] or ["loss"]
             for _ in range(experiment.schedule.steps):
                 experiment.advance(1)
-                run.losses.append(experiment.take_metrics().get("loss"))
+                run.losses.append(list(map(experiment.take_metrics().get, names)))
                 run.states.append(state_of(experiment))
     except (UsageError, RunError) as error:  # from a held draw or the one micro-batch
         raise _Incomparable(in_one_line(error)) from error
@@ -164,22 +167,43 @@ def _follow(run: _EngineRun, config: Config, data: Data) -> Iterator[tuple[int, 
     steps = zip(
         run.losses, itertools.pairwise(run.states), _rows(config, data, storer), strict=True
     )
-    for done, (loss, (before, after), rows) in enumerate(steps):
-        if loss is None:
-            continue
+    seed_of = functools.partial(seed_of_phase, config.seed) if network.task.phases() else None
+    for done, (losses, (before, after), rows) in enumerate(steps):
         network.assign(before.weights)
         row_state = {name: tf.constant(value) for name, value in before.rows.items()}
-        draws = ExampleDraws(config.seed, tf.constant(rows.epochs), tf.constant(rows.ids))
+        draws = functools.partial(_draws, rows, seed_of or (lambda *_: config.seed))
+        skipped = np.subtract(after.skipped, before.skipped).tolist()
         with held_draws.installed():
-            update = reference.step(done, rows, draws, row_state, before.loss_scale)
+            made = reference.step(done, Given(rows, draws, before.loss_scales, skipped), row_state)
         theirs = _State(
             runs.numeric(network.values()),
             {name: np.asarray(row_state[name], v.dtype) for name, v in before.rows.items()},
-            before.loss_scale,
         )
         states = before.by_name(), after.by_name(), theirs.by_name()
-        losses = loss, update.loss
-        yield done + 1, step_difference.between(*states, losses, update.gradients, config.precision)
+        pairs, gradients = _paired(losses, made), _summed(made)
+        yield done + 1, step_difference.between(*states, pairs, gradients, config.precision)
+
+
+def _draws(rows: Rows, seed_of: Callable[..., Any], phase: int, count: int) -> ExampleDraws:
+    seed = seed_of(phase, tf.constant(count, tf.int64))
+    return ExampleDraws(seed, tf.constant(rows.epochs), tf.constant(rows.ids))
+
+
+def _paired(losses: list[float | None], made: list[list[Update]]) -> list[tuple[float, float]]:
+    """Each side's mean loss, for each phase that either ran."""
+    theirs = [float(np.mean([u.loss for u in own])) if own else None for own in made]
+    return [
+        (np.nan if a is None else a, np.nan if b is None else b)
+        for a, b in zip(losses, theirs, strict=True)
+        if (a, b) != (None, None)
+    ]
+
+
+def _summed(made: list[list[Update]]) -> Weights:
+    total: Weights = {}
+    for update in itertools.chain(*made):
+        total |= {path: total.get(path, 0) + each for path, each in update.gradients.items()}
+    return total
 
 
 def _second_build(config: Config, data: Data) -> tuple[Network, stored.Storer]:
@@ -187,12 +211,13 @@ def _second_build(config: Config, data: Data) -> tuple[Network, stored.Storer]:
     task = model_loading.load_task(config, data.spec)
     storer, train = stored.Storer(task, config.precision), data.dataset.train
     sample = storer(data.sample)
-    passes.build(task, data.spec, sample.map(lambda array: array[:2]))
+    with adapted.stand_ins(task.model):
+        phases.build(task, data.spec, sample.map(lambda array: array[:2]))
     network = Network(task)
     first = storer.split(train) if isinstance(train, Split) else ArraySplit(sample)
     if task_checks.labels_become_floats(task, data.spec):
         first = stored.with_float_targets(first, config.precision)
-    task.initialize(first)
+    warm_start.initialize(network, first, config.init_from, None)
     return network, storer
 
 

@@ -22,14 +22,15 @@ _UNIFORM, _NORMAL = 0.6180339887, 0.3003213853
 def in_the_engine() -> Iterator[None]:
     """Inside, the engine traces with the held draws. Initializers still draw as usual."""
     before = LayerDraws.installed
-    LayerDraws.installed = lambda self: installed()  # type: ignore[method-assign, assignment]
+    LayerDraws.installed = lambda self: installed()  # type: ignore[method-assign]
     try:
         yield
     finally:
         LayerDraws.installed = before  # type: ignore[method-assign]
 
 
-def installed() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def installed() -> Iterator[None]:
     """Inside, `keras.random` gives the held draws."""
     functions: dict[str, Callable[..., Any]] = {
         "uniform": _uniform,
@@ -43,7 +44,8 @@ def installed() -> contextlib.AbstractContextManager[None]:
         "dropout": _dropout,
         "shuffle": lambda x, axis=0, seed=None: tf.convert_to_tensor(x),
     }
-    return internals.keras_random_replaced(functions, lambda _: tf.zeros([2], tf.int64))
+    with internals.keras_random_replaced(functions, lambda _: tf.zeros([2], tf.int64)):
+        yield
 
 
 def _uniform(

@@ -53,8 +53,9 @@ def first(config: Config, data: Data, evaluate: bool) -> tuple[list[Weights], Fa
             experiment.evaluate()
             after = numeric(experiment.network.values())
             changed = [path for path, value in after.items() if distance(value, found[-1][path])]
-        reasons = experiment.traces.why_micro_batches_matter()
-        return found, Facts(experiment.facts.random, experiment.facts.unseeded, reasons, changed)
+        random = any(facts.random for facts in experiment.facts)
+        reasons = experiment.why_micro_batches_matter()
+        return found, Facts(random, experiment.unseeded, reasons, changed)
 
 
 def here(config: Config, data: Data, resumed: bool = False) -> Iterator[Weights]:

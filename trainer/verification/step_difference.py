@@ -1,6 +1,6 @@
 """Tells a fault from rounding, in one step that the engine and Keras took from the same weights."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,10 +25,11 @@ def between(
     before: Weights,
     ours: Weights,
     theirs: Weights,
-    losses: tuple[float, float],
-    gradients: Mapping[str, np.ndarray],
+    losses: Sequence[tuple[float, float]],
+    gradients: Weights,
     precision: str,
 ) -> Difference:
+    """`losses` has ours and theirs for each phase. `gradients` are summed over the step."""
     distances = {path: distance(ours[path], theirs[path]) for path in theirs}
     sizes = {path: _size(gradient) for path, gradient in gradients.items()}
     # Adam makes a whole step of a rounded zero, such as the gradient of a bias before batch norm.
@@ -38,13 +39,15 @@ def between(
         allowed = share * distance(theirs[path], before[path]) + _resolution(theirs[path])
         return not distances[path] <= allowed
 
-    def loss_differs(share: float) -> bool:
-        return not abs(losses[0] - losses[1]) <= share * max(abs(losses[1]), 0.1)
+    def loss_differs(pairs: Sequence[tuple[float, float]], share: float) -> bool:
+        return not all(abs(a - b) <= share * max(abs(b), 0.1) for a, b in pairs)
 
-    strict = [LOSS] * loss_differs(_OF_LOSS)
+    strict = [LOSS] * loss_differs(losses, _OF_LOSS)
     strict += [path for path in theirs if path not in noise and moved_apart(path, _OF_CHANGE)]
     of_loss, of_fall = _ROUGH.get(precision, _ROUGH["float32"])
-    rough = [LOSS] * loss_differs(of_loss) + _falls_apart(before, ours, theirs, gradients, of_fall)
+    # A later phase's loss sees what the earlier ones made of their rounded zeros.
+    rough = [LOSS] * loss_differs(losses[:1], of_loss)
+    rough += _falls_apart(before, ours, theirs, gradients, of_fall)
     return Difference(max(distances.values()), next(iter(strict), ""), next(iter(rough), ""))
 
 

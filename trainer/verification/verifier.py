@@ -50,7 +50,11 @@ class Verifier:
             pass
         wanted = [way for way in only or self.ways if way in self.ways]
         evaluate = any(self._in_processes(way, config.precision) for way in wanted)
-        steps, self.facts = runs.first(self._baseline_config(config.precision), data, evaluate)
+        try:
+            steps, self.facts = runs.first(self.baseline_config(config.precision), data, evaluate)
+        except UsageError:  # as a synchronised batch norm cannot accumulate. Any other comes again.
+            self.ways = ways(config, data.examples is None, accumulates=False)
+            steps, self.facts = runs.first(self.baseline_config(config.precision), data, evaluate)
         self._baselines = {config.precision: steps}
 
     def _run_before_taking_gpus(
@@ -82,7 +86,7 @@ class Verifier:
     def check(self, way: str) -> Outcome:
         own = self._config.precision
         if way == KERAS:
-            return against_keras.check(self._baseline_config(own), self._data, self.facts)
+            return against_keras.check(self.baseline_config(own), self._data, self.facts)
         try:
             differences = self._differences(way, own)
         except UsageError as error:
@@ -125,11 +129,11 @@ class Verifier:
 
     def _baseline(self, precision: str) -> list[Weights]:
         if precision not in self._baselines:
-            config = self._baseline_config(precision)
+            config = self.baseline_config(precision)
             self._baselines[precision] = list(runs.here(config, self._data))
         return self._baselines[precision]
 
-    def _baseline_config(self, precision: str) -> Config:
+    def baseline_config(self, precision: str) -> Config:
         config = self._config_of(KERAS, precision)
         return config if self.ordered else config.replace(place=())
 

@@ -7,15 +7,21 @@ from trainer.config.schema import Config
 RESUMED, REPEATED, KERAS = "resume", "repeat", "keras"
 
 
-def ways(config: Config, generated: bool) -> dict[str, dict[str, Any]]:
-    """The flags of each way, over those of the config."""
-    replicas = config.towers or len(config.devices) or 1
-    micro_batches = replicas * config.grad_accum
-    alone = {"towers": 1, "grad_accum": micro_batches}
-    if micro_batches == 1:
+def micro_batches(config: Config) -> int:
+    return (config.towers or len(config.devices) or 1) * config.grad_accum
+
+
+def ways(config: Config, generated: bool, accumulates: bool = True) -> dict[str, dict[str, Any]]:
+    """The flags of each way, over those of the config.
+
+    Unless it `accumulates`, the baseline has towers, which a synchronised batch norm needs.
+    """
+    count = micro_batches(config)
+    spread = {} if count > config.grad_accum else {"towers": count, "grad_accum": 1}
+    alone = {"towers": 1, "grad_accum": count} if accumulates else spread
+    if count == 1:
         return {KERAS: alone}
-    spread = {} if replicas > 1 else {"towers": micro_batches, "grad_accum": 1}
-    workers = min(n for n in range(2, micro_batches + 1) if micro_batches % n == 0)
+    workers = min(n for n in range(2, count + 1) if count % n == 0)
     found: dict[str, dict[str, Any]] = {
         REPEATED: alone,
         RESUMED: alone,
@@ -26,7 +32,7 @@ def ways(config: Config, generated: bool) -> dict[str, dict[str, Any]]:
         "multi_worker": {
             "strategy": "multi_worker",
             "local_workers": workers,
-            "towers": micro_batches // workers,
+            "towers": count // workers,
             "grad_accum": 1,
         },
         "xla": alone | {"xla": "on"},

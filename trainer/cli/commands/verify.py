@@ -65,11 +65,12 @@ def _run(invocation: Invocation) -> int:
         raise UsageError(
             f"--only={missing[0]}: {what} has no such way. {suggest(missing[0], verifier.ways)}"
         )
-    micro_batches = (config.towers or len(config.devices) or 1) * config.grad_accum
+    baseline = verifier.baseline_config(config.precision)
+    towers = baseline.towers or len(baseline.devices)
     console.say(
         f"{config.model} on {config.dataset}: {console.plural(config.steps or 0, 'step')} of "
-        f"batch {config.batch_size}, against --towers=1 --grad_accum={micro_batches} "
-        f"--xla={verifier.xla}"
+        f"batch {config.batch_size}, against --towers={towers} "
+        f"--grad_accum={baseline.grad_accum} --xla={verifier.xla}"
     )
     console.say(f"{'way':<22}{config.precision:<16}{'float64':<10}verdict")
     outcomes = []

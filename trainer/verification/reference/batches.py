@@ -24,6 +24,7 @@ class Batches:
     spec: DataSpec
     augment: Sequence[str]
     raw_pixels: frozenset[str]
+    in_phase: bool
 
     def make(self, rows: Rows, draws: Any, row_state: dict[str, Any]) -> tuple[Batch, bool]:
         """The augmented batch, and whether that replaced its labels."""
@@ -51,13 +52,24 @@ class Batches:
             return self.task.prepare(inputs)
         if isinstance(inputs, dict):
             return {name: _pixels(x, name in self.raw_pixels) for name, x in inputs.items()}
-        return _pixels(inputs, "" in self.raw_pixels or _begins_by_rescaling(self.task))
+        return _pixels(inputs, "" in self.raw_pixels or self._begins_by_rescaling())
+
+    def _begins_by_rescaling(self) -> bool:
+        """Whether a `Rescaling` that is meant for 0 to 255 comes before the first weights."""
+        if self.in_phase or has_own(self.task, "forward"):
+            return False
+        for layer in _in_order(self.task.model):
+            if isinstance(layer, keras.layers.Rescaling):
+                return bool(np.abs(layer.scale).max() <= 1 / 64)
+            if layer.weights:
+                break
+        return False
 
     def _typed(self, labels: tf.Tensor) -> tf.Tensor:
         if not labels.dtype.is_integer and not labels.dtype.is_bool:
             return labels
-        if has_own(self.task, "loss"):
-            if self.spec.float_targets and not self.task.integer_labels:
+        if self.in_phase or has_own(self.task, "loss"):
+            if self.spec.float_targets and not (self.in_phase or self.task.integer_labels):
                 return tf.cast(labels, keras.config.floatx())
             if not self.spec.float_targets and not self.spec.num_classes:
                 return labels
@@ -68,16 +80,6 @@ def _pixels(inputs: tf.Tensor, raw: bool) -> tf.Tensor:
     if inputs.dtype != tf.uint8 or inputs.shape.rank < 3:
         return inputs
     return tf.cast(inputs, keras.config.floatx()) / (1 if raw else 255)
-
-
-def _begins_by_rescaling(task: Task) -> bool:
-    """Whether a `Rescaling` that is meant for 0 to 255 comes before the first weights."""
-    for layer in () if has_own(task, "forward") else _in_order(task.model):
-        if isinstance(layer, keras.layers.Rescaling):
-            return bool(np.abs(layer.scale).max() <= 1 / 64)
-        if layer.weights:
-            break
-    return False
 
 
 def _in_order(layer: keras.Layer) -> Iterator[keras.Layer]:

@@ -1,17 +1,17 @@
-"""The reference's step: one batch, one tape, and Keras's optimizers."""
+"""The reference's step: for each update one batch, one tape, and Keras's optimizers."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from trainer.batching import Rows
 from trainer.config.schema import Config
 from trainer.data import DataSpec
-from trainer.task import Task
+from trainer.task import Phase, Task
 from trainer.verification.reference.batches import Batches
 from trainer.verification.reference.losses import Loss
 from trainer.verification.reference.optimizers import Optimizers, Weight
@@ -43,6 +43,28 @@ def update(
     return Update(float(loss), {path: each.numpy() for path, each in dense.items()})
 
 
+@dataclass
+class _Turn:
+    """A phase, or the one update of a task that has none."""
+
+    batches: Batches
+    loss: Loss
+    rates: Rates
+    optimizers: Optimizers
+    every: int
+    repeats: int
+    runs: int = 0
+
+
+class Given(NamedTuple):
+    """What a step must share with the one that it is compared with. Lists go by phase."""
+
+    rows: Rows
+    draws: Callable[[int, int], Any]  # `batch.random`, from a phase's number and its runs so far
+    loss_scales: Sequence[float]
+    skipped: Sequence[int]  # so many runs overflowed, which are taken to be the first ones
+
+
 class Reference:
     def __init__(
         self,
@@ -54,19 +76,34 @@ class Reference:
         raw_pixels: frozenset[str],
     ) -> None:
         """`weights` are the trainable ones. `raw_pixels` names inputs known to need no scaling."""
-        self._batches = Batches(task, spec, config.augment, raw_pixels)
-        self._loss = Loss(task, spec, config.class_weight)
-        self._rates = Rates(config, examples)
-        self._optimizers = Optimizers(config, task, weights, self._rates)
 
-    def step(
-        self, done: int, rows: Rows, draws: Any, row_state: dict[str, Any], loss_scale: float
-    ) -> Update:
-        """The step that follows `done` steps. It replaces the entries of `row_state`."""
-        self._rates.done = done
-        batch, relabelled = self._batches.make(rows, draws, row_state)
-        loss_of = functools.partial(self._loss, batch, relabelled)
-        result = update(loss_of, self._optimizers, loss_scale)
-        self._rates.updates += 1
-        row_state |= keras.tree.map_structure(tf.convert_to_tensor, batch.state)
-        return result
+        def turn(phase: Phase | None) -> _Turn:
+            rates = Rates(config, examples)
+            return _Turn(
+                Batches(task, spec, config.augment, raw_pixels, phase is not None),
+                Loss(task, spec, config.class_weight, phase),
+                rates,
+                Optimizers(config, task, weights, rates, phase),
+                *((phase.every, phase.repeats) if phase else (1, 1)),
+            )
+
+        self._task = task
+        self._turns = [turn(phase) for phase in task.phases()] or [turn(None)]
+
+    def step(self, done: int, given: Given, row_state: dict[str, Any]) -> list[list[Update]]:
+        """Each phase's updates after `done` steps. It replaces the entries of `row_state`."""
+        made: list[list[Update]] = [[] for _ in self._turns]
+        for number, turn in enumerate(self._turns):
+            turn.rates.done = done
+            for repeat in range(0 if (done + 1) % turn.every else turn.repeats):
+                draws = given.draws(number, turn.runs)
+                turn.runs += 1
+                if repeat < given.skipped[number]:
+                    continue
+                batch, relabelled = turn.batches.make(given.rows, draws, row_state)
+                loss_of = functools.partial(turn.loss, batch, relabelled)
+                made[number].append(update(loss_of, turn.optimizers, given.loss_scales[number]))
+                turn.rates.updates += 1
+                row_state |= batch.state
+        self._task.after_update(tf.constant(done + 1, tf.int64))
+        return made

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from trainer.base import keras_internals
 from trainer.data import DataSpec
-from trainer.task import Batch, Task
+from trainer.task import Batch, Phase, Task
 from trainer.verification.reference.batches import has_own
 
 
@@ -20,15 +20,19 @@ class Loss:
     task: Task
     spec: DataSpec
     class_weight: Mapping[str, float]
+    phase: Phase | None
 
     def __call__(self, batch: Batch, relabelled: bool) -> tf.Tensor:
         task, model = self.task, self.task.model
         with contextlib.ExitStack() as stack:
-            if has_own(task, "forward"):  # it may call the model twice, and both calls' terms count
+            # These may call the model twice, and the terms of both calls count.
+            if self.phase or has_own(task, "forward"):
                 stack.enter_context(keras_internals.added_losses_kept(model, lambda: None))
-            outputs = task.forward(batch)
+            outputs = self.phase.loss(batch) if self.phase else task.forward(batch)
         weights = self._weights(batch)
-        if has_own(task, "loss"):
+        if self.phase:
+            loss = _mean(outputs["loss"] if isinstance(outputs, Mapping) else outputs, weights)
+        elif has_own(task, "loss"):
             loss = _mean(task.loss(batch, tf.nest.map_structure(_widened, outputs)), weights)
         elif self._is_the_models():
             labels = batch.labels if relabelled else self._as_given(batch.labels, outputs)

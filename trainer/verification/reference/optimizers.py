@@ -9,7 +9,7 @@ import tensorflow as tf
 from trainer.base import optimizer_internals, patterns
 from trainer.config import rules
 from trainer.config.schema import Config
-from trainer.task import Group, Task
+from trainer.task import Group, Phase, Task
 from trainer.verification.reference import variants
 from trainer.verification.reference.rates import Rates, users_object
 
@@ -30,16 +30,26 @@ class _Own(NamedTuple):
 
 class Optimizers:
     def __init__(
-        self, config: Config, task: Task, weights: Mapping[str, Weight], rates: Rates
+        self,
+        config: Config,
+        task: Task,
+        weights: Mapping[str, Weight],
+        rates: Rates,
+        phase: Phase | None,
     ) -> None:
         self.weights, self._config, self._rates = weights, config, rates
         groups, self._clip_norm = _groups(task, weights), config.clip_norm
+        if phase:
+            self.weights = {p: w for p, w in weights.items() if _trains(phase, p, w)}
+            groups = {p: _within(phase, groups.get(p, Group("*"))) for p in self.weights}
         self._compiled = _compiled(task) if rules.leaves_optimizer_open(config) else None
         flags = "learning_rate", "lr_schedule", "weight_decay", "clip_norm"
         is_changed = groups or not rates.is_steady or any(rules.stated(config, f) for f in flags)
         self._own: dict[str, _Own] = {}
         if self._compiled is None or is_changed:
-            self._own = {p: self._choose(w, groups.get(p, Group("*"))) for p, w in weights.items()}
+            self._own = {
+                p: self._choose(w, groups.get(p, Group("*"))) for p, w in self.weights.items()
+            }
 
     def apply(self, gradients: Mapping[str, tf.Tensor], rows: Mapping[str, tf.Tensor]) -> None:
         """`rows` has those that were looked up, for each table."""
@@ -124,6 +134,22 @@ def _groups(task: Task, weights: Mapping[str, Weight]) -> dict[str, Group]:
             paths = paths or [p for p, w in left.items() if patterns.matches_within(match, w.layer)]
         found |= dict.fromkeys(paths, group)
     return found
+
+
+def _trains(phase: Phase, path: str, weight: Weight) -> bool:
+    def names(item: Any) -> bool:
+        if isinstance(item, str):
+            return any(patterns.matches_within(item, name) for name in (path, weight.layer))
+        variables = item.trainable_weights if isinstance(item, keras.Layer) else [item]
+        return any(variable is weight.variable for variable in variables)
+
+    items = phase.variables
+    return any(map(names, items if isinstance(items, list | tuple) else [items]))
+
+
+def _within(phase: Phase, group: Group) -> Group:
+    optimizer, scale = group.optimizer or phase.optimizer, group.rate_scale * phase.rate_scale
+    return Group(group.match, optimizer, scale, group.decay_scale)
 
 
 def _decays(optimizer: keras.Optimizer) -> bool:
