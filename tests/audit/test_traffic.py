@@ -36,7 +36,8 @@ def test_towers_exchange_weights_and_gradients_and_no_activation(measure, xla):
     audit = measure(towers=2, xla=xla)
     assert sent(audit, "weights") == {("CPU:0", "CPU:1", p): n for p, n in WEIGHTS.items()}
     assert sent(audit, "gradients") == {("CPU:1", "CPU:0", p): n for p, n in WEIGHTS.items()}
-    assert totals(audit, "weights", "gradients", "control") == {("CPU:1", "CPU:0", "state"): 2 * 8}
+    # The loss, the accuracy, and the count of labels that are out of range.
+    assert totals(audit, "weights", "gradients", "control") == {("CPU:1", "CPU:0", "state"): 3 * 8}
     assert all(transfer["expected"] for transfer in audit["transfers"])
     layers = {t["tensor"]: t["layer"] for t in audit["transfers"] if t["tensor"] in WEIGHTS}
     assert layers == {path: path.partition("/")[0] for path in WEIGHTS}

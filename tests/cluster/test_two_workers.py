@@ -3,6 +3,8 @@
 import ast
 import contextlib
 
+import pytest
+
 from tests.cluster.processes import wait_for, workers
 from tests.cluster.scripted_worker import TIMEOUT
 
@@ -36,6 +38,7 @@ def assert_chief_names_idle_peer(chief, addresses):
     assert f"all answer, but worker 1 ({addresses[1]}) did not take part" in output
 
 
+@pytest.mark.slow
 def test_sizes_may_vary_threads_do_not_grow_and_a_peer_that_sends_no_message_is_named():
     with pair() as (both, addresses):
         assert ask(both, "exchange 0", "exchange 25") == [[0, 25]] * 2
@@ -55,6 +58,7 @@ def test_sizes_may_vary_threads_do_not_grow_and_a_peer_that_sends_no_message_is_
         assert_chief_names_idle_peer(both[0], addresses)
 
 
+@pytest.mark.slow
 def test_shared_slowness_is_no_fault_but_a_peer_that_hangs_inside_a_step_is_named():
     longer = TIMEOUT + 3
     with pair() as (both, addresses):

@@ -54,6 +54,7 @@ def every_table_is_large(monkeypatch):
 
 
 @pytest.mark.parametrize("optimizer", ["momentum", "sgd"])
+@pytest.mark.slow
 def test_a_transformer_is_compiled_around_its_table(every_table_is_large, optimizer):
     flags = toy("attending", batch_size=12, optimizer=optimizer, clip_norm=1)
     with open_experiment(Config(**flags, towers=2, grad_accum=2)) as experiment:

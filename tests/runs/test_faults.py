@@ -299,10 +299,10 @@ def test_an_evaluation_that_a_signal_cut_is_done_on_resume(tmp_path, monkeypatch
     whole = train(Config(**flags, run_dir=tmp_path / "whole"))
     evaluate = Experiment.evaluate
 
-    def interrupted(experiment):
+    def interrupted(experiment, on_batch):
         if experiment.step == step:
             signal.raise_signal(signal.SIGINT)
-        return evaluate(experiment)
+        return evaluate(experiment, on_batch)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Experiment, "evaluate", interrupted)
@@ -321,6 +321,7 @@ def test_an_evaluation_that_a_signal_cut_is_done_on_resume(tmp_path, monkeypatch
     )
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_prints_the_command_that_resumes(in_tmp):
     process = start(*as_argv(FLAGS | {"steps": 10**7, "checkpoint_every": 0}), cwd=in_tmp)
     lines = []
@@ -341,6 +342,7 @@ def test_sigterm_saves_and_prints_the_command_that_resumes(in_tmp):
     assert Checkpoints(run_dir).steps() == [later - 3, later]
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_ends_bit_for_bit(tmp_path):
     outcome = soak.soak(tmp_path, kills=4, seed=0)
     assert outcome.problems == [] and outcome.kills == 4 and outcome.inside_a_save >= 1

@@ -56,6 +56,7 @@ def test_a_resumed_run_ends_bit_for_bit(unbroken, stopped, flags):
     assert [record["step"] for record in records(stopped)] == [4, 8, 10, 12, 16, 20]
 
 
+@pytest.mark.slow
 def test_a_compiled_loop_with_loss_scaling_resumes_bit_for_bit(tmp_path):
     flags = toy(precision="mixed_float16", loss_scale=2.0**24, steps=30)
     whole = train(Config(**flags, run_dir=tmp_path / "whole"))

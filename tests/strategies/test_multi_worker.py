@@ -61,10 +61,11 @@ def test_two_workers_with_two_devices_give_the_weights_of_four_towers(tmp_path):
     # The five dense gradients travel as one, as do batch norm's statistics; metrics are float64.
     collectives = json.loads((tmp_path / "cluster" / "audit.json").read_text())["collectives"]
     sums = sorted(each["bytes"] for each in collectives if each["op"] == "CollectiveReduceV2")
-    assert sums == [2 * 8, 2 * 8 * 4, (18 * 8 + 2 * 8 + 8 * 3 + 3) * 4]
+    assert sums == [4 * 8, 2 * 8 * 4, (18 * 8 + 2 * 8 + 8 * 3 + 3) * 4]
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_dead_or_frozen_worker_is_named_and_the_run_resumes_without_it(tmp_path, fault):
     argv = [CLUSTER, *as_argv(LONG), f"--run_dir={tmp_path}", "--worker_timeout=12"]
     with workers(argv, argv) as ((chief, other), addresses):
@@ -80,6 +81,7 @@ def test_a_dead_or_frozen_worker_is_named_and_the_run_resumes_without_it(tmp_pat
     assert train(Config(**LONG, run_dir=tmp_path, stop_after=step + 5))["shards"] == 2
 
 
+@pytest.mark.slow
 def test_a_missing_worker_is_named(tmp_path):
     argv = [CLUSTER, *as_argv(LONG), f"--run_dir={tmp_path}", "--worker_timeout=2"]
     with workers(argv, count=2) as ((chief,), addresses):
@@ -90,6 +92,7 @@ def test_a_missing_worker_is_named(tmp_path):
     ), output
 
 
+@pytest.mark.slow
 def test_workers_that_differ_are_all_refused(tmp_path):
     argv = [CLUSTER, *as_argv(toy()), f"--run_dir={tmp_path}/run"]
     with workers(argv, [*argv, "--seed=1", "--dataset_args=seed=1"]) as (processes, _):

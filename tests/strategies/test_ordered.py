@@ -65,15 +65,18 @@ def on_one_device(micro_batches, **flags):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_weights_state_and_metrics_have_the_same_bits(same, way):
     assert bits(**same, **way) == on_one_device(6, **same)
 
 
+@pytest.mark.slow
 def test_the_default_sum_does_not():
     one, two = (bits(reduce="auto", xla="off", towers=n, grad_accum=6 // n)[0] for n in (1, 2))
     assert one != two
 
 
+@pytest.mark.slow
 def test_workers_have_the_same_bits(tmp_path):
     flags = toy(**UPDATE | {"optimizer": "lazy_adam"}, reduce="ordered", xla="off", log_every=5)
     train(Config(**flags, grad_accum=6, run_dir=tmp_path / "one"))

@@ -66,6 +66,7 @@ def test_every_strategy_gives_the_weights_of_accumulation(way, shards):
         "-".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else ""
     ),
 )
+@pytest.mark.slow
 def test_xla_placement_and_input_change_nothing(shards, flags):
     weights = trained_weights(**toy(**flags, **FULL_UPDATE))
     assert largest_difference(weights, accumulated(shards)) < 1e-5

@@ -117,6 +117,7 @@ def test_a_slow_layer_is_named(tmp_path, kind, xla, steps):
         {"trace_steps": "all", "xla": "off", "feed_workers": 2},
     ],
 )
+@pytest.mark.slow
 def test_a_slow_generator_is_named(tmp_path, flags):
     flags = plain(dataset=GENERATED, dataset_args={"seconds": 0.05}, **flags)
     summary = trace_files.typical([summary for summary, _ in train(tmp_path, flags).values()])
@@ -145,6 +146,7 @@ def test_a_profiler_that_is_already_running_is_left_running(tmp_path, capsys):
     assert "already running" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_every_worker_writes_its_own_and_the_report_shows_all(tmp_path):
     flags = plain(strategy="multi_worker", local_workers=2, xla="off", steps=4, trace_steps="3")
     flags["worker_timeout"] = 60

@@ -133,7 +133,7 @@ class Controller:
     def _compile(self) -> None:
         self.watchdog.building("tracing the step, and placing and optimising its graph")
         self.model.compile()
-        self.watchdog.building(f"setting up and running step {self.model.step + 1}")
+        self.watchdog.building(f"running step {self.model.step + 1}, with any compiling")
 
     def _steps_to_run(self, most: int) -> int:
         step = self.model.step

@@ -98,6 +98,7 @@ def test_plain_adam_does_touch_the_whole_table(kind):
 
 
 @kinds("hashed", "saved_model+tuned", "encoder")
+@pytest.mark.slow
 def test_a_resumed_run_ends_with_the_same_weights(kind, tmp_path):
     whole = trainer.train(Config(**kind, run_dir=tmp_path / "whole"))
     trainer.train(Config(**kind, run_dir=tmp_path / "parts", stop_after=5))
