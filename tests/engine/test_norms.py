@@ -42,7 +42,9 @@ def by_numpy(weights, steps, clip_norm):
 def test_a_record_has_the_norms_of_its_own_step(tmp_path, way):
     flags = FLAGS | {"steps": 7, "log_every": 3, "eval_every": 0, "norms_by_layer": True} | way
     trainer.train(
-        trainer.Config(model=lambda spec: build(), dataset=(X, Y), run_dir=tmp_path, **flags)
+        trainer.Config(
+            model=lambda spec: build(), dataset=((X, Y), (X, Y)), run_dir=tmp_path, **flags
+        )
     )
     wanted = list(by_numpy(build().get_weights(), 7, way.get("clip_norm")))
     assert [record["step"] for record in records(tmp_path)] == [3, 6, 7]

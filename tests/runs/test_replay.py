@@ -3,7 +3,6 @@
 import inspect
 import re
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -28,8 +27,11 @@ def failure(folder, build, data=(X, Y), **flags):
 
 
 def through(function):
-    odd = layers.Lambda(function, output_shape=(5,), name="odd")
-    return lambda: stack(layers.Dense(5, use_bias=False), odd, layers.Dense(3))
+    def build():
+        odd = layers.Lambda(function, output_shape=(5,), name="odd")
+        return stack(layers.Dense(5, use_bias=False), odd, layers.Dense(3))
+
+    return build
 
 
 def with_row(row, value):
@@ -63,14 +65,17 @@ def test_it_starts_from_a_checkpoint_blames_no_mask_and_writes_nothing(tmp_path,
     def contents():
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
-    before, explained = {}, replay.Replay.explained
-    monkeypatch.setattr(
-        replay.Replay, "explained", lambda *args: before.update(contents()) or explained(*args)
-    )
+    def watched(*arguments):
+        before, said = contents(), explained(*arguments)
+        assert contents() == before
+        return said
+
+    explained = replay.Replay.explained
+    monkeypatch.setattr(replay.Replay, "explained", watched)
     said = failure(tmp_path, lambda: Late(encoder()), steps=9, checkpoint_every=3, input="feed")
     assert said.startswith("Step 5: the loss is nan")
     assert "forward pass: Sqrt in the task or the loss" in said and "step 3 is kept" in said
-    assert contents() == before and Checkpoints(tmp_path).steps() == [3]
+    assert Checkpoints(tmp_path).steps() == [3]
 
 
 @slow
@@ -98,9 +103,8 @@ def test_bad_data_is_found_behind_a_global_sum(tmp_path):
 @slow
 def test_an_update_that_overflows_a_weight(tmp_path):
     data = {"x_train": np.full((13, 1), 1e10, "float32")}
-    said = failure(
-        tmp_path, lambda: toys.OutputIsLoss(toys.Weighted(name="w")), data, learning_rate=1e30
-    )
+    flags = {"learning_rate": 1e30, "checkpoint_every": 0}
+    said = failure(tmp_path, lambda: toys.OutputIsLoss(toys.Weighted(name="w")), data, **flags)
     assert "The update of step 1 left -inf in the weight w/w. Lower --learning_rate" in said
 
 
@@ -145,15 +149,33 @@ def spoilt_data():
     return Dataset(Generated(batches))
 
 
-def gathering(spec):
-    return Contrastive(keras.Sequential([keras.Input((4,)), layers.Dense(3)]))
+WORKERS_MODEL = """
+import keras, numpy as np, trainer
+
+class Centred(trainer.Task):
+    def loss(self, batch, outputs):
+        return (outputs - batch.sum(outputs) / 13)[:, 0] ** 2
+
+def build(spec):
+    return Centred(keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)]))
+
+def data():
+    def batches(steps):
+        for step in steps:
+            inputs = np.arange(52, dtype="float32").reshape(13, 4)
+            inputs[11] *= np.nan if step == 4 else 1
+            yield inputs, np.arange(13) % 3
+
+    return trainer.Dataset(trainer.Generated(batches))
+"""
 
 
 @slow
 def test_workers_replay_together(tmp_path):
-    flags = [f"--model={__file__}:gathering", f"--dataset={__file__}:spoilt_data", "--xla=off"]
+    (tmp_path / "own.py").write_text(WORKERS_MODEL)
+    flags = ["--model=own.py:build", "--dataset=own.py:data", "--xla=off", "--run_dir=run"]
     flags += ["--strategy=multi_worker", "--local_workers=2", "--batch_size=13", "--steps=9"]
-    process = start(*flags, "--checkpoint_every=2", f"--run_dir={tmp_path}")
+    process = start(*flags, "--checkpoint_every=2", cwd=tmp_path)
     output = process.communicate(timeout=600)[0]
     assert process.returncode == 1 and "Traceback" not in output, output
     assert "the inputs have nan in micro-batch 1, at row 11" in output, output

@@ -73,7 +73,7 @@ class Exchange:
         for each in self.rounds:
             summed = passed(each, lambda whole, call: _as_sums(whole.terms(call, len(known))))
             known.append(_unpacked(each.buckets, summed))
-        return passed(self.replicas, Segments.finish)
+        return passed(self.replicas, lambda whole, call: whole.finish(call))
 
     def _sum(self, buckets: Sequence[Bucket], terms: Sequence[Summed]) -> Summed:
         with tf.name_scope("aggregate"):
