@@ -15,7 +15,7 @@ from trainer.config.schema import FLAGS, Config
 from trainer.data import Dataset, DataSpec, Examples, Generated, Split
 from trainer.devices.startup import load_tensorflow
 
-from . import generators, sources
+from . import generators, sequences, sources
 from .fingerprint import Fingerprinted, digest, spread
 from .sources import holdout
 from .sources.assemble import LaidOut
@@ -76,6 +76,11 @@ def open_data(config: Config) -> tuple[Config, Data]:
         missing, config = config.dataset, config.replace(dataset=FALLBACK, data_dir=None)
         config, dataset = _open(config)
 
+    if config.length_buckets and isinstance(dataset.train, Generated):
+        raise UsageError(
+            "--length_buckets sorts the examples of a data set, and a generator makes its own "
+            "batches, all of one shape. Return the sequences from a function, or drop the flag."
+        )
     started = time.perf_counter()
     if isinstance(dataset.train, Generated):
         sample, given_as = generators.first_batch(dataset.train, config.batch_size, config.seed)
@@ -91,6 +96,8 @@ def open_data(config: Config) -> tuple[Config, Data]:
         labels_given_as=tuple(layout.get("labels_given_as", given_as)),
         float_targets=isinstance(dataset, LaidOut) and layout["labels"] == "integers",
     )
+    if config.length_buckets:
+        spec = _with_open_length(spec, sample, config.length_buckets[-1])
     as_targets = spec.float_targets or beside_generator
     if isinstance(dataset.train, Split):
         dataset = dataclasses.replace(dataset, train=Fingerprinted(dataset.train, as_targets))
@@ -113,6 +120,19 @@ def spec_of(sample: Examples, class_names: tuple[str, ...]) -> DataSpec:
     return DataSpec(
         shapes.inputs, classes, dtypes.inputs, shapes.labels, class_names, dtypes.labels
     )
+
+
+def _with_open_length(spec: DataSpec, sample: Examples, last_bucket: int) -> DataSpec:
+    """With None for the length of each sequence."""
+    width = sequences.width_of(sample, last_bucket)
+    is_text = (
+        array.dtype == object and array.ndim == 1 for array in Examples(sample.inputs).arrays()
+    )
+    if width != last_bucket and any(is_text):  # the task's `encode` will make the sequences
+        return spec
+    shapes = Examples(spec.input_shape, spec.label_shape)
+    shapes = sequences.changed(shapes, sequences.of_width(sample, width), lambda s: (None, *s[1:]))
+    return dataclasses.replace(spec, input_shape=shapes.inputs, label_shape=shapes.labels)
 
 
 def _with_test_like(dataset: Dataset, sample: Examples) -> Dataset:

@@ -185,7 +185,8 @@ class DataSpec:
     """What a model's function is told about the data, as its first argument.
 
     It describes the raw examples, before `Task.encode` and `Task.prepare`. Shapes leave out the
-    batch axis, so `keras.Input(spec.input_shape)` suits a model of one array.
+    batch axis, so `keras.Input(spec.input_shape)` suits a model of one array. With
+    --length_buckets, the length of a sequence is None.
 
     Attributes:
         input_shape: The shape of one example, or a dict of shapes if the inputs are a dict.

@@ -12,6 +12,7 @@ from trainer.base.device_names import HOST
 from trainer.batching import BatchSplit, Rows
 from trainer.data import Examples, Generated, Split
 
+from ..length_buckets import LengthBuckets
 from ..stored import Storer
 
 
@@ -56,6 +57,7 @@ class InputPlan:
     steps_per_loop: int | None
     resident_split: bool
     feed_workers: int
+    length_buckets: LengthBuckets | None = None
 
 
 class InputMode(ABC):

@@ -48,7 +48,11 @@ class Reader:
         """One block of a split. Threads may ask for blocks in any order."""
         split, count = self._plan.source, min(self.steps, self._plan.steps - done)
         assert isinstance(split, Split)
-        ids, epochs = order.examples_at(self._positions(done, count), len(split), self._plan.seed)
+        if buckets := self._plan.length_buckets:
+            ids, epochs = buckets.examples_at(done, count, self.columns)
+        else:
+            positions = self._positions(done, count)
+            ids, epochs = order.examples_at(positions, len(split), self._plan.seed)
         with self.clock.timing() as reading:
             examples = split.take(ids.ravel()).map(
                 lambda array: array.reshape(*ids.shape, *array.shape[1:])

@@ -43,18 +43,7 @@ class Resident(InputMode):
 
     def window(self, done: int) -> tuple[Window, int]:
         if self._current is None or done not in self._current[0]:
-            orders = []
-            for replica, device in self._replicas:
-                rows, part = self.plan.split.rows_of(replica), replica % self._parts
-                start, stride = (
-                    (0, len(rows)) if self._parts > 1 else (rows.start, self.plan.split.batch_size)
-                )
-                with tf.device(device):
-                    orders.append(
-                        self._order(
-                            tf.constant(done * stride + start, tf.int64), stride, len(rows), part
-                        )
-                    )
+            orders = [self._order_on(device, replica, done) for replica, device in self._replicas]
             self._current = (
                 range(done, done + self._steps),
                 Window(tf.constant(done, tf.int64), tuple(orders)),
@@ -72,6 +61,19 @@ class Resident(InputMode):
 
         examples = self._variables[device, part].map(gather)
         return Rows(examples, ids * self._parts + part if self._parts > 1 else ids, epochs)
+
+    def _order_on(self, device: str, replica: int, done: int) -> tuple[tf.Tensor, ...]:
+        """A replica's examples and epochs in the window that begins after `done` steps."""
+        rows, part = self.plan.split.rows_of(replica), replica % self._parts
+        start, stride = (
+            (0, len(rows)) if self._parts > 1 else (rows.start, self.plan.split.batch_size)
+        )
+        with tf.device(device):
+            if buckets := self.plan.length_buckets:  # the host has their order, as it runs them
+                return tuple(map(tf.identity, buckets.examples_at(done, self._steps, rows)))
+            return self._order(
+                tf.constant(done * stride + start, tf.int64), stride, len(rows), part
+            )
 
     @functools.cached_property
     def _order(self) -> Any:

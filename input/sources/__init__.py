@@ -5,7 +5,7 @@ from dataclasses import replace
 from trainer.base.errors import UsageError
 from trainer.data import Dataset, Generated, Split
 
-from . import assemble, functions, holdout, labels
+from . import assemble, functions, holdout, labels, ragged
 from .detect import is_reference, read
 from .parts import ColumnSplit, Part, RawDataset
 from .request import DoesNotApply, Layout, Request, Unavailable, notify
@@ -38,7 +38,8 @@ def layout(dataset: Dataset) -> Layout:
 def open_inputs(request: Request, like: Layout) -> Split:
     """New examples for a model that was trained on data with the layout `like`."""
     _check_image_size(request)
-    part = _held_out(read(request, like, "--dataset"), request.dataset)
+    request = replace(request, length_buckets=ragged.lengths_in(like))
+    part = ragged.widened(_held_out(read(request, like, "--dataset"), request.dataset), like)
     try:
         targets = labels.convert(part, {"labels": "none", **like})
     except UsageError as error:
@@ -60,7 +61,8 @@ def _with_test(dataset: Dataset, request: Request, name: str) -> Dataset:
         test = own.train if own.test is None else own.test
         return replace(dataset, test=test, class_names=own.class_names)
     source = read(replace(request, dataset=name), like, "--test_dataset")
-    return replace(dataset, test=assemble.labelled_split(_held_out(source, name), like))
+    part = ragged.widened(_held_out(source, name), like)
+    return replace(dataset, test=assemble.labelled_split(part, like))
 
 
 def _held_out(source: RawDataset | Dataset, name: str) -> Part:

@@ -12,7 +12,7 @@ from trainer.base import user_code
 from trainer.base.errors import UsageError, suggest
 from trainer.data import Arrays, Dataset, Examples, Generated, Split
 
-from . import arrays, labels, sample_weights
+from . import arrays, labels, ragged, sample_weights
 from .assemble import describe
 from .columns import Column, whole
 from .given_arrays import arrays_of, check_named_labels, count_rows
@@ -66,8 +66,10 @@ def adopt(result: Any, request: Request) -> RawDataset | Dataset:
     if isinstance(result, Split | Generated):
         result = Dataset(result)
     if not isinstance(result, Dataset):
-        raw = _raw_dataset(result, reference)
-        return replace(raw, layout=_labels(raw))
+        length = max(request.length_buckets, default=0)
+        raw = _raw_dataset(result, reference, length)
+        raw = ragged.alike(raw, length) if length else raw
+        return replace(raw, layout=raw.layout | _labels(raw))
     if request.unlabelled:
         raise UsageError(
             f"--label_column=none does not apply to {reference}: give no labels there."
@@ -125,9 +127,10 @@ def _bound(request: Request) -> BoundGenerator:
     return bound
 
 
-def _raw_dataset(result: Any, reference: str) -> RawDataset:
+def _raw_dataset(result: Any, reference: str, length: int) -> RawDataset:
+    """Rows of different lengths are padded to `length`, or refused if that is 0."""
     if isinstance(result, Mapping) and any(str(key).lower().startswith("x_") for key in result):
-        return _from_dict(result, reference)
+        return _from_dict(result, reference, length)
     if isinstance(result, tuple | list) and len(result) == 2 and all(map(_is_set, result)):
         pairs = {"train": result[0], "test": result[1]}
     elif _is_set(result) or isinstance(result, Examples):
@@ -135,11 +138,13 @@ def _raw_dataset(result: Any, reference: str) -> RawDataset:
     elif hasattr(result, "__array__") or isinstance(result, list):
         pairs = {"train": (result, None)}
     elif isinstance(result, Mapping):
-        return _from_dict(result, reference)
+        return _from_dict(result, reference, length)
     else:
         size = f" of {len(result)}" if isinstance(result, tuple) else ""
         raise UsageError(f"{reference} returned a {type(result).__name__}{size}. {_RETURNS}")
-    return RawDataset({split: _part(split, reference, *given) for split, given in pairs.items()})
+    return RawDataset(
+        {split: _part(split, reference, length, *given) for split, given in pairs.items()}
+    )
 
 
 def _is_set(value: Any) -> bool:
@@ -154,14 +159,10 @@ def _is_pair(value: Any) -> bool:
         return False
     inputs = value[0]
     nested = isinstance(inputs, list) and isinstance(value, tuple)
-    return (
-        nested
-        or isinstance(inputs, Mapping | tuple)
-        or (np.ndim(inputs) > 0 and hasattr(inputs, "shape"))
-    )
+    return nested or isinstance(inputs, Mapping | tuple) or len(getattr(inputs, "shape", ())) > 0
 
 
-def _from_dict(result: Mapping[Any, Any], reference: str) -> RawDataset:
+def _from_dict(result: Mapping[Any, Any], reference: str, length: int) -> RawDataset:
     endings = {"train": "train", "test": "test"}
     endings |= dict.fromkeys(("validation", "val", "valid"), "validation")
     valid = [*(f"{role}_{ending}" for ending in endings for role in "xyw"), "class_names"]
@@ -172,7 +173,7 @@ def _from_dict(result: Mapping[Any, Any], reference: str) -> RawDataset:
         if key.startswith(("y_", "w_")) and f"x{key[1:]}" not in given:
             raise UsageError(f"{reference} returned {key} but no x{key[1:]}. Add it.")
     parts = {
-        split: _part(ending, reference, *(given.get(f"{role}_{ending}") for role in "xyw"))
+        split: _part(ending, reference, length, *(given.get(f"{role}_{ending}") for role in "xyw"))
         for ending, split in endings.items()
         if f"x_{ending}" in given
     }
@@ -181,10 +182,16 @@ def _from_dict(result: Mapping[Any, Any], reference: str) -> RawDataset:
     return RawDataset(parts, class_names=tuple(map(str, given.get("class_names", ()))))
 
 
-def _part(split: str, reference: str, inputs: Any, targets: Any, weights: Any = None) -> Part:
+def _part(
+    split: str, reference: str, length: int, inputs: Any, targets: Any, weights: Any = None
+) -> Part:
     name, label_name, weights_name = (f"{reference}: {role}_{split}" for role in "xyw")
     if inputs is None:
         raise UsageError(f"{name} is None, not an array with a row an example.")
+    if length:
+        inputs = ragged.padded(inputs, name, length)
+        targets = ragged.padded(targets, label_name, length)
+        weights = ragged.padded(weights, weights_name, length)
     # Where both are lists of arrays, or the labels alone are, it is the labels that are refused.
     is_list = isinstance(targets, list | tuple) and targets and np.ndim(targets[0])
     inputs = arrays_of(inputs, name, None if is_list else count_rows(targets))

@@ -59,14 +59,26 @@ def _array(value: Any, name: str) -> np.ndarray:
         try:
             array = np.asarray(value)
         except ValueError:
-            raise UsageError(f"{name} has rows of different lengths. Pad them to one.") from None
+            raise _ragged(name) from None
     if array.ndim == 0 or array.dtype.kind not in "biufUSO":
         raise UsageError(f"{name} is a {type(value).__name__}, not an array with a row an example.")
     if array.dtype.kind == "O":
         for index, item in enumerate(array.flat):
+            if isinstance(item, list | np.ndarray) and _differ(array):
+                raise _ragged(name)
             if not isinstance(item, str):
                 raise UsageError(
                     f"{name}[{index}] is {item!r:.40}, in an array of objects that must all be "
                     "text. Convert numbers with .astype('float32'), and fill in missing text."
                 )
     return array
+
+
+def _differ(rows: np.ndarray) -> bool:
+    return len({len(row) for row in rows.flat if isinstance(row, list | np.ndarray)}) > 1
+
+
+def _ragged(name: str) -> UsageError:
+    return UsageError(
+        f"{name} has rows of different lengths. Pad them to one, or pass --length_buckets."
+    )

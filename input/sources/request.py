@@ -42,6 +42,7 @@ class Request:
     validation_split: float = 0
     test_split: float = 0
     split_seed: int = 0
+    length_buckets: tuple[int, ...] = ()
 
     @property
     def unlabelled(self) -> bool:

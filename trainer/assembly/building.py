@@ -1,13 +1,14 @@
 """Builds a task's step from the flags: traces it, places its state, and chooses its programs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly import model_loading, optimizing, phases
+from trainer.assembly import lengths, model_loading, optimizing, phases
 from trainer.assembly.initial_state import initial_state
 from trainer.assembly.runtime import Runtime
 from trainer.assembly.stepping import Stepping
@@ -17,7 +18,7 @@ from trainer.base.errors import UsageError
 from trainer.batching import BatchSplit
 from trainer.config import rules
 from trainer.config.schema import Config
-from trainer.data import DataSpec, Examples, Split
+from trainer.data import DataSpec, Split
 from trainer.engine import (
     example_weights,
     guard,
@@ -28,6 +29,7 @@ from trainer.engine import (
     xla,
 )
 from trainer.engine.after_update import AfterUpdate
+from trainer.engine.length_loops import LengthLoops
 from trainer.engine.loop import Loop
 from trainer.engine.micro_batch import MicroBatchFunction
 from trainer.engine.network import Network
@@ -57,7 +59,7 @@ class BuiltStep(NamedTuple):
     buckets: list[Bucket]
     inputs: InputMode
     input_reason: str
-    loop: Loop
+    loop: Loop | LengthLoops
 
 
 def build_step(
@@ -76,9 +78,7 @@ def build_step(
     # --xla=on asks for the most that XLA can have, which includes the tables that are not pinned.
     tables = placement.tables_in_place(network, large_ones=config.xla != "on")
     placement.place_tables(network, tables, strategy.home)
-    updates = _traced(
-        config, runtime, network, spec, schedule, split, input_plan.sample, row_state, tables
-    )
+    updates = _traced(config, runtime, network, spec, schedule, input_plan, row_state, tables)
     foreign = frozenset().union(*(each.traces.facts.foreign for each in updates))
     in_place = tables | foreign
 
@@ -104,24 +104,39 @@ def build_step(
     on_stage("loading the data")
     inputs, input_reason = _input_mode(config, input_plan)
     inputs.compiled = plan.step_in_xla
-    stepping = Stepping(
-        strategy, split, inputs.rows, plan, in_place, foreign, one_device, config.ema
-    )
-    turns, faults, buckets = [], [], []
-    for (part, optimization, traces), own in zip(updates, state.updates, strict=True):
-        by_rows = {rows: functions[part.name, rows] for rows in split.sizes}
-        step, its_buckets = stepping.step(
-            part.name, part.network, own, optimization, traces, by_rows
-        )
-        frequency = (part.phase.every, part.phase.repeats) if part.phase else ()
-        turns.append(Turn(part.name, step, *frequency))
-        checks = traces.facts.loss.checks
-        faults.append(guard.Faults(own.counters.fault, part.network.trainable, checks, part.name))
-        buckets += its_buckets
     if hook:
         hook.follow(plan)
-    whole = Phases(turns, state.counters.step, hook)
-    loop = Loop(whole, strategy.home, plan, faults, as_written=strategy.ordered or bool(foreign))
+
+    def loop_of(length: int | None) -> tuple[Loop, list[Bucket]]:
+        rows_of = lengths.cutting(inputs.rows, input_plan.length_buckets, length)
+        stepping = Stepping(
+            strategy, split, rows_of, plan, in_place, foreign, one_device, config.ema
+        )
+        turns, faults, buckets = [], [], []
+        for (part, optimization, traces), own in zip(updates, state.updates, strict=True):
+            by_rows = {rows: functions[part.name, length, rows] for rows in split.sizes}
+            step, its_buckets = stepping.step(
+                part.name, part.network, own, optimization, traces.by_length[length], by_rows
+            )
+            frequency = (part.phase.every, part.phase.repeats) if part.phase else ()
+            turns.append(Turn(part.name, step, *frequency))
+            checks = traces.facts.loss.checks
+            faults.append(
+                guard.Faults(own.counters.fault, part.network.trainable, checks, part.name)
+            )
+            buckets += its_buckets
+        whole, as_written = (
+            Phases(turns, state.counters.step, hook),
+            strategy.ordered or bool(foreign),
+        )
+        return Loop(whole, strategy.home, plan, faults, as_written), buckets
+
+    loops = {length: loop_of(length) for length in updates[0].traces.by_length}
+    loop: Loop | LengthLoops
+    loop, buckets = next(iter(loops.values()))
+    if sorted_by_length := input_plan.length_buckets:
+        by_length = {length: loops[length][0] for length in sorted_by_length.lengths}
+        loop = LengthLoops(by_length, sorted_by_length.lengths_at)
     return BuiltStep(updates, in_place, state, plan, buckets, inputs, input_reason, loop)
 
 
@@ -131,11 +146,11 @@ def _traced(
     network: Network,
     spec: DataSpec,
     schedule: Schedule,
-    split: BatchSplit,
-    sample: Examples,
+    plan: InputPlan,
     row_state: Mapping[str, np.ndarray],
     tables: frozenset[str],
 ) -> list[Traced]:
+    split = plan.split
     class_weights = example_weights.by_class_number(config.class_weight, spec)
     synchronized = _synchronized(config, network)
     updates, found = phases.updates_of(network), []
@@ -159,10 +174,12 @@ def _traced(
             phase=number if part.phase else None,
         )
         with model_loading.label_smoothing_checked(part.network.task, config):
-            traces = MicroBatchTraces.of(function, sample, row_state)
+            trace = functools.partial(MicroBatchTraces.of, function, row_state=row_state)
+            traces = lengths.traced(trace, plan.sample, plan.length_buckets)
         part.network.train_only(traces.by_rows[split.sizes[-1]].structured_outputs.gradients)
         reached = {path: optimization.rules[path] for path in part.network.trainable}
         found.append(Traced(part, dataclasses.replace(optimization, rules=reached), traces))
+    lengths.warn_of_padding((each.traces for each in found), plan)
     if updates[0].phase:
         network.train_only({path for part in updates for path in part.groups})
     return found
@@ -177,8 +194,8 @@ def _programs(
     hook: AfterUpdate | None,
     used: set[str],
     in_place: frozenset[str],
-) -> tuple[xla.Plan, dict[tuple[str, int], Any]]:
-    """One plan for all updates, and what each calls for a micro-batch of each size."""
+) -> tuple[xla.Plan, dict[tuple[str, int | None, int], Any]]:
+    """One plan for all updates, and what each calls for a micro-batch of each length and size."""
 
     def update_problem() -> str:
         problems = (
@@ -214,10 +231,12 @@ def _programs(
             p and (p.every, p.repeats) != (1, 1) for p in (e.update.phase for e in updates)
         ),
     )
-    by_name = {each.update.name: each.traces for each in updates}
-    traced = {(n, rows): f for n, traces in by_name.items() for rows, f in traces.by_rows.items()}
+    every = {
+        (u.update.name, n): traces for u in updates for n, traces in u.traces.by_length.items()
+    }
+    traced = {(*key, n): f for key, traces in every.items() for n, f in traces.by_rows.items()}
     with tf.device(strategy.devices[0]):
-        return xla.choose(case, traced, lambda key: by_name[key[0]].for_xla(key[1]))
+        return xla.choose(case, traced, lambda key: every[key[:2]].for_xla(key[2]))
 
 
 def _synchronized(config: Config, network: Network) -> list[Any]:

@@ -6,7 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly import adapted, building, model_loading, optimizing, phases, warm_start
+from trainer.assembly import (
+    adapted,
+    building,
+    lengths,
+    model_loading,
+    optimizing,
+    phases,
+    warm_start,
+)
 from trainer.assembly.evaluating import evaluator_of
 from trainer.assembly.runtime import Runtime, open_runtime
 from trainer.assembly.scheduling import schedule_of
@@ -58,7 +66,8 @@ class Experiment:
         self.step = 0  # steps done
 
         on_stage("building the model")
-        self.task = model_loading.load_task(config, data.spec)
+        with lengths.open_length_checked(config, data):
+            self.task = model_loading.load_task(config, data.spec)
         task_checks.check_steps(self.task)
         storer = Storer(self.task, config.precision)
         sample, train = storer(data.sample), data.dataset.train
@@ -76,6 +85,7 @@ class Experiment:
         self.rescaled = phases.rescaled_inputs(self.network, data.spec, sample)
         pixels.leave_raw(self.task, () if keeps_scaling else self.rescaled)
 
+        self.length_buckets = lengths.buckets_of(config, train, sample)
         plan = InputPlan(
             train,
             storer,
@@ -88,6 +98,7 @@ class Experiment:
             config.steps_per_loop,
             config.resident_split,
             config.feed_workers,
+            self.length_buckets,
         )
         built = building.build_step(
             config, runtime, self.network, data.spec, self.schedule, plan, on_stage

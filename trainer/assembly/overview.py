@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from trainer.assembly import lengths
 from trainer.assembly.experiment import Experiment
 from trainer.base import console, device_names
 from trainer.base.console import plural, say
@@ -26,6 +27,8 @@ def show(experiment: Experiment, folder: Path) -> None:
     say(f"data     {config.dataset}: {', '.join(sizes)}")
     if experiment.task._raw_pixels:
         say("         pixels stay 0 to 255, as the model rescales them itself")
+    if experiment.length_buckets:
+        say(f"lengths  {lengths.in_words(experiment.length_buckets)}")
     say(f"input    {experiment.inputs.name}: {experiment.input_reason}")
     say(f"devices  {workers}{', '.join(strategy.devices)} ({experiment.layout.note})")
     say(f"strategy {config.strategy}, summed by {strategy.reduce}; XLA: {xla}")

@@ -24,6 +24,13 @@ class MicroBatchTraces:
     row_state: Mapping[str, np.ndarray]
     by_rows: dict[int, Any]  # the concrete function for each size of micro-batch
     facts: Facts
+    # With length buckets, these are the traces of the longest, and it has those of the others.
+    length: int | None = None
+    shorter: tuple["MicroBatchTraces", ...] = ()
+
+    @property
+    def by_length(self) -> dict[int | None, "MicroBatchTraces"]:
+        return {each.length: each for each in (self, *self.shorter)}
 
     @classmethod
     def of(
@@ -59,6 +66,21 @@ class MicroBatchTraces:
         if weighted or function.sums:
             first = function.trace(_specs(sample, row_state, smallest))
         return cls(function, sample, row_state, by_rows | {smallest: first.function}, first.facts)
+
+    def for_sample(self, sample: Examples) -> "MicroBatchTraces":
+        """The same loss, traced for examples of other shapes."""
+        traced = {n: self.function.trace(_specs(sample, self.row_state, n)) for n in self.by_rows}
+        by_rows = {rows: each.function for rows, each in traced.items()}
+        return dataclasses.replace(
+            self, sample=sample, by_rows=by_rows, facts=traced[min(traced)].facts
+        )
+
+    def same_loss(self, first: Examples, second: Examples) -> bool:
+        """Whether two forms of some examples have one loss in evaluation, as far as it can tell."""
+        probe = self._probe(training=False)
+        return dataclasses.replace(probe, sample=first).has_loss_of(
+            dataclasses.replace(probe, sample=second)
+        )
 
     def for_xla(self, rows: int) -> Any:
         return self.function.trace(_specs(self.sample, self.row_state, rows), for_xla=True).function

@@ -26,6 +26,7 @@ class Trained(NamedTuple):
     storer: Storer  # turns raw examples into stored ones
     runtime: Runtime
     step: int
+    length: int = 1  # one that the model can take, where the spec leaves it open
 
 
 @contextlib.contextmanager
@@ -36,7 +37,8 @@ def open_trained(run: SavedRun) -> Iterator[Trained]:
         description.warn_of_edits(run.description, provenance.of_code(config))
         task = model_loading.load_task(config, spec)
         storer = Storer(task, config.precision)
-        sample = storer(blank_examples(spec))
+        length = _open_length(run.description, spec)
+        sample = storer(blank_examples(spec, length=length))
         with tf.device(HOST), adapted.stand_ins(task.model):
             phases.build(task, spec, sample)
         network = Network(task, config.place)
@@ -47,11 +49,12 @@ def open_trained(run: SavedRun) -> Iterator[Trained]:
         if not description.predates_compile(run.description):  # whose weights are for 0 to 1
             pixels.leave_raw(task, phases.rescaled_inputs(network, spec, sample))
         placement.place_weights(network, runtime.strategy)
-        yield Trained(network, spec, storer, runtime, checkpoint.step)
+        yield Trained(network, spec, storer, runtime, checkpoint.step, length)
 
 
-def blank_examples(spec: DataSpec, rows: int = 2) -> Examples:
+def blank_examples(spec: DataSpec, rows: int = 2, length: int = 1) -> Examples:
     def blank(shape: Any, dtype: str) -> np.ndarray:
+        shape = [length if size is None else size for size in shape]
         return (
             np.full((rows, *shape), "", object)
             if dtype == "string"
@@ -67,6 +70,14 @@ def blank_examples(spec: DataSpec, rows: int = 2) -> Examples:
     return Examples(
         blanks(spec.input_shape, spec.input_dtype), blanks(spec.label_shape, label_dtype)
     )
+
+
+def _open_length(description: dict[str, Any], spec: DataSpec) -> int:
+    """The length to which the training data was padded, under --length_buckets."""
+    inputs = description["data"]["layout"].get("inputs", {})
+    shapes = spec.input_shape if isinstance(spec.input_shape, dict) else {"": spec.input_shape}
+    stored = inputs.get("named", {"": inputs})
+    return next((stored[name]["shape"][0] for name, shape in shapes.items() if None in shape), 1)
 
 
 def _weights(network: Network, checkpoint: Checkpoint, live: bool) -> dict[str, np.ndarray]:

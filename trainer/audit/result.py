@@ -37,6 +37,7 @@ def audit(
         "xla": experiment.xla.level,
         "xla_reason": experiment.xla.reason,
         "phases": _phases(experiment, transfers),
+        **_length_buckets(experiment),
         "devices": _devices(step, transfers),
         "transfers": [_transfer(transfer) for transfer in transfers if transfer.each_step],
         "transfers_per_call": [_transfer(t) for t in transfers if not t.each_step],
@@ -78,6 +79,14 @@ def _phases(experiment: Experiment, transfers: Sequence[traffic.Transfer]) -> li
         for phase, network, _ in (each.update for each in experiment.updates)
         if phase
     ]
+
+
+def _length_buckets(experiment: Experiment) -> dict[str, Any]:
+    """The other entries are of a step of the longest."""
+    if experiment.length_buckets is None:
+        return {}
+    each = [{"length": n, "examples": len(ids)} for n, ids in experiment.length_buckets.buckets]
+    return {"length_buckets": each, "length": each[-1]["length"]}
 
 
 def _devices(step: PlacedStep, transfers: Sequence[traffic.Transfer]) -> list[dict[str, Any]]:

@@ -18,6 +18,7 @@ def describe(audit: Mapping[str, Any]) -> str:
     opening = [
         f"{audit['model']}, {how} {', '.join(audit['towers'])}",
         f"strategy {audit['strategy']}; input {audit['input']}; XLA: {xla}",
+        *_length(audit),
         *(f"note: {note}" for note in audit["notes"]),
     ]
     parts = [
@@ -31,6 +32,11 @@ def describe(audit: Mapping[str, Any]) -> str:
         _findings(audit["findings"], audit["predicted"]),
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def _length(audit: Mapping[str, Any]) -> list[str]:
+    lengths = ", ".join(str(bucket["length"]) for bucket in audit.get("length_buckets", ()))
+    return [f"a step of length {audit['length']}, of the buckets {lengths}"] if lengths else []
 
 
 def _host(audit: Mapping[str, Any]) -> str:

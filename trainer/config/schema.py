@@ -24,6 +24,13 @@ def _variable_device(value: Any) -> str:
     return value if value == "balanced" else device_names.short(value)
 
 
+def _lengths(value: Any) -> tuple[int, ...]:
+    lengths = v.listed(v.integer(1))(value)
+    if list(lengths) != sorted(set(lengths)):
+        raise ValueError("each length must be greater than the one before.")
+    return lengths
+
+
 _CLUSTER = _when("strategy", "multi_worker")
 _HOLD_OUT = Condition(
     lambda c: c.validation_split or c.test_split, "--validation_split or --test_split"
@@ -99,6 +106,9 @@ class Config:
     augment: tuple[str, ...] = flag((), v.listed(v.choice("flip", "shift")),
         "Image augmentation on top of the task's own: flip, shift (up to 1/8 of the side).", DATA,
         traits=T.WEIGHTS | T.REOPENS)
+    length_buckets: tuple[int, ...] = flag((), _lengths,
+        "Rising lengths, such as 16,32,64. Each batch has sequences of one bucket, padded to its "
+        "length.", DATA, traits=T.WEIGHTS | T.REOPENS | T.ADDED)
 
     input: str = flag("auto", v.choice("auto", "resident", "stream", "feed"),
         "Device variables, tf.data, or batches from Python. auto: resident if the data fits.",

@@ -127,6 +127,12 @@ class Probe:
         close = np.isclose(together, alone, self._tolerance, self._tolerance / 10)
         return (~close & np.isfinite(together + alone)).tolist()
 
+    def has_loss_of(self, other: "Probe") -> bool:
+        rows, portion = np.arange(self._count), functools.partial(Portion, self._count, self._count)
+        own, others = (_losses(probe._run(rows, portion())[0]) for probe in (self, other))
+        close = np.allclose(own, others, self._tolerance, self._tolerance / 10, equal_nan=True)
+        return close or not self.repeatable
+
     def augment_mixes_rows(self) -> bool:
         replay = _Replay(self._count)
 

@@ -52,13 +52,23 @@ class Loop:
 
     def run(self, window: Window, done: int, count: int) -> None:
         """Returns when the steps have finished. Raises RunError if one of them was not finite."""
+        self.check(self.launch(window, done, count))
+
+    def launch(self, window: Window, done: int, count: int) -> list[tf.Tensor]:
+        """Queues the steps. What it returns has the first fault of these and all earlier ones."""
         options = self._optimizer_options
         with (
             tf.device(self._home),
             _optimizer_with(options) if options else contextlib.nullcontext(),
         ):
-            noted = self.function(window, tf.constant(count), self.beat(done))
+            return self.function(window, tf.constant(count), self.beat(done))
+
+    def check(self, noted: Sequence[tf.Tensor]) -> None:
         guard.raise_on_first([each.numpy() for each in noted], self._faults)
+
+    def at(self, done: int) -> tuple[int | None, "Loop"]:
+        """The length bucket of the step after `done`, if there are such, and the loop for it."""
+        return None, self
 
     def beat(self, done: int) -> tf.Tensor | None:
         """What tells the step which phases are due, if the host has to know that."""

@@ -51,10 +51,8 @@ class Predictor:
         def kinds(dtypes: Any) -> Any:
             return tf.nest.map_structure(lambda d: "float" if "float" in d else d, dtypes)
 
-        if (own.input_shape, kinds(own.input_dtype)) != (
-            wanted.input_shape,
-            kinds(wanted.input_dtype),
-        ):
+        fit = _fits(own.input_shape, wanted.input_shape)
+        if not fit or kinds(own.input_dtype) != kinds(wanted.input_dtype):
             raise UsageError(
                 f"These inputs are {own.input_dtype} of shape {own.input_shape}, and the model "
                 f"was trained on {wanted.input_dtype} of shape {wanted.input_shape}. "
@@ -65,6 +63,13 @@ class Predictor:
             return array if dtype == "string" else array.astype(dtype, copy=False)
 
         return Examples(tf.nest.map_structure(cast, raw, wanted.input_dtype))
+
+
+def _fits(own: Any, wanted: Any) -> bool:
+    """Of shapes, or dicts of them. A wanted length may be None."""
+    if isinstance(own, dict) and isinstance(wanted, dict):
+        return own.keys() == wanted.keys() and all(_fits(own[k], wanted[k]) for k in own)
+    return type(own) is type(wanted) and tf.TensorShape(wanted).is_compatible_with(own)
 
 
 def as_array(tensor: tf.Tensor) -> np.ndarray:

@@ -31,7 +31,7 @@ class Probes:
         random = np.random.default_rng(0)
 
         def draw(_: str | None, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-            size = (len(_TEXTS), *shape)
+            size = (len(_TEXTS), *(trained.length if n is None else n for n in shape))
             if dtype == "string":
                 return np.resize(np.array(_TEXTS, object), size)
             if "float" in dtype:

@@ -20,6 +20,8 @@ def describe(summary: Mapping[str, Any]) -> str:
         ["time", f"{milliseconds(step_ms)}: {', '.join(parts)}"],
         ["busy", ", ".join(f"{device} {share:.0%}" for device, share in summary["busy"].items())],
     ]
+    if "length" in summary:
+        rows.insert(0, ["bucket", f"length {summary['length']}"])
     for index, op in enumerate(summary["slowest_ops"][:_SHOWN_OPS]):
         about = f"{milliseconds(op['ms'])}  {op['name']} on {op['device']}"
         rows.append(["" if index else "slowest", about])

@@ -13,6 +13,7 @@ import tensorflow as tf
 from trainer.base import console, files, internals
 from trainer.base.errors import RunError, UsageError
 from trainer.config import values
+from trainer.engine.length_loops import LengthLoops
 from trainer.engine.loop import Loop
 from trainer.input.modes.mode import InputMode
 from trainer.input.waits import InputWatch
@@ -40,7 +41,7 @@ class Tracer(Observer):
         spelled: str,
         done: int,
         last: int,
-        loop: Loop,
+        loop: Loop | LengthLoops,
         inputs: InputMode,
         strategy: Strategy,
     ) -> None:
@@ -58,7 +59,7 @@ class Tracer(Observer):
         self._written = 0
         self._watch = InputWatch(inputs.name, inputs.clock)
         self._programs = Programs()
-        self._placed: Placed | None = None
+        self._placed: dict[int | None, Placed] = {}  # by length bucket
         had = trace_files.traced_steps(folder).get(self._worker, [])
         kept = sum(step <= done and self._is_wanted(step) for step in had)
         if missed := self._count(range(1, done + 1)) - kept:
@@ -122,14 +123,16 @@ class Tracer(Observer):
 
     def _write(self, step: int, raw: bytes) -> None:
         strategy = self._strategy
-        self._placed = self._placed or Placed(self._loop.placed, strategy.home)
+        length, loop = self._loop.at(step - 1)
+        if length not in self._placed:
+            self._placed[length] = Placed(loop.placed, strategy.home)
         read = profile.read(internals.parse_profile(raw))
-        found = spans.of_step(read, self._placed, self._programs)
+        found = spans.of_step(read, self._placed[length], self._programs)
         if not found:
             console.warn(f"The profiler saw no op of step {step:,}, so it has no timeline.")
             return
         first = step == self._started_at + 1
-        summary = {"step": step, "worker": self._worker}
+        summary = {"step": step, "worker": self._worker} | ({"length": length} if length else {})
         summary |= breakdown.summarize(found, self._watch.speed(), strategy.devices, first)
         blind = any(d.startswith("GPU") for d in strategy.devices) and not any(read.gpus.values())
         whole = summary | {"notes": [_NO_GPU_EVENTS] * blind}
