@@ -38,11 +38,6 @@ def open_mode(asked: str, plan: InputPlan, limit: CardLimit) -> tuple[InputMode,
         generators.check_workers(plan.source, plan.feed_workers)
         return (Stream if asked == "stream" else Feed)(plan), "the data is generated"
 
-    if plan.length_buckets and plan.resident_split:
-        raise UsageError(
-            "--length_buckets takes each batch from all the data, and --resident_split leaves a "
-            "replica only a part. Drop --resident_split, and use --input=stream for large data."
-        )
     name, why = asked, "as asked"
     if name in ("auto", "resident"):
         forced = name == "resident" or plan.resident_split

@@ -15,7 +15,7 @@ import trainer
 from tests import sequence_toys as toys
 from tests.sequence_toys import LENGTHS, flags
 from tests.support import as_argv, largest_difference, saved_weights, start, trained_weights
-from trainer import Config, Phase, RunError, Task, UsageError
+from trainer import Config, Phase, Task, UsageError
 from trainer.assembly.experiment import open_experiment
 from trainer.audit import result, text
 from trainer.cli.main import main
@@ -149,13 +149,14 @@ def test_phases_and_global_sums_give_the_same_weights_however_the_batch_is_cut()
 
 
 def test_a_run_resumes_exactly_says_its_buckets_and_serves_any_length(in_tmp, capsys):
-    given = flags("classifier", "sentence_data", run_dir="run")
+    given = flags("classifier", "sentence_data", run_dir="run", length_buckets="1,3,6,10")
     trainer.train(Config(**given, stop_after=4, trace_steps="2-3"))
     counts = np.bincount(np.searchsorted(LENGTHS, list(map(len, toys.tagged()[0]))))
     saved = 1 - counts @ LENGTHS / 400
     out = capsys.readouterr().out
     assert "lengths  {} at 3, {} at 6, {} at 10: ".format(*counts) + f"{saved:.0%} fewer" in out
-    with pytest.raises(UsageError, match="--length_buckets: 3,6,10 there, 5,10 here"):
+    assert "in inputs; too few examples for a bucket at 1\n" in out
+    with pytest.raises(UsageError, match="--length_buckets: 1,3,6,10 there, 5,10 here"):
         trainer.train(Config(**given | {"length_buckets": "5,10"}))
     trainer.train(Config(**given, input="stream"))
     with open_experiment(Config(**flags("classifier", "sentence_data"))) as experiment:
@@ -171,8 +172,8 @@ def test_a_run_resumes_exactly_says_its_buckets_and_serves_any_length(in_tmp, ca
     assert json.loads((in_tmp / "run" / "audit.json").read_text())["length"] == 10
 
     def chances(row):
-        pooled = weights["embedding/embeddings"][row].mean(0)
-        return tf.nn.softmax(pooled @ weights["dense/kernel"] + weights["dense/bias"]).numpy()
+        table, kernel, bias = weights.values()
+        return tf.nn.softmax(table[row].mean(0) @ kernel + bias).numpy()
 
     capsys.readouterr()
     assert main(["predict", "run", f"--dataset={given['dataset']}"]) == 0
@@ -195,16 +196,19 @@ def test_two_workers_give_the_weights_of_one_tower(tmp_path):
 
 def test_a_fault_in_a_step_of_any_bucket_ends_the_call():
     words, labels = toys.sentence_data()[0]
-    words[0] = [99]
-    given = flags("classifier") | {"dataset": (words, labels), "steps": 24}
+    words[-1] = [99]  # past the few rows that are tried before the first step
+    given = flags("classifier", length_buckets="6,10") | {"dataset": (words, labels), "steps": 24}
     with open_experiment(Config(**given)) as experiment:
-        step = 1 + np.argwhere(experiment.length_buckets.examples_at(0, 24, range(5))[0] == 0)[0, 0]
-        with pytest.raises(RunError, match=rf"Step {step}\b"):
+        step = (
+            1 + np.argwhere(experiment.length_buckets.examples_at(0, 24, range(5))[0] == 39)[0, 0]
+        )
+        with pytest.raises(UsageError, match=rf"Step {step}\b"):
             experiment.advance(24)
 
 
 def fixed(spec):
-    return toys.classifier(types.SimpleNamespace(input_shape=(10,)))
+    words = keras.Input((10,), dtype="int64")
+    return keras.Model(words, toys.classifier(spec)(words))
 
 
 def flattening(spec):
@@ -223,6 +227,7 @@ WORDS, LABELS = toys.sentence_data()[0]
     ("changes", "words"),
     [
         ({"model": fixed}, r"fixed length.*from 10 positions to 6.*Input\(spec.input_shape\)"),
+        ({"model": lambda _: flattening(types.SimpleNamespace(input_shape=(10,)))}, "fixed length"),
         ({"model": flattening}, "cannot be built for inputs of any length"),
         (
             {"dataset": (padded(WORDS, 10), LABELS), "length_buckets": "4,8"},

@@ -86,7 +86,10 @@ def opened(dataset, **flags):
     return open_data(Config(model="mlp", dataset=dataset, **{"length_buckets": "2,4"} | flags))[1]
 
 
-@pytest.mark.parametrize("form", [list, lambda rows: np.array(rows, object), tf.ragged.constant])
+@pytest.mark.parametrize(
+    "form",
+    [list, lambda rows: np.array(rows, object), lambda rows: tf.ragged.constant(rows, tf.int64)],
+)
 def test_lists_of_inputs_labels_and_weights_are_padded_to_the_last_bucket(form):
     train = {"words": form(ROWS), "age": np.ones((3, 7))}, form(ROWS), form(ROWS)
     test = {"words": [[6]], "age": np.ones((1, 7))}, [[7]], [[0.5]]

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -32,6 +32,11 @@ def buckets_of(config: Config, train: Split | Generated, sample: Examples) -> Le
     if not config.length_buckets:
         return None
     assert isinstance(train, Split)
+    if config.resident_split:
+        raise UsageError(
+            "--length_buckets takes each batch from all the data, and --resident_split leaves a "
+            "replica only a part. Drop --resident_split, and use --input=stream for large data."
+        )
     last = config.length_buckets[-1]
     if (width := sequences.width_of(sample, last)) is None:
         raise UsageError(
@@ -127,14 +132,15 @@ def warn_of_padding(traces: Iterable[MicroBatchTraces], plan: InputPlan) -> None
     )
 
 
-def in_words(buckets: LengthBuckets) -> str:
+def in_words(buckets: LengthBuckets, asked: Sequence[int]) -> str:
+    unused = ", ".join(str(n) for n in asked if min(n, buckets.width) not in buckets.lengths)
     sizes = [(bucket.length, len(bucket.ids)) for bucket in buckets.buckets]
     kept = sum(length * size for length, size in sizes) / sum(size for _, size in sizes)
     return (
         f"{', '.join(f'{size:,} at {length}' for length, size in sizes)}: "
         f"{1 - kept / buckets.width:.0%} fewer positions than at {buckets.width}, in "
-        f"{' and '.join(buckets.arrays)}"
-    )
+        f"{', '.join(buckets.arrays)}"
+    ) + f"; too few examples for a bucket at {unused}" * bool(unused)
 
 
 def _outcome(traces: MicroBatchTraces) -> tuple[Any, ...]:

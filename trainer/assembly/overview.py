@@ -28,7 +28,7 @@ def show(experiment: Experiment, folder: Path) -> None:
     if experiment.task._raw_pixels:
         say("         pixels stay 0 to 255, as the model rescales them itself")
     if experiment.length_buckets:
-        say(f"lengths  {lengths.in_words(experiment.length_buckets)}")
+        say(f"lengths  {lengths.in_words(experiment.length_buckets, config.length_buckets)}")
     say(f"input    {experiment.inputs.name}: {experiment.input_reason}")
     say(f"devices  {workers}{', '.join(strategy.devices)} ({experiment.layout.note})")
     say(f"strategy {config.strategy}, summed by {strategy.reduce}; XLA: {xla}")
