@@ -44,7 +44,7 @@ def of_width(examples: Examples, width: int | None) -> list[str]:
 def lengths(name: str, array: np.ndarray) -> np.ndarray:
     """Each row's length without its padding: zeros at its end, or negative integer labels."""
     is_tags = name.startswith("labels") and array.dtype.kind == "i"
-    real = (array > 0 if is_tags else array.astype(bool)).reshape(*array.shape[:2], -1).any(2)
+    real: Any = (array > 0 if is_tags else array.astype(bool)).reshape(*array.shape[:2], -1).any(2)
     return np.where(real.any(1), array.shape[1] - real[:, ::-1].argmax(1), 0)
 
 

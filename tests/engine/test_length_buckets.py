@@ -149,14 +149,13 @@ def test_phases_and_global_sums_give_the_same_weights_however_the_batch_is_cut()
 
 
 def test_a_run_resumes_exactly_says_its_buckets_and_serves_any_length(in_tmp, capsys):
-    given = flags("classifier", "sentence_data", run_dir="run", length_buckets="1,3,6,10")
+    given = flags("classifier", "sentence_data", run_dir="run")
     trainer.train(Config(**given, stop_after=4, trace_steps="2-3"))
     counts = np.bincount(np.searchsorted(LENGTHS, list(map(len, toys.tagged()[0]))))
     saved = 1 - counts @ LENGTHS / 400
     out = capsys.readouterr().out
     assert "lengths  {} at 3, {} at 6, {} at 10: ".format(*counts) + f"{saved:.0%} fewer" in out
-    assert "in inputs; too few examples for a bucket at 1\n" in out
-    with pytest.raises(UsageError, match="--length_buckets: 1,3,6,10 there, 5,10 here"):
+    with pytest.raises(UsageError, match="--length_buckets: 3,6,10 there, 5,10 here"):
         trainer.train(Config(**given | {"length_buckets": "5,10"}))
     trainer.train(Config(**given, input="stream"))
     with open_experiment(Config(**flags("classifier", "sentence_data"))) as experiment:

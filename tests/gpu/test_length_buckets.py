@@ -4,7 +4,9 @@ import pytest
 
 from tests.gpu import watched
 from tests.sequence_toys import flags
-from tests.support import largest_difference, trained_weights
+from tests.support import largest_difference
+from trainer import Config
+from trainer.assembly.experiment import open_experiment
 
 pytestmark = pytest.mark.gpu
 
@@ -16,5 +18,7 @@ def test_no_step_waits(on_gpus, way):
     run = on_gpus(watched.training, flags(seed=1, **way), cards=way["towers"])
     assert run.audit["host_waits_per_step"] == 0
     assert not (run.step and run.step.waits)
-    on_cpus = trained_weights(**flags(seed=1, steps=watched.STEPS))
-    assert largest_difference(run.weights, on_cpus) < 1e-4
+    with open_experiment(Config(**flags(seed=1, steps=watched.STEPS))) as on_cpus:
+        assert len(set(on_cpus.length_buckets.lengths_at(2, 2))) == 2  # the steps that were counted
+        on_cpus.advance(watched.STEPS)
+        assert largest_difference(run.weights, on_cpus.network.values()) < 1e-4

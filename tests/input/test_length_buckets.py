@@ -8,6 +8,7 @@ from trainer.input.length_buckets import LengthBuckets, sorted_into
 from trainer.input.loading import open_data
 
 from trainer import Config, UsageError
+from trainer.assembly.lengths import in_words
 
 
 def drawn(case):
@@ -70,6 +71,14 @@ def test_buckets_are_interleaved_at_random_by_the_seed_and_the_epoch():
 )
 def test_a_bucket_with_less_than_a_batch_takes_from_below_or_joins_the_next(lengths, wanted):
     assert {n: list(ids) for n, ids in sorted_into([2, 4, 8], np.array(lengths), 3)} == wanted
+
+
+def test_the_opening_line_names_a_bucket_that_is_not_used():
+    order = order_of([2, 10, 40], np.array([1, 9, 9, 30, 30]), 2)
+    assert in_words(order, [2, 10, 64]) == (
+        "3 at 10, 2 at 40: 45% fewer positions than at 40, in inputs; too few examples for a "
+        "bucket at 2"
+    )
 
 
 def test_only_the_end_of_a_row_is_padding():
