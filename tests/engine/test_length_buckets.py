@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from trainer.input.loading import open_data
 
 import trainer
 from tests import sequence_toys as toys
@@ -19,6 +20,7 @@ from trainer import Config, Phase, Task, UsageError
 from trainer.assembly.experiment import open_experiment
 from trainer.audit import result, text
 from trainer.cli.main import main
+from trainer.verification import against_keras
 
 ANY_LENGTH = types.SimpleNamespace(input_shape=(None,))
 
@@ -191,6 +193,14 @@ def test_two_workers_give_the_weights_of_one_tower(tmp_path):
     output = process.communicate(timeout=240)[0]
     assert process.returncode == 0, output
     assert largest_difference(saved_weights(tmp_path), trained_weights(**flags())) < 1e-5
+
+
+@pytest.mark.slow
+def test_verify_takes_the_same_batches_in_plain_keras():
+    given = flags("classifier", "sentence_data", model_args="mask=False", steps=4)
+    config, data = open_data(Config(**given))
+    outcome = against_keras.check(config, data, types.SimpleNamespace(unseeded=(), random=False))
+    assert not outcome.skipped and not outcome.mismatch and outcome.largest < 1e-5
 
 
 def test_a_fault_in_a_step_of_any_bucket_ends_the_call():

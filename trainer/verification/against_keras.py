@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly import adapted, model_loading, phases, warm_start
+from trainer.assembly import adapted, lengths, model_loading, phases, warm_start
 from trainer.assembly.experiment import Experiment
 from trainer.assembly.runtime import open_runtime
 from trainer.base.device_names import HOST
@@ -224,6 +224,13 @@ def _second_build(config: Config, data: Data) -> tuple[Network, stored.Storer]:
 def _rows(config: Config, data: Data, storer: stored.Storer) -> Iterator[Rows]:
     train, steps = data.dataset.train, config.steps or 1
     positions = np.arange(steps * config.batch_size, dtype=np.int64).reshape(steps, -1)
+    if isinstance(train, Split) and (
+        buckets := lengths.buckets_of(config, storer.split(train), storer(data.sample))
+    ):
+        every = buckets.examples_at(0, steps, range(config.batch_size))
+        for length, ids, epochs in zip(buckets.lengths_at(0, steps), *every, strict=True):
+            yield Rows(buckets.cut(storer(train.take(ids)), length), ids, epochs)
+        return
     if isinstance(train, Split):
         for own in positions:
             ids, epochs = order.examples_at(own, len(train), config.seed)
