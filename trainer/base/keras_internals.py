@@ -1,4 +1,7 @@
-"""The private parts of Keras's masks, losses and metrics. tests/test_internals.py pins each one."""
+"""The private parts of Keras's masks, losses and metrics.
+
+tests/test_keras_internals.py pins each one.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -27,14 +30,16 @@ def has_compiled_metrics(model: keras.Layer) -> bool:
     return getattr(model, "_compile_metrics", None) is not None
 
 
+def compiled_metrics(model: keras.Layer) -> list[keras.Metric]:
+    """The objects that `compile` was given. `model.metrics` hides them until the first update."""
+    held = getattr(model, "_compile_metrics", None)
+    given = () if held is None else (held._user_metrics, held._user_weighted_metrics)
+    return [metric for metric in keras.tree.flatten(given) if isinstance(metric, keras.Metric)]
+
+
 def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, w: Any, training: bool) -> Any:
     """Calls the model's `compute_loss`, which may be from before that took `training`."""
     return model._compute_loss(x, y, y_pred, w, training=training)
-
-
-def regularisation_losses(model: keras.Layer) -> list[tf.Tensor]:
-    """Those of `model.losses` that depend on the weights alone."""
-    return model._get_regularization_losses()
 
 
 def total_weight(weights: Any, mask: Any, dtype: Any) -> tf.Tensor:

@@ -53,7 +53,7 @@ class Watch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        for metric in self._metrics():
+        for metric in (*self._metrics(), *keras_internals.compiled_metrics(self._task.model)):
             for variable in metric.variables:
                 self._start(variable)
         with keras_internals.metric_variables_made_eagerly(self._start):

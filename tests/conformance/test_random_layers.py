@@ -1,0 +1,134 @@
+"""Keras's random layers. Their draws are not Keras's, so their statistics are compared.
+
+Every step gets the same batch, and nothing before a `Gauge` learns, so only the draws can change
+what it reads.
+"""
+
+import itertools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+from tests.conformance import harness, layer_cases
+from tests.conformance.harness import BATCH, CUTS, TEST_ROWS, assert_same, by_path
+from tests.conformance.layer_cases import RANDOM
+
+DRAWS = 60  # steps
+BOUND = (
+    4.5  # standard errors. The seeds are fixed, and a right layer would fail one time in 30,000.
+)
+
+
+class Gauge(keras.Layer):
+    """Keeps some means of its last training batch, and of how that differs from inference's."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.reading = self.add_weight((4,), "zeros", trainable=False)
+
+    def call(self, inputs, training=False):
+        drawn, plain = inputs
+        if training:
+            change = drawn - plain
+            tilted = change * np.linspace(-1, 1, change.shape[-1], dtype="float32")
+            parts = ops.square(change), change, tilted, ops.square(drawn)
+            self.reading.assign(ops.stack([ops.mean(part) for part in parts]))
+        return drawn
+
+
+class Twice(keras.Layer):
+    """Calls a model as it is called itself, and as in inference."""
+
+    def __init__(self, inner):
+        super().__init__(trainable=False)
+        self.inner, inner.trainable = inner, False
+
+    def call(self, x, training=False):
+        plain = self.inner(x, training=False)  # first, as Keras hands the last `training` on
+        return self.inner(x, training=training), plain
+
+    def compute_output_shape(self, shape):
+        return self.inner.output_shape, self.inner.output_shape
+
+
+def branches(cases):
+    inputs = {kind: layer_cases.symbolic(kind) for kind, _ in cases.values()}
+    outputs = {}
+    for name, (kind, apply) in cases.items():
+        x = layer_cases.symbolic(kind)
+        both = Twice(keras.Model(x, layers.Flatten()(apply(x))))(inputs[kind])
+        outputs[name] = layers.Dense(2, "tanh", name=name)(Gauge(name=f"{name}_gauge")(both))
+    return harness.compiled(keras.Model(inputs, outputs), loss=dict.fromkeys(cases, "mse"))
+
+
+def readings(model):
+    return {name: model.get_layer(f"{name}_gauge").reading.numpy() for name in model.output}
+
+
+def plain_readings(model, inputs):
+    """As for three micro-batches, since some layers mix the examples or draw once for them all."""
+
+    @tf.function(
+        input_signature=[{k: tf.TensorSpec((None, *v.shape[1:])) for k, v in inputs.items()}]
+    )
+    def forward(part):
+        model(part, training=True)
+
+    total = dict.fromkeys(model.output, 0.0)
+    while True:
+        for cut in CUTS[3]:
+            forward(harness.rows(inputs, cut))
+            share = (cut.stop - cut.start) / BATCH
+            total = {name: total[name] + share * v for name, v in readings(model).items()}
+        yield total
+        total = dict.fromkeys(total, 0.0)
+
+
+@pytest.mark.parametrize(("names", "xla"), harness.groups(RANDOM, 7, quick=1))
+def test_they_draw_as_keras_does_and_the_same_on_any_towers(names, xla):
+    cases = {name: RANDOM[name] for name in names}
+    batch, test = layer_cases.examples(cases, BATCH, 0), layer_cases.examples(cases, TEST_ROWS, 1)
+    flags = layer_cases.in_order(cases, same=True) | {"steps": DRAWS}
+    with harness.experiment_of(lambda: branches(cases), towers=3, xla=xla, **flags) as experiment:
+        model, got = experiment.task.model, []
+        for step in range(DRAWS):
+            experiment.advance(1)
+            got.append(readings(model))
+            if step == 1:
+                early = by_path(model, model.get_weights())
+        evaluation, last = harness.evaluated(experiment, test), model.get_weights()
+    with harness.experiment_of(lambda: branches(cases), grad_accum=3, **flags) as experiment:
+        experiment.advance(2)
+        assert_same(by_path(model, experiment.task.model.get_weights()), early)
+
+    keras.utils.set_random_seed(0)
+    model = branches(cases)
+    model.set_weights(last)
+    assert_same(evaluation, model.test_step(keras.tree.map_structure(tf.constant, test)))
+    want = list(itertools.islice(plain_readings(model, batch[0]), DRAWS))
+    wrong = {
+        name: why
+        for name in names
+        if (why := unlike(*([s[name] for s in each] for each in (got, want))))
+    }
+    assert not wrong
+
+
+def unlike(got, want):
+    """Why these readings, one for each step, cannot come from one layer; or None."""
+    got, want = np.array(got, np.float64), np.array(want, np.float64)
+    if got[:, 0].mean() < 1e-7:
+        return "it changes nothing"
+    if len(np.unique(got, axis=0)) < DRAWS / 4:
+        return "its draws repeat"
+    error = np.sqrt((got.var(0) + want.var(0)) / DRAWS)
+    if np.any(np.abs(got.mean(0) - want.mean(0)) > BOUND * error + 1e-6):
+        return f"its means are {got.mean(0)}, and Keras's {want.mean(0)} +- {error}"
+    if not 1 / 3 < got[:, 0].std() / want[:, 0].std() < 3:
+        return (
+            f"it varies by {got[:, 0].std()} from step to step, and in Keras by {want[:, 0].std()}"
+        )
+    return None
