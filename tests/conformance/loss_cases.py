@@ -80,5 +80,6 @@ BY_SEQUENCE = {
 JOINING = {
     "Circle": case(k.Circle, "class", "tanh", gamma=2.0),
     "Dice": case(k.Dice, "bits", "sigmoid"),
+    "Dice_by_class": case(k.Dice, "bits", "sigmoid", axis=(0, 1)),
     "Tversky": case(k.Tversky, "bits", "sigmoid", alpha=0.3),
 }

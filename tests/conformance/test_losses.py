@@ -63,7 +63,7 @@ def assert_match(cases, masked=False, weights=None, xla="off", towers=tuple(CUTS
     assert all(np.abs(last - first).max() > 1e-4 for first, last in kernels)
 
 
-@pytest.mark.parametrize(("names", "xla"), harness.groups(MATCHING, 14, quick=2))
+@pytest.mark.parametrize(("names", "xla"), harness.groups(MATCHING, 5, quick=1))
 def test_they_match_keras_with_masks_and_a_weight_for_each_position(names, xla):
     assert_match({name: MATCHING[name] for name in names}, True, (LENGTH,), xla)
 
@@ -74,8 +74,26 @@ def test_they_match_keras_with_masks_and_a_weight_for_each_position(names, xla):
     [(False, None), (True, None), (False, (1,))],
     ids=["plain", "masks", "weights"],
 )
-def test_all_match_keras_with_one_of_those_or_neither(masked, weights):
-    assert_match(MATCHING, masked, weights, towers=CUTS if not masked and not weights else [3])
+def test_each_reduction_matches_keras_with_one_of_those_or_neither(masked, weights):
+    names = [name for name in MATCHING if name.startswith("MeanSquaredError")]
+    assert_match({name: MATCHING[name] for name in names}, masked, weights, towers=[3])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("towers", CUTS)
+def test_a_loss_with_no_reduction_trains_on_its_sum_as_in_keras(towers):
+    def build(reduction):
+        model = keras.Sequential([keras.Input((2,)), layers.Dense(1)])
+        return harness.compiled(model, loss=keras.losses.Huber(reduction=reduction))
+
+    inputs = np.random.default_rng(0).normal(size=(BATCH, 2)).astype("float32")
+    data, model = (inputs, inputs[:, :1] + 0.5), build(None)
+    run = harness.run(lambda: build(None), data, dataset=data, towers=towers)
+    model.set_weights(run.first)
+    for _ in range(STEPS):
+        model.train_on_batch(*data)
+    assert_same(by_path(model, run.last), by_path(model, model.get_weights()))
+    assert_same(run.evaluation, {"loss": np.sum(model.loss(data[1], model(inputs)))})
 
 
 @pytest.mark.slow

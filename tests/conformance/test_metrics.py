@@ -92,7 +92,7 @@ def assert_match(cases, masked, weighted, xla="off", towers=tuple(CUTS)):
         assert_same(run.evaluation, evaluation)
 
 
-@pytest.mark.parametrize(("names", "xla"), harness.groups(MATCHING, 25, quick=2))
+@pytest.mark.parametrize(("names", "xla"), harness.groups(MATCHING, 12, quick=1))
 def test_they_match_keras_with_masks_and_weights(names, xla):
     assert_match({name: MATCHING[name] for name in names}, True, True, xla)
 

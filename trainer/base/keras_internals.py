@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state, masking
 from keras.src.losses import loss as keras_loss
+from keras.src.losses import losses as keras_losses
 
 
 def mask_of(tensor: Any) -> tf.Tensor | None:
@@ -47,7 +48,8 @@ def total_weight(weights: Any, mask: Any, dtype: Any) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(keras_loss.apply_mask(weights, mask, dtype, "sum"), dtype))
 
 
-def loss_reduction_wrapped(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def loss_reduction_wrapped(wrapper: Callable[..., Any]) -> Iterator[None]:
     """Inside, a Keras loss ends with `wrapper(reduced, values, sample_weight, mask, reduction)`."""
     reduce = keras_loss.reduce_weighted_values
 
@@ -55,7 +57,10 @@ def loss_reduction_wrapped(wrapper: Callable[..., Any]) -> contextlib.AbstractCo
         reduced = reduce(values, sample_weight, mask, reduction, dtype)
         return wrapper(reduced, values, sample_weight, mask, reduction)
 
-    return _replaced(keras_loss, "reduce_weighted_values", wrapped)
+    # The second module has its own reference, for the losses that override `__call__`.
+    name = "reduce_weighted_values"
+    with _replaced(keras_loss, name, wrapped), _replaced(keras_losses, name, wrapped):
+        yield
 
 
 def added_losses_mapped(

@@ -38,6 +38,11 @@ def is_known_by_example(model: keras.Layer) -> bool:
     stock = all(getattr(loss, "__module__", "").startswith("keras.") for loss in _losses(model))
     coupled = any(type(loss).__name__.lower() in _COUPLED_LOSSES for loss in _losses(model))
     coupled |= any(name in _COUPLED_LOSSES for name in loss_names(model))
+    # Another axis than the last may be that of the examples.
+    configs = [
+        loss.get_config() for loss in _losses(model) if stock and isinstance(loss, keras.Loss)
+    ]
+    coupled |= any(config.get("axis", -1) != -1 for config in configs)
     return stock and not coupled and not overrides(model, "compute_loss")
 
 
