@@ -21,7 +21,7 @@ class Run(NamedTuple):
     first: list[np.ndarray]  # the model's weights, in their order
     last: list[np.ndarray]
     record: dict[str, float]
-    evaluation: dict[str, float]
+    evaluation: dict[str, float] | None
 
 
 def public_classes(module):
@@ -60,10 +60,11 @@ def evaluated(experiment, test):
 
 
 def run(build, test, **flags):
+    """It evaluates on the examples `test`, unless that is None."""
     with experiment_of(build, **flags) as experiment:
         first = experiment.task.model.get_weights()
         experiment.advance(STEPS)
-        record, evaluation = experiment.take_metrics(), evaluated(experiment, test)
+        record, evaluation = experiment.take_metrics(), test and evaluated(experiment, test)
         return Run(first, experiment.task.model.get_weights(), record, evaluation)
 
 

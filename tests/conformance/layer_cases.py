@@ -2,9 +2,10 @@
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers as k
 
-from tests.conformance.harness import BATCH
+from tests.conformance.harness import BATCH, compiled
 
 SHAPES = {"vector": (4,), "sequence": (6, 2), "image": (4, 4, 3), "volume": (4, 4, 4, 2)}
 SHAPES |= {"padded": (6, 2), "sound": (32,), "pixels": (8, 8, 3)}
@@ -28,23 +29,54 @@ def inputs(count, seed):
     }
 
 
-def examples(cases, count, seed):
-    made, targets = inputs(count, seed), np.random.default_rng(seed).random((count, 2))
-    used = {kind: made[kind] for kind, _ in cases.values()}
-    return used, dict.fromkeys(cases, targets.astype("float32"))
+def examples(kinds, count, seed):
+    """For branches that have these inputs, with two targets for each."""
+    made, targets = inputs(count, seed), np.random.default_rng(seed).random((count, len(kinds), 2))
+    return {kind: made[kind] for kind in kinds}, targets.astype("float32")
 
 
-def batches(steps, names, kinds, same):
-    cases = {name: (kind, None) for name, kind in zip(names.split(), kinds.split(), strict=True)}
+def kinds_of(cases):
+    return [kind for kind, _ in cases.values()]
+
+
+def batches(steps, kinds, same):
     for step in steps:
-        yield examples(cases, BATCH, 0 if same else step)
+        yield examples(kinds, BATCH, 0 if same else step)
 
 
 def in_order(cases, same=False):
     """The flags that give a step the examples of its own seed, or every step those of seed 0."""
-    kinds = " ".join(kind for kind, _ in cases.values())
-    arguments = {"names": " ".join(cases), "kinds": kinds, "same": same}
+    arguments = {"kinds": kinds_of(cases), "same": same}
     return {"dataset": f"{__name__}:batches", "dataset_args": arguments}
+
+
+class ErrorByBranch(keras.Metric):
+    def __init__(self, count):
+        super().__init__(name="error")
+        self.total = self.add_variable((count,), "zeros")
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.total.assign_add(tf.reduce_sum(tf.abs(y_true - y_pred), (0, 2)))
+
+    def result(self):
+        return tf.identity(self.total)
+
+
+def side_by_side(inputs, branches):
+    """Each branch gets a last layer of its name. No branch's gradient depends on another."""
+    ends = [k.Dense(2, "tanh", name=name)(x) for name, x in branches.items()]
+    model = keras.Model(inputs, keras.ops.stack(ends, 1))
+    return compiled(model, loss="mse", loss_weights=[len(ends)], metrics=[ErrorByBranch(len(ends))])
+
+
+def by_branch(names, figures):
+    """Keras gives the errors as one array, and we give a figure for each if there are several."""
+    errors = (
+        figures["error"]
+        if "error" in figures
+        else [figures[f"error_{n}"] for n in range(len(names))]
+    )
+    return dict(zip(names, np.ravel(errors), strict=True)) | {"loss": figures["loss"]}
 
 
 def symbolic(kind):
@@ -95,7 +127,7 @@ def _masked_attention(x):
 
 def _boxes(pixels):
     boxes = {"boxes": pixels[:, :3, :4, 0], "labels": pixels[:, :3, 0, 1]}
-    padded = k.MaxNumBoundingBoxes(5)
+    padded = k.MaxNumBoundingBoxes(5, bounding_box_format="xyxy")
     return k.Lambda(
         lambda x: padded({"images": x[0], "bounding_boxes": x[1]})["bounding_boxes"]["boxes"] / 255,
         output_shape=(5, 4),

@@ -5,6 +5,7 @@ import re
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 from tests.conformance import harness, layer_cases, loss_cases, metric_cases
@@ -54,7 +55,7 @@ def test_every_public_class_is_placed_and_no_entry_is_stale(module):
 def test_the_docs_name_every_exception():
     page = (ROOT / "docs" / "keras-conformance.md").read_text()
     untested = [name for names in UNTESTED.values() for name in names]
-    differing = classes_of([*layer_cases.BY_MICRO_BATCH, *loss_cases.JOINING, *STATEFUL])
+    differing = classes_of([*layer_cases.BY_MICRO_BATCH, *loss_cases.JOINING, *STATEFUL, "R2Score"])
     named = set(re.findall(r"`(\w+)", page))
     for name in (*untested, *differing, *classes_of(layer_cases.RANDOM)):
         assert name in named or (name.startswith("Random") and "`Random*`" in page), name
@@ -69,3 +70,17 @@ def test_a_stateful_recurrent_layer_is_refused(name):
     data = np.ones((13, 3, 2), "float32"), np.arange(13) % 2
     with pytest.raises(UsageError, match=r"stateful=True.*Task\.row_state"):
         harness.run(build, data, dataset=data)
+
+
+@pytest.mark.slow
+def test_the_adjusted_r2_score_cannot_be_traced_here_or_in_keras():
+    def build():
+        model = keras.Sequential([keras.Input((2,)), layers.Dense(1)])
+        model.compile("sgd", "mse", metrics=[keras.metrics.R2Score(num_regressors=2)])
+        return model
+
+    data = np.ones((13, 2), "float32"), np.ones((13, 1), "float32") / 2
+    with pytest.raises(tf.errors.OperatorNotAllowedInGraphError):
+        build().fit(*data, verbose=0)
+    with pytest.raises(tf.errors.OperatorNotAllowedInGraphError):
+        harness.run(build, None, dataset=data)

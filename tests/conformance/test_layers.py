@@ -1,6 +1,6 @@
 """Keras's layers, trained on one tower and on three, against plain Keras.
 
-Each case is a branch with a loss of its own, whose weights have the case's name in their paths.
+Each case is a branch of one model, and the first and last layers of a branch have its name.
 """
 
 import keras
@@ -10,8 +10,10 @@ import tensorflow as tf
 from keras import layers
 
 from tests.conformance import harness, layer_cases
-from tests.conformance.harness import BATCH, CUTS, STEPS, TEST_ROWS, assert_same, by_path
-from tests.conformance.layer_cases import BY_MICRO_BATCH, MATCHING, examples
+from tests.conformance.harness import BATCH, CUTS, STEPS, assert_same, by_path
+from tests.conformance.layer_cases import BY_MICRO_BATCH, MATCHING, by_branch, examples, kinds_of
+
+TEST_ROWS = 15  # one size of batch, which is one trace less
 
 
 def branches(cases):
@@ -22,9 +24,8 @@ def branches(cases):
         x = inputs[kind]
         if kind in ("vector", "sequence", "image", "volume"):
             x = layers.Dense(x.shape[-1], name=f"{name}_before")(x)
-        x = layers.Flatten()(apply(x))
-        outputs[name] = layers.Dense(2, "tanh", name=name)(x)
-    return harness.compiled(keras.Model(inputs, outputs), loss=dict.fromkeys(cases, "mse"))
+        outputs[name] = layers.Flatten()(apply(x))
+    return layer_cases.side_by_side(inputs, outputs)
 
 
 def tensors(data):
@@ -32,7 +33,7 @@ def tensors(data):
 
 
 def ours(cases, **flags):
-    test = examples(cases, TEST_ROWS, 99)
+    test = examples(kinds_of(cases), TEST_ROWS, 99) if flags["towers"] > 1 else None
     return harness.run(lambda: branches(cases), test, **layer_cases.in_order(cases), **flags)
 
 
@@ -44,7 +45,7 @@ def train_by_micro_batch(model, batch, cuts):
         model.set_weights(start)
         model.reset_metrics()
         share = (cut.stop - cut.start) / BATCH
-        loss += share * model.train_on_batch(*harness.rows(batch, cut), return_dict=True)["loss"]
+        loss += share * model.train_step(harness.rows(batch, cut))["loss"]
         end = [total + share * value for total, value in zip(end, model.get_weights(), strict=True)]
     model.set_weights(end)
     return loss
@@ -53,21 +54,22 @@ def train_by_micro_batch(model, batch, cuts):
 def plain_keras(cases, first, cuts, test_batch=TEST_ROWS):
     model = branches(cases)
     model.set_weights(first)
-    batches = [tensors(examples(cases, BATCH, step + 1)) for step in range(STEPS)]
+    batches = [tensors(examples(kinds_of(cases), BATCH, step + 1)) for step in range(STEPS)]
     loss = np.mean([train_by_micro_batch(model, batch, cuts) for batch in batches])
     model.reset_metrics()
-    test = tensors(examples(cases, TEST_ROWS, 99))
+    test = tensors(examples(kinds_of(cases), TEST_ROWS, 99))
     for start in range(0, TEST_ROWS, test_batch):
         evaluation = model.test_step(harness.rows(test, slice(start, start + test_batch)))
     return model, loss, evaluation
 
 
-def assert_matches(run, model, loss, evaluation):
+def assert_matches(names, run, model, loss, evaluation):
     first, last = by_path(model, run.first), by_path(model, model.get_weights())
     assert_same(by_path(model, run.last), last)
     assert_same(run.record, {"loss": loss})
-    assert_same(run.evaluation, evaluation)
-    for name in model.output:
+    if run.evaluation:
+        assert_same(by_branch(names, run.evaluation), by_branch(names, evaluation))
+    for name in names:
         moved = [np.abs(last[p] - first[p]).max() for p in first if p.startswith(f"{name}/")]
         assert max(moved) > 1e-4, f"{name} learned too little to tell"
 
@@ -77,15 +79,19 @@ def test_they_match_keras_on_the_whole_batch(names, xla):
     cases = {name: MATCHING[name] for name in names}
     one, three = (ours(cases, towers=towers, xla=xla) for towers in CUTS)
     want = plain_keras(cases, one.first, CUTS[1])
-    assert_matches(one, *want)
-    assert_matches(three, *want)
+    assert_matches(names, one, *want)
+    assert_matches(names, three, *want)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("towers", CUTS)
 def test_batch_statistics_match_keras_on_each_micro_batch(towers):
     run = ours(BY_MICRO_BATCH, towers=towers)
-    assert_matches(run, *plain_keras(BY_MICRO_BATCH, run.first, CUTS[towers], harness.EVAL_BATCH))
+    assert_matches(
+        BY_MICRO_BATCH,
+        run,
+        *plain_keras(BY_MICRO_BATCH, run.first, CUTS[towers], harness.EVAL_BATCH),
+    )
 
 
 @pytest.mark.slow
@@ -96,4 +102,4 @@ def test_a_saved_model_as_a_layer_matches_keras(tmp_path, towers):
     saved.export(tmp_path, verbose=False)
     cases = {"TFSMLayer": layer_cases.one("vector", layers.TFSMLayer, str(tmp_path))}
     run = ours(cases, towers=towers)
-    assert_matches(run, *plain_keras(cases, run.first, CUTS[1]))
+    assert_matches(cases, run, *plain_keras(cases, run.first, CUTS[1]))

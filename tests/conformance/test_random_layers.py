@@ -4,8 +4,6 @@ Every step gets the same batch, and nothing before a `Gauge` learns, so only the
 what it reads.
 """
 
-import itertools
-
 import keras
 import numpy as np
 import pytest
@@ -13,9 +11,10 @@ import tensorflow as tf
 from keras import layers, ops
 
 from tests.conformance import harness, layer_cases
-from tests.conformance.harness import BATCH, CUTS, TEST_ROWS, assert_same, by_path
-from tests.conformance.layer_cases import RANDOM
+from tests.conformance.harness import BATCH, CUTS, assert_same, by_path
+from tests.conformance.layer_cases import RANDOM, by_branch, examples, kinds_of
 
+GAUGE = "_gauge"
 DRAWS = 60  # steps
 BOUND = (
     4.5  # standard errors. The seeds are fixed, and a right layer would fail one time in 30,000.
@@ -60,12 +59,13 @@ def branches(cases):
     for name, (kind, apply) in cases.items():
         x = layer_cases.symbolic(kind)
         both = Twice(keras.Model(x, layers.Flatten()(apply(x))))(inputs[kind])
-        outputs[name] = layers.Dense(2, "tanh", name=name)(Gauge(name=f"{name}_gauge")(both))
-    return harness.compiled(keras.Model(inputs, outputs), loss=dict.fromkeys(cases, "mse"))
+        outputs[name] = Gauge(name=name + GAUGE)(both)
+    return layer_cases.side_by_side(inputs, outputs)
 
 
 def readings(model):
-    return {name: model.get_layer(f"{name}_gauge").reading.numpy() for name in model.output}
+    gauges = (layer for layer in model.layers if isinstance(layer, Gauge))
+    return {gauge.name.removesuffix(GAUGE): gauge.reading.numpy() for gauge in gauges}
 
 
 def plain_readings(model, inputs):
@@ -77,20 +77,22 @@ def plain_readings(model, inputs):
     def forward(part):
         model(part, training=True)
 
-    total = dict.fromkeys(model.output, 0.0)
-    while True:
+    for _ in range(DRAWS):
+        total = dict.fromkeys(readings(model), 0.0)
         for cut in CUTS[3]:
             forward(harness.rows(inputs, cut))
             share = (cut.stop - cut.start) / BATCH
             total = {name: total[name] + share * v for name, v in readings(model).items()}
         yield total
-        total = dict.fromkeys(total, 0.0)
 
 
 @pytest.mark.parametrize(("names", "xla"), harness.groups(RANDOM, 7, quick=1))
 def test_they_draw_as_keras_does_and_the_same_on_any_towers(names, xla):
     cases = {name: RANDOM[name] for name in names}
-    batch, test = layer_cases.examples(cases, BATCH, 0), layer_cases.examples(cases, TEST_ROWS, 1)
+    batch, test = (
+        examples(kinds_of(cases), BATCH, 0),
+        examples(kinds_of(cases), harness.EVAL_BATCH, 1),
+    )
     flags = layer_cases.in_order(cases, same=True) | {"steps": DRAWS}
     with harness.experiment_of(lambda: branches(cases), towers=3, xla=xla, **flags) as experiment:
         model, got = experiment.task.model, []
@@ -107,8 +109,9 @@ def test_they_draw_as_keras_does_and_the_same_on_any_towers(names, xla):
     keras.utils.set_random_seed(0)
     model = branches(cases)
     model.set_weights(last)
-    assert_same(evaluation, model.test_step(keras.tree.map_structure(tf.constant, test)))
-    want = list(itertools.islice(plain_readings(model, batch[0]), DRAWS))
+    inferred = model.test_step(keras.tree.map_structure(tf.constant, test))
+    assert_same(by_branch(names, evaluation), by_branch(names, inferred))
+    want = list(plain_readings(model, batch[0]))
     wrong = {
         name: why
         for name in names
