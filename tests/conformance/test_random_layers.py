@@ -20,6 +20,12 @@ BOUND = (
     4.5  # standard errors. The seeds are fixed, and a right layer would fail one time in 30,000.
 )
 
+LARGE = ("AugMix", "RandAugment")  # each holds many other layers, which XLA takes long to compile
+GROUPS = [
+    *harness.groups(RANDOM.keys() - LARGE, 7, quick=1),
+    *(pytest.param([name], "off", id=name, marks=pytest.mark.slow) for name in LARGE),
+]
+
 
 class Gauge(keras.Layer):
     """Keeps some means of its last training batch, and of how that differs from inference's."""
@@ -86,7 +92,7 @@ def plain_readings(model, inputs):
         yield total
 
 
-@pytest.mark.parametrize(("names", "xla"), harness.groups(RANDOM, 7, quick=1))
+@pytest.mark.parametrize(("names", "xla"), GROUPS)
 def test_they_draw_as_keras_does_and_the_same_on_any_towers(names, xla):
     cases = {name: RANDOM[name] for name in names}
     batch, test = (
