@@ -4,11 +4,13 @@ import re
 from typing import NamedTuple
 
 PHASES = ("input", "forward", "backward", "aggregate", "update")
+GLOBAL_MOMENTS = "global_moments"  # of a synchronised batch norm, a few numbers a channel
 
 # TensorFlow makes a scope unique by adding `_1`, which Keras's layer names also end in. The final
 # dot shows where the real name ends.
 _MARK = re.compile(r"(?:^|/)(layer|variable|bucket)\.([^/]*)\.(?:_\d+)?(?=/|$)")
 _PHASE = re.compile(rf"(?:^|/)({'|'.join(PHASES)})(?:_\d+)?(?=/)")
+_TASK_PHASE = re.compile(r"(?:^|/)phase\.(\w+)\.(?:_\d+)?/")
 _TOWER = re.compile(r"(?:^|/)tower_(\d+)(?:_\d+)?(?=/)")
 
 
@@ -19,10 +21,16 @@ class Origin(NamedTuple):
     phase: str | None
     layer: str | None  # the path of the innermost layer, or of the one whose variable is served
     variable: str | None  # the path of the variable that the op reads, sums or updates
+    task_phase: str | None = None  # the name of its `Phase`
 
 
 def tower(replica: int) -> str:
     return f"tower_{replica}"
+
+
+def task_phase(name: str) -> str:
+    """Of one of a task's several updates. `PHASES` are the parts of each."""
+    return f"phase.{name}."
 
 
 def layer(path: str) -> str:
@@ -53,6 +61,7 @@ def origin(op_name: str) -> Origin:
         phase[1] if phase else None,
         marks.get("layer", owner),
         path,
+        updates[1] if (updates := _TASK_PHASE.search(unmarked)) else None,
     )
 
 
