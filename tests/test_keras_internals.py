@@ -106,6 +106,13 @@ def test_added_losses_outlive_a_second_call(calls):
     assert bool(spared) == (calls == 2)
 
 
+def test_a_batch_norm_s_moments_can_be_replaced():
+    layer, inputs = layers.BatchNormalization(epsilon=0.0), tf.constant([[1.0], [5.0]])
+    with keras_internals.batch_moments_replaced(layer, lambda x, mask: (x[0], tf.ones(1) * 16)):
+        np.testing.assert_allclose(layer(inputs, training=True), [[0], [1]], atol=1e-6)
+    np.testing.assert_allclose(layer(inputs, training=True), [[-1], [1]], atol=1e-6)
+
+
 def test_a_metric_makes_real_variables_inside_a_trace_and_a_stateless_scope():
     metric, made = keras.metrics.F1Score(), []
 
