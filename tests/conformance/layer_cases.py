@@ -163,7 +163,7 @@ MATCHING = {
     **_by_rank("SeparableConv{}D", 2, 2, ranks=(1, 2)),
     "Dense": one("vector", k.Dense, 3, "tanh"),
     "Dense_regularised": one(
-        "vector", k.Dense, 3, kernel_regularizer="l1_l2", activity_regularizer="l2"
+        "vector", k.Dense, 3, kernel_regularizer="l1", activity_regularizer="l2"
     ),
     "Dense_constrained": one("vector", k.Dense, 3, kernel_constraint="unit_norm"),
     "Dense_lora": one("vector", k.Dense, 3, lora_rank=2),
