@@ -77,9 +77,7 @@ def readings(model):
 def plain_readings(model, inputs):
     """As for three micro-batches, since some layers mix the examples or draw once for them all."""
 
-    @tf.function(
-        input_signature=[{k: tf.TensorSpec((None, *v.shape[1:])) for k, v in inputs.items()}]
-    )
+    @tf.function  # with known sizes: `RandomElasticTransform` takes an unknown batch for one image
     def forward(part):
         model(part, training=True)
 
