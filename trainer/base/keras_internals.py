@@ -1,4 +1,7 @@
-"""The private parts of Keras's masks, losses and metrics. tests/test_internals.py pins each one."""
+"""The private parts of Keras's masks, losses and metrics.
+
+tests/test_keras_internals.py pins each one.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,6 +11,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state, masking
 from keras.src.losses import loss as keras_loss
+from keras.src.losses import losses as keras_losses
 
 
 def mask_of(tensor: Any) -> tf.Tensor | None:
@@ -27,14 +31,16 @@ def has_compiled_metrics(model: keras.Layer) -> bool:
     return getattr(model, "_compile_metrics", None) is not None
 
 
+def compiled_metrics(model: keras.Layer) -> list[keras.Metric]:
+    """The objects that `compile` was given. `model.metrics` hides them until the first update."""
+    held = getattr(model, "_compile_metrics", None)
+    given = () if held is None else (held._user_metrics, held._user_weighted_metrics)
+    return [metric for metric in keras.tree.flatten(given) if isinstance(metric, keras.Metric)]
+
+
 def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, w: Any, training: bool) -> Any:
     """Calls the model's `compute_loss`, which may be from before that took `training`."""
     return model._compute_loss(x, y, y_pred, w, training=training)
-
-
-def regularisation_losses(model: keras.Layer) -> list[tf.Tensor]:
-    """Those of `model.losses` that depend on the weights alone."""
-    return model._get_regularization_losses()
 
 
 def total_weight(weights: Any, mask: Any, dtype: Any) -> tf.Tensor:
@@ -42,7 +48,8 @@ def total_weight(weights: Any, mask: Any, dtype: Any) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(keras_loss.apply_mask(weights, mask, dtype, "sum"), dtype))
 
 
-def loss_reduction_wrapped(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def loss_reduction_wrapped(wrapper: Callable[..., Any]) -> Iterator[None]:
     """Inside, a Keras loss ends with `wrapper(reduced, values, sample_weight, mask, reduction)`."""
     reduce = keras_loss.reduce_weighted_values
 
@@ -50,7 +57,10 @@ def loss_reduction_wrapped(wrapper: Callable[..., Any]) -> contextlib.AbstractCo
         reduced = reduce(values, sample_weight, mask, reduction, dtype)
         return wrapper(reduced, values, sample_weight, mask, reduction)
 
-    return _replaced(keras_loss, "reduce_weighted_values", wrapped)
+    # The second module has its own reference, for the losses that override `__call__`.
+    name = "reduce_weighted_values"
+    with _replaced(keras_loss, name, wrapped), _replaced(keras_losses, name, wrapped):
+        yield
 
 
 def added_losses_mapped(
