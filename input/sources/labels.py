@@ -96,6 +96,8 @@ def given_as(part: Part, layout: Layout) -> list[str]:
         "one_hot": isinstance(plain.labels, _OneHot),
         "column": part.labels.shape[1:] == (1,),
         "value": layout["labels"] == "value" and plain.words is None,
+        # A table's numbers have no type of their own.
+        "float": plain.labels.dtype.kind == "f" and layout.get("format") != "table",
     }
     return [name for name, holds in found.items() if holds]
 

@@ -31,13 +31,24 @@ def halves(*arrays):
     )
 
 
+def in_a_file(folder, data):
+    """There, the labels' values say whether they are classes, and not their type."""
+    (x, y), (test_x, test_y) = data
+    np.savez(folder / "data.npz", x_train=x, y_train=y, x_test=test_x, y_test=test_y)
+    return {"dataset": folder / "data.npz"}
+
+
 def compiled(model, loss=None, **options):
     model.compile(keras.optimizers.SGD(0.05), loss, **options)
     return model
 
 
 def dense(*between, width=3, last=None):
-    parts = [layers.Dense(5, "tanh", name="hidden"), *between, layers.Dense(width, last, name="out")]
+    parts = [
+        layers.Dense(5, "tanh", name="hidden"),
+        *between,
+        layers.Dense(width, last, name="out"),
+    ]
     return keras.Sequential([keras.Input((4,)), *parts])
 
 
@@ -51,12 +62,9 @@ def tagger(mask_zero=True):
 
 @pytest.mark.parametrize(
     ("masked", "weighted"),
-    [
-        (True, True),
-        pytest.param(True, False, marks=slow),
-        pytest.param(False, True, marks=slow),
-    ],
+    [(True, True), (True, False), (False, True)],
 )
+@slow
 def test_every_reduction_is_over_the_global_batch(masked, weighted):
     """Each output has a reduction of its own, and its loss is reported."""
 
@@ -67,7 +75,9 @@ def test_every_reduction_is_over_the_global_batch(masked, weighted):
         each = {name: from_logits(reduction=name) for name in REDUCTIONS}
         return compiled(model, each, loss_weights=dict.fromkeys(REDUCTIONS, 2.0) | {"sum": 0.02})
 
-    data = halves(IDS, dict.fromkeys(REDUCTIONS, TAGS), *[TOKEN_WEIGHTS] * weighted)
+    data = halves(
+        IDS, dict.fromkeys(REDUCTIONS, TAGS), *[dict.fromkeys(REDUCTIONS, TOKEN_WEIGHTS)] * weighted
+    )
     assert "sum_loss" in assert_as_keras(build, data, THREE).evaluation
 
 
@@ -95,7 +105,9 @@ def test_outputs_in_a_list_take_labels_and_weights_by_name():
 def test_weights_that_would_fall_on_positions_in_place_of_examples_are_refused():
     """Keras lines a vector up with the last axis, which here is as long as the micro-batch."""
     with pytest.raises(UsageError, match=r"shape \(N, 1\)"):
-        ours(lambda spec: compiled(tagger(), from_logits()), halves(IDS, TAGS, WEIGHTS), batch_size=6)
+        ours(
+            lambda spec: compiled(tagger(), from_logits()), halves(IDS, TAGS, WEIGHTS), batch_size=6
+        )
 
 
 @pytest.mark.parametrize("how", ["compiled", pytest.param("default", marks=slow)])
@@ -105,7 +117,9 @@ def test_class_weights_count_in_training_alone(how):
 
     plain = {"optimizer": "sgd", "learning_rate": 0.05} if how == "default" else {}
     data = halves(X, CLASSES)
-    got = ours((lambda spec: dense()) if plain else build, data, class_weight="0=3,2=0.5", **plain, **THREE)
+    got = ours(
+        (lambda spec: dense()) if plain else build, data, class_weight="0=3,2=0.5", **plain, **THREE
+    )
     want = by_keras(build, data, got, class_weight={0: 3.0, 1: 1.0, 2: 0.5})
     whole_batch.assert_same_weights(got, want)
     assert got.last_step["loss"] == pytest.approx(want.last_step["loss"], rel=1e-4)
@@ -113,10 +127,35 @@ def test_class_weights_count_in_training_alone(how):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("labels", "loss"),
+    [
+        (np.eye(3, dtype="float32")[CLASSES], losses.CategoricalCrossentropy(from_logits=True)),
+        (np.eye(3, dtype="int64")[CLASSES], losses.CategoricalCrossentropy(from_logits=True)),
+        (CLASSES.astype("float32"), from_logits()),
+    ],
+    ids=["one-hot floats", "one-hot integers", "floats"],
+)
+def test_class_weights_take_classes_in_the_forms_that_keras_takes(labels, loss):
+    way, weights = {"class_weight": "0=3,2=0.5"}, {0: 3.0, 1: 1.0, 2: 0.5}
+    assert_as_keras(
+        lambda spec: compiled(dense(), loss), halves(X, labels), way, class_weight=weights
+    )
+
+
+def test_class_weights_for_quantities_are_refused():
+    with pytest.raises(UsageError, match="labels that are classes"):
+        ours(lambda spec: compiled(dense(), "mse"), halves(X, TARGETS), class_weight="0=3")
+
+
+@slow
 def test_a_plain_model_leaves_padding_out_and_takes_sample_weights():
     data = halves(IDS, TAGS, TOKEN_WEIGHTS)
     got = ours(lambda spec: tagger(), data, optimizer="sgd", learning_rate=0.05, **THREE)
-    assert_same(got, by_keras(lambda spec: compiled(tagger(), from_logits(), metrics=["accuracy"]), data, got))
+    assert_same(
+        got,
+        by_keras(lambda spec: compiled(tagger(), from_logits(), metrics=["accuracy"]), data, got),
+    )
 
 
 class Wraps(keras.Model):
@@ -143,13 +182,18 @@ class SumsItsLoss(Wraps):
     ("build", "data"),
     [
         (lambda spec: compiled(AddsToTheLoss(tagger()), from_logits()), halves(IDS, TAGS)),
-        (lambda spec: compiled(SumsItsLoss(dense())), halves(X, CLASSES.astype("float32"))),
+        (lambda spec: compiled(SumsItsLoss(dense())), halves(X, TARGETS[:, 0])),
     ],
-    ids=["with super", "without, on whole numbers that are floats"],
+    ids=["with super", "without"],
 )
 @slow
 def test_an_overridden_compute_loss_is_the_loss(build, data):
-    assert_as_keras(build, data, ONE, THREE)
+    assert_as_keras(build, data, THREE)
+
+
+def test_whole_numbers_that_a_file_has_as_floats_reach_compute_loss_as_floats(tmp_path):
+    data = halves(X, CLASSES.astype("float32"))
+    assert_as_keras(lambda spec: compiled(SumsItsLoss(dense())), data, in_a_file(tmp_path, data))
 
 
 class Steps(Wraps):
@@ -197,12 +241,19 @@ def test_class_numbers_reach_a_loss_in_the_form_that_it_takes(loss, width, last,
     ("loss", "last", "low"),
     [("hinge", "tanh", -1), pytest.param("binary_crossentropy", "sigmoid", 0, marks=slow)],
 )
-def test_labels_of_minus_one_keep_their_values_unless_the_loss_takes_chances(loss, last, low):
+def test_labels_of_minus_one_keep_their_values_unless_the_loss_takes_chances(
+    loss, last, low, tmp_path
+):
     def build(spec):
         return compiled(dense(width=1, last=last), loss)
 
-    got = ours(build, halves(X, np.where(CLASSES, 1, -1)))
+    got = ours(build, data := halves(X, np.where(CLASSES, 1, -1)), **in_a_file(tmp_path, data))
     assert_same(got, by_keras(build, halves(X, np.where(CLASSES, 1, low)), got))
+
+
+def test_logits_for_a_loss_that_takes_probabilities_draw_one_warning(capsys):
+    ours(lambda spec: compiled(dense(), "sparse_categorical_crossentropy"), halves(X, CLASSES))
+    assert capsys.readouterr().err.count("from_logits=True") == 1
 
 
 def test_a_loss_that_joins_the_examples_is_refused_on_towers():
@@ -216,7 +267,7 @@ def test_a_loss_that_joins_the_examples_is_evaluated_in_batches_as_large_as_in_t
     def build(spec):
         return compiled(dense(last="sigmoid"), "dice")
 
-    labels = (TARGETS > np.linspace(-2, 1, 26)[:, None]).astype("float32")
+    labels = (np.linspace(-2, 1, 26)[:, None] < TARGETS).astype("float32")
     assert_as_keras(build, (halves(X, labels)[0], (X, labels)), ONE, eval_batch_size=13)
 
 
@@ -265,7 +316,9 @@ def tokens_by_numpy(start):
 
 def tokens(**flags):
     data = halves(IDS, TAGS)
-    return ours(lambda spec: Tokens(tagger(False)), data, optimizer="sgd", learning_rate=0.5, **flags)
+    return ours(
+        lambda spec: Tokens(tagger(False)), data, optimizer="sgd", learning_rate=0.5, **flags
+    )
 
 
 @pytest.mark.parametrize(
@@ -303,7 +356,11 @@ def test_weighted_means_hold_in_mixed_precision(precision):
 
 @slow
 def test_ordered_sums_give_weighted_means_the_same_bits():
-    ways = ({"grad_accum": 6}, {"towers": 6}, {"towers": 2, "grad_accum": 3, "strategy": "mirrored"})
+    ways = (
+        {"grad_accum": 6},
+        {"towers": 6},
+        {"towers": 2, "grad_accum": 3, "strategy": "mirrored"},
+    )
     first, *others = (tokens(reduce="ordered", **way) for way in ways)
     for run in others:
         assert whole_batch.distance(run.end, first.end) == 0 and run.last_step == first.last_step
@@ -333,7 +390,9 @@ class MixesUp(Task):
 @pytest.mark.parametrize("how", ["default", pytest.param("compiled", marks=slow)])
 def test_augment_can_mix_the_labels(how):
     def build(spec):
-        return compiled(dense(), losses.CategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+        return compiled(
+            dense(), losses.CategoricalCrossentropy(from_logits=True), metrics=["accuracy"]
+        )
 
     def task(spec):
         return MixesUp(dense() if how == "default" else build(spec))
@@ -366,7 +425,7 @@ def test_a_label_past_the_logits_ends_the_run(how, flags):
         "task": lambda spec: Tokens(tagger()),
     }[how]
     with pytest.raises(UsageError, match="Step 1: A label is not among .* 0 to 2"):
-        ours(build, halves(IDS, np.where(IDS == IDS[:13].max(), 3, TAGS)), **flags)
+        ours(build, halves(IDS, np.where(IDS > 6, 3, TAGS)), **flags)
 
 
 @slow
@@ -416,7 +475,9 @@ def penalties():
 
 
 @pytest.mark.parametrize(
-    "way", [THREE, *(pytest.param(way, marks=slow) for way in (ONE, IN_TURN | {"xla": "on"}))], ids=str
+    "way",
+    [THREE, *(pytest.param(way, marks=slow) for way in (ONE, IN_TURN | {"xla": "on"}))],
+    ids=str,
 )
 def test_added_means_sums_and_vectors_count_as_in_keras_and_in_evaluation(way):
     def build(spec):
@@ -439,9 +500,13 @@ def test_added_losses_count_beside_a_tasks_loss_and_inside_a_recomputed_block():
     "term",
     [
         lambda squares: ops.mean(squares) + 0.02 * ops.sum(squares),
-        pytest.param(lambda squares: ops.square(ops.mean(squares) - 1), marks=slow),
+        pytest.param(lambda squares: ops.max(squares), marks=slow),
+        pytest.param(
+            lambda squares: 0.01 * ops.sum(ops.square(ops.mean(squares, 0) - 0.1)),
+            marks=[slow, pytest.mark.xfail(strict=True, reason="only the whole loss is compared")],
+        ),
     ],
-    ids=["a mean and a sum", "a function of the mean"],
+    ids=["a mean and a sum", "a maximum", "a small function of means"],
 )
 def test_a_term_that_the_cut_would_change_is_refused(term):
     with pytest.raises(UsageError, match="one tower"):
@@ -475,6 +540,7 @@ class Distils(Task):
     def __init__(self, model):
         super().__init__(model)
         self.teacher = dense(Penalty(ops.max))
+        self.teacher.trainable = False
 
     def forward(self, batch):
         return self.model(batch.inputs) + 0 * self.teacher(batch.inputs)

@@ -72,7 +72,7 @@ def test_a_stateful_metric_on_a_task_is_that_of_all_examples():
         loss = keras.losses.BinaryCrossentropy(from_logits=True)
         return compiled(dense(width=1), loss, metrics=[metrics.AUC(from_logits=True, name="area")])
 
-    data = halves(X, BINARY)
+    data = halves(X, BINARY[:, 0].astype(int))
     got = ours(lambda spec: Scores(compiled(dense(width=1))), data, eval_batch_size=2, **THREE)
     assert_same(got, by_keras(build, data, got))
 
@@ -134,7 +134,9 @@ def test_compiled_metrics_leave_a_task_with_outputs_of_its_own_alone():
         def loss(self, batch, outputs):
             return tf.reduce_sum(tf.square(outputs[0] - outputs[1][:, :3]), 1)
 
-    got = ours(lambda spec: Pairs(compiled(dense(), "mse", metrics=["accuracy"])), halves(X, CLASSES))
+    got = ours(
+        lambda spec: Pairs(compiled(dense(), "mse", metrics=["accuracy"])), halves(X, CLASSES)
+    )
     assert got.evaluation.keys() == {"examples", "loss"}
 
 
@@ -160,7 +162,9 @@ def test_compiled_metrics_are_reported_beside_a_tasks_loss():
 
 class AlwaysNoisy(layers.Layer):
     def call(self, inputs):
-        self.add_loss(ops.mean(noisy := inputs + keras.random.normal(ops.shape(inputs), seed=self.seeds)))
+        self.add_loss(
+            ops.mean(noisy := inputs + keras.random.normal(ops.shape(inputs), seed=self.seeds))
+        )
         return noisy
 
     def build(self, shape):
@@ -172,7 +176,9 @@ def test_an_evaluation_that_draws_is_the_same_on_any_towers():
     """The rate is 0, as in training each micro-batch has draws of its own."""
     data = halves(X, CLASSES)[0], (np.tile(X, (3, 1)), np.tile(CLASSES, 3))
     flags = {"learning_rate": 0, "steps": 2}
-    one, three = (ours(lambda spec: dense(AlwaysNoisy()), data, **flags, **way) for way in (ONE, THREE))
+    one, three = (
+        ours(lambda spec: dense(AlwaysNoisy()), data, **flags, **way) for way in (ONE, THREE)
+    )
     assert one.evaluation == pytest.approx(three.evaluation, rel=1e-6)
     assert one.last_step["loss"] != pytest.approx(three.last_step["loss"], rel=1e-3)
 

@@ -53,7 +53,9 @@ RESCALING = {
     "Rescaling": lambda: after(layers.Rescaling(1 / 255)),
     "to -1 and 1": lambda: after(layers.Rescaling(1 / 127.5, -1)),
     "a division": lambda: after(lambda x: x / 255),
-    "after augmentation": lambda: after(keras.Sequential([layers.RandomFlip(), layers.Rescaling(1 / 255)])),
+    "after augmentation": lambda: after(
+        keras.Sequential([layers.RandomFlip(), layers.Rescaling(1 / 255)])
+    ),
     "in a subclass": lambda: Wraps(after(layers.Rescaling(1 / 255))),
     "beside a model's own weights": Scales,
     "MobileNetV2's": lambda: after(applications.mobilenet_v2.preprocess_input),
@@ -70,7 +72,9 @@ NOT_RESCALING = {
     "Normalization not adapted": lambda: after(layers.Normalization()),
     "batch normalization": lambda: after(layers.BatchNormalization()),
     "each image standardised": lambda: after(standardised),
-    "TensorFlow's standardisation": lambda: after(layers.Lambda(tf.image.per_image_standardization)),
+    "TensorFlow's standardisation": lambda: after(
+        layers.Lambda(tf.image.per_image_standardization)
+    ),
     "a threshold": lambda: after(lambda x: ops.cast(x > 0.5, "float32")),
     "pooling": lambda: after(layers.GlobalAveragePooling2D()),
 }

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from trainer import Config, Task
 from trainer.assembly.experiment import open_experiment
@@ -27,8 +28,8 @@ def rows_in(split):
 
 def ours(build, data, **flags):
     """`data` is a training split and a test split."""
-    usual = {"batch_size": rows_in(data[0]), "steps": STEPS, "xla": "off"}
-    with open_experiment(Config(model=build, dataset=data, **usual | flags)) as experiment:
+    usual = {"dataset": data, "batch_size": rows_in(data[0]), "steps": STEPS, "xla": "off"}
+    with open_experiment(Config(model=build, **usual | flags)) as experiment:
         model = experiment.task.model
         start = model.get_weights()
         experiment.advance(experiment.schedule.steps - 1)
@@ -47,11 +48,16 @@ def by_keras(build, data, like, steps=STEPS, class_weight=None, eval_batch_size=
     if not model.built:
         model(train[0])
     model.set_weights(like.start)
+    # Keras's optimizers go wrong on a table's row that is looked up twice, unless it is dense.
+    apply = model.optimizer.apply_gradients
+    model.optimizer.apply_gradients = lambda pairs: apply(
+        [(tf.convert_to_tensor(gradient), weight) for gradient, weight in pairs]
+    )
     for _ in range(steps):
         model.reset_metrics()
         logs = model.train_on_batch(*train, class_weight=class_weight, return_dict=True)
     size = eval_batch_size or rows_in(test)
-    figures = model.evaluate(*test, batch_size=size, return_dict=True, verbose=0)
+    figures = model.evaluate(*test[:2], size, 0, *test[2:], return_dict=True)
     return Run(like.start, model.get_weights(), logs, figures, like.spec, model)
 
 
@@ -63,13 +69,15 @@ def distance(left, right):
 def assert_same_weights(got, want, share=1e-3):
     """Within a share of how far the weights moved."""
     moved = distance(want.start, want.end)
-    assert moved > 1e-4 and distance(got.end, want.end) < share * moved
+    apart = distance(got.end, want.end)
+    assert moved > 1e-4 and apart < share * moved, (apart, moved)
 
 
 def assert_same_figures(got, want, share=2e-4):
     """`got` may have more of them."""
     want = {name: float(value) for name, value in want.items()}
-    assert {name: got.get(name) for name in want} == pytest.approx(want, rel=share, abs=1e-6)
+    got = {name: got.get(name) for name in want}
+    assert got == pytest.approx(want, rel=share, abs=1e-6), (got, want)
 
 
 def assert_same(got, want):

@@ -281,6 +281,7 @@ def test_a_mask_s_ignore_value_is_explained(npz, args, stray):
         (Y[:, None], ("column",)),
         (np.eye(3)[Y], ("one_hot",)),
         (Y[:, None] - 1, ("column", "value")),
+        (Y.astype("float32"), ("float",)),
         (Y.astype(str), ()),
         (X[:, :1], ()),
     ],

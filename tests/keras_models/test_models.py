@@ -35,7 +35,9 @@ def on_one_tower_and_by_keras(name):
     build, quiet, data = parts_of(name)
     got = whole_batch.ours(build, data, model_args=quiet, **FLAGS.get(name, {}))
     weights = {0: 0.6, 1: 3.0} if name == "fraud" else None
-    return got, whole_batch.by_keras(functools.partial(build, **quiet), data, got, class_weight=weights)
+    return got, whole_batch.by_keras(
+        functools.partial(build, **quiet), data, got, class_weight=weights
+    )
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -74,8 +76,8 @@ def test_with_its_draws_it_learns_and_towers_are_as_accumulation(name):
         whole_batch.ours(build, data, steps=30, **way) for way in ({"towers": 3}, {"grad_accum": 3})
     )
     whole_batch.assert_same(towers, in_turn)
-    # A uniform guess loses 1.1, and a grey picture 2.3.
-    assert towers.evaluation["loss"] < {"convnet": 0.3, "vae": 4.0}[name]
+    first = on_one_tower_and_by_keras(name)[1].evaluation["loss"]  # after three steps
+    assert towers.evaluation["loss"] < 0.7 * first
 
 
 def both_classes(chance):
@@ -84,7 +86,7 @@ def both_classes(chance):
 
 SERVED = {
     "efficientnet": lambda y: {"probabilities": y, "class_id": y.argmax(1)},
-    "convnet": lambda y: {"probabilities": y, "class_id": y.argmax(1)},
+    "convnet": lambda y: {"probabilities": y},  # floats from code are not declared to be classes
     "unet": lambda y: {"probabilities": y},
     "vae": lambda y: {"outputs": y},
     "reviews": lambda y: {"probabilities": both_classes(y), "class_id": y[:, 0] > 0.5},

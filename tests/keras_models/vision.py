@@ -1,4 +1,4 @@
-"""Image models as a Keras user writes them, with made-up data. `noise=0` makes one deterministic."""
+"""Image models as a Keras user writes them, with made-up data. `noise=0` stops their draws."""
 
 import keras
 import numpy as np
@@ -9,7 +9,9 @@ def _pictures(side, rows=13, test_rows=11):
     """Each of three classes is bright in a channel of its own."""
     random = np.random.default_rng(0)
     labels = np.arange(rows + test_rows) % 3
-    images = random.integers(0, 150, (len(labels), side, side, 3)) + 100 * np.eye(3)[labels, None, None]
+    images = (
+        random.integers(0, 150, (len(labels), side, side, 3)) + 100 * np.eye(3)[labels, None, None]
+    )
     images = images.astype("uint8")
     return (images[:rows], labels[:rows]), (images[rows:], labels[rows:])
 
@@ -33,7 +35,9 @@ def efficientnet(spec, noise=0.2):
     outputs = layers.Dense(3, activation="softmax")(layers.Dropout(noise)(x))
     model = keras.Model(inputs, outputs)
     model.compile(
-        keras.optimizers.SGD(1e-2, momentum=0.9), "sparse_categorical_crossentropy", metrics=["accuracy"]
+        keras.optimizers.SGD(1e-2, momentum=0.9),
+        "sparse_categorical_crossentropy",
+        metrics=["accuracy"],
     )
     return model
 
@@ -91,14 +95,17 @@ def unet(spec):
     model = keras.Model(inputs, outputs)
     overlap = keras.metrics.MeanIoU(3, sparse_y_pred=False, name="iou")
     model.compile(
-        keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy", metrics=["accuracy", overlap]
+        keras.optimizers.Adam(0.01),
+        "sparse_categorical_crossentropy",
+        metrics=["accuracy", overlap],
     )
     return model
 
 
 def vae_data():
     """The labels are of no use to the model, as when it is given a data set of digits."""
-    return tuple((x.reshape(len(x), -1).astype("float32") / 255, y) for x, y in _pictures(4))
+    tinted = ((x / 1500 + 0.8 * np.eye(3)[y, None, None], y) for x, y in _pictures(4))
+    return tuple((x.reshape(len(x), -1).astype("float32"), y) for x, y in tinted)
 
 
 class Sampling(layers.Layer):

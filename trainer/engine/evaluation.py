@@ -86,7 +86,10 @@ class _Programs:
         one = sample.map(lambda array: array[:1])
         cheap = min(_BATCH_BYTES / stored.bytes_per_example(one), _LARGEST_BATCH, 8 * trained)
         rows = min(self.batch_rows or int(max(trained, cheap, 1)), examples)
-        if self._traced(sample, rows).random and not self.batch_rows:
+        is_random = self._traced(sample, rows).random
+        if self.function.joins_rows:  # as Dice does. It has been trained on whole batches.
+            return min(self.function.batch_size, examples)
+        if is_random and not self.batch_rows:
             return min(_BATCH_OF_DRAWS, self.function.batch_size, examples)
         return rows
 
@@ -94,9 +97,10 @@ class _Programs:
         if (rows, weighing) not in self._traces:
             traced = self.function.trace(sample, rows, weighing)
             if not self._is_probed:
-                self._is_probed, informed = True, self.function.informed_by(traced, sample)
-                if (informed.sums, informed.weighted_means) != (self.function.sums, 0):
-                    self.function, traced = informed, informed.trace(sample, rows, weighing)
+                self._is_probed = True
+                self.function = self.function.informed_by(traced, sample, not self.batch_rows)
+                if self.function.sums or self.function.weighted_means:
+                    traced = self.function.trace(sample, rows, weighing)
             self._traces[rows, weighing] = traced
         return self._traces[rows, weighing]
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from trainer.base import hashing
 from trainer.batching import Rows
 from trainer.data import Examples
-from trainer.engine import dependence, forward, passes, placement, xla
+from trainer.engine import compiled, dependence, forward, passes, placement, xla
 from trainer.engine.network import Network
 from trainer.engine.objective import Objective, Source
 from trainer.engine.portion import Portion
@@ -27,13 +27,7 @@ class Traced(NamedTuple):
     facts: forward.LossFacts
     random: bool
     weighing: bool
-
-    @property
-    def pools_rows(self) -> bool:
-        """Whether anything is computed from all the rows together."""
-        facts, tallies = self.facts, self.facts.tallies
-        pooled = facts.terms, facts.weighted_means, tallies.weighted, tallies.stateful
-        return any(pooled) or facts.source is Source.KERAS
+    pools_rows: bool  # whether anything is computed from all the rows together
 
 
 @dataclass(frozen=True)
@@ -46,6 +40,7 @@ class BatchFunction:
     cudnn: Sequence[keras.Layer]
     weighted_means: int = 0
     sums: Collection[int] = frozenset()
+    joins_rows: bool = False  # whether the size of the batches changes the loss
 
     def trace(self, like: Examples, rows: int, weighing: bool) -> Traced:
         """With `weighing`, it gives only the weight of each of the loss's weighted means."""
@@ -74,18 +69,28 @@ class BatchFunction:
             passes.specs_of(like, rows),
             tf.TensorSpec([self.weighted_means], tf.float64) if weighed else None,
         )
-        return Traced(function, found[0], found[1], weighing)
+        facts, random = found
+        pools_rows = (
+            any((facts.terms, facts.weighted_means, facts.tallies.weighted, facts.tallies.stateful))
+            or facts.source is Source.KERAS
+            or compiled.has_metrics(self.objective.task.model)
+        )
+        return Traced(function, facts, random, weighing, pools_rows)
 
-    def informed_by(self, traced: Traced, sample: Examples) -> "BatchFunction":
+    def informed_by(self, traced: Traced, sample: Examples, chooses_rows: bool) -> "BatchFunction":
         """With what a first trace has shown of the loss."""
-        sums: Collection[int] = frozenset()
-        if traced.facts.terms:
-            types = {op.type for op in traced.function.graph.get_operations()}
-            probe = dependence.Probe(
-                self.network, self.objective, sample, False, dependence.is_repeatable(types)
-            )
-            sums = probe.terms().sums
-        return dataclasses.replace(self, weighted_means=traced.facts.weighted_means, sums=sums)
+        facts, model = traced.facts, self.objective.task.model
+        informed = dataclasses.replace(self, weighted_means=facts.weighted_means)
+        is_unknown = facts.source is Source.KERAS and not compiled.is_known_by_example(model)
+        if not facts.terms and not (is_unknown and chooses_rows):
+            return informed
+        types = {op.type for op in traced.function.graph.get_operations()}
+        probe = dependence.Probe(
+            self.network, self.objective, sample, False, dependence.is_repeatable(types)
+        )
+        terms = probe.terms() if facts.terms else dependence.Terms()
+        joins_rows = chooses_rows and (bool(terms.neither) or any(probe.coupled(terms.sums)[1:]))
+        return dataclasses.replace(informed, sums=terms.sums, joins_rows=joins_rows)
 
     def callable(self, traced: Traced) -> Callable[[Rows, Any], dict[str, tf.Tensor]]:
         """What a device calls with its rows and the mean weights."""

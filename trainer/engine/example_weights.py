@@ -7,21 +7,23 @@ import keras
 import tensorflow as tf
 
 from trainer import classification
+from trainer.base import bounds
 from trainer.base.errors import UsageError, suggest
 from trainer.data import DataSpec
 from trainer.task import Batch
+
+_NO_CLASSES = (
+    "--class_weight needs one array of labels that are classes, and these are not. "
+    "Give the data sample weights, as (x, y, w), in its place."
+)
 
 
 def by_class_number(given: Mapping[str, float], spec: DataSpec) -> dict[int, float]:
     """Reads --class_weight. A class's name comes before its number."""
     if not given:
         return {}
-    is_integer = isinstance(spec.label_dtype, str) and not spec.label_dtype.startswith("float")
-    if not spec.num_classes and not is_integer:
-        raise UsageError(
-            "--class_weight needs one array of labels that are classes, and these are not. "
-            "Give the data sample weights, as (x, y, w), in its place."
-        )
+    if spec.label_shape is None or isinstance(spec.label_shape, Mapping):
+        raise UsageError(_NO_CLASSES)
     found = {}
     for name, weight in given.items():
         if name in spec.class_names:
@@ -45,8 +47,14 @@ def of(batch: Batch, spec: DataSpec, class_weights: Mapping[int, float]) -> Any:
     """The batch's sample weights, in training times its labels' class weights. None if neither."""
     if not class_weights or not batch.training:
         return batch.sample_weights
-    soft = batch.labels.shape.rank > len(spec.label_shape or ()) + 1
-    classes, last = classification.classes_in(batch.labels, soft), max(class_weights) + 1
+    labels = batch.labels
+    soft = labels.shape.rank > len(spec.label_shape or ()) + 1
+    if labels.dtype.is_floating and not soft:  # Keras's users give classes as floats, too
+        soft = labels.shape.rank > 1 and labels.shape[-1] > 1
+        off = tf.reduce_sum(labels, -1) - 1 if soft else labels - tf.round(labels)
+        bounds.check(tf.abs(off) > 1e-3, _NO_CLASSES)
+        bounds.check(labels < 0, _NO_CLASSES)
+    classes, last = classification.classes_in(labels, soft), max(class_weights) + 1
     table = tf.constant([class_weights.get(n, 1.0) for n in range(last + 1)], keras.config.floatx())
     weights = tf.gather(
         table, tf.where((classes < 0) | (classes > last), tf.cast(last, tf.int64), classes)
@@ -82,6 +90,16 @@ def for_values(weights: Any, values: tf.Tensor) -> tf.Tensor:
             "for each position."
         )
     return classification.spread(tf.cast(weights, values.dtype), values)
+
+
+def check_for_keras(weights: tf.Tensor, values: tf.Tensor) -> None:
+    """Keras lines a vector of weights up with the last axis, if their lengths happen to agree."""
+    if weights.shape.rank == 1 < len(values.shape) and values.shape[-1] == weights.shape[0] != 1:
+        raise UsageError(
+            f"The sample weights are one an example, and the loss has shape {values.shape}, so "
+            "Keras would apply them along its last axis. Give them the shape (N, 1), with a "
+            "further 1 for each further axis of the loss."
+        )
 
 
 def _numbered_by_value(spec: DataSpec) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +11,17 @@ import keras
 import tensorflow as tf
 
 from trainer import classification
-from trainer.base import keras_internals
+from trainer.base import internals, keras_internals
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec
-from trainer.engine import compiled, example_weights, stateful_metrics, task_checks
+from trainer.engine import (
+    compiled,
+    example_weights,
+    keras_labels,
+    label_range,
+    stateful_metrics,
+    task_checks,
+)
 from trainer.engine.portion import Portion
 from trainer.engine.task_checks import overrides
 from trainer.task import Batch, Task
@@ -52,42 +60,64 @@ class Objective:
         by_keras = compiled.has_loss(self.task.model) and not self.task.label_smoothing
         return Source.KERAS if by_keras else Source.DEFAULT
 
+    def source_if(self, adds_losses: bool) -> Source:
+        """As in Keras, a model that is compiled with no loss is trained on those that it adds."""
+        may_be_keras = getattr(self.task.model, "compiled", False) and not self.task.label_smoothing
+        return (
+            Source.KERAS
+            if self.source is Source.DEFAULT and may_be_keras and adds_losses
+            else self.source
+        )
+
     def measure(
         self, batch: Batch, relabelled: bool, portion: Portion, watch: stateful_metrics.Watch
     ) -> Measured:
         """`relabelled` says whether `augment` has replaced the labels."""
         task, model, spared = self.task, self.task.model, []
+        own_layers = functools.cache(lambda: set(map(id, _layers_in(model))))
 
         def added(layer: keras.Layer, value: tf.Tensor) -> tf.Tensor:
-            return portion.term(f"the `add_loss` of {layer.name}", value)
+            counts = id(layer) in own_layers()  # those of a teacher do not
+            return portion.term(f"the `add_loss` of {layer.name}", value) if counts else value
 
         with watch.watching(), keras_internals.added_losses_mapped(added):
             with keras_internals.added_losses_kept(model, lambda: spared.append(True)):
                 raw = task.forward(batch)
-            outputs, source = tf.nest.map_structure(full_precision, raw), self.source
-            if source is Source.DEFAULT and getattr(model, "compiled", False) and portion.terms:
-                source = Source.DEFAULT if task.label_smoothing else Source.KERAS
-            labels = batch.labels  # for Keras's own code
-            if not relabelled and (source is Source.KERAS or compiled.has_metrics(model)):
-                labels = compiled.labels_as_given(model, self.spec, labels, raw)
-
-            with _labels_checked() if source is not Source.DEFAULT else contextlib.nullcontext():
-                if source is Source.KERAS:
-                    measured = self._keras_loss(batch, labels, raw, portion)
-                else:
+                outputs = tf.nest.map_structure(full_precision, raw)
+                source = self.source_if(bool(portion.terms))
+                if source is not Source.KERAS:  # a task's loss may call the model again
                     losses = self._losses(batch, relabelled, outputs, portion)
                     measured = Measured(source, {"loss": losses}, list(model.losses))
+            if source is Source.KERAS:
+                measured = self._keras_loss(batch, raw, portion)
             measured.called_again = bool(spared)
-            self._add_metrics(measured, batch, labels, raw, outputs, watch)
+            self._add_metrics(measured, batch, raw, outputs, watch)
+        if batch.training:  # a step's tallies are means over its global batch
+            measured.weights = {k: v / portion.batch_size for k, v in measured.weights.items()}
         return measured
 
-    def _keras_loss(self, batch: Batch, labels: Any, outputs: Any, portion: Portion) -> Measured:
-        model = self.task.model
-        task_checks.check_keras_loss(model, labels, outputs)
+    def _for_keras(self, batch: Batch, outputs: Any, source: Source) -> tuple[Any, ...]:
+        """The first four arguments of `compute_loss` and `compute_metrics`."""
+        model, trains = self.task.model, source is Source.KERAS
+        labels = keras_labels.for_keras(model, self.spec, batch.labels, outputs, trains)
+        if self.class_weights and keras_labels.are_one_hot(model, batch.labels, outputs):
+            batch = batch.with_labels(tf.cast(batch.labels, keras.config.floatx()))
         weights = example_weights.of(batch, self.spec, self.class_weights)
-        with keras_internals.loss_reduction_wrapped(portion.keras_loss):
+        return batch.inputs, labels, outputs, keras_labels.weights_for(model, weights, outputs)
+
+    def _keras_loss(self, batch: Batch, outputs: Any, portion: Portion) -> Measured:
+        model = self.task.model
+        task_checks.check_keras_loss(model, batch.labels)
+        inputs, labels, _, weights = self._for_keras(batch, outputs, Source.KERAS)
+
+        def reduced(mean: tf.Tensor, values: Any, own: Any, mask: Any, how: str | None) -> Any:
+            if own is not None and any(own is each for each in tf.nest.flatten(weights)):
+                example_weights.check_for_keras(own, values)
+            return portion.keras_loss(mean, values, own, mask, how)
+
+        with keras_internals.loss_reduction_wrapped(reduced), label_range.checked():
             loss = keras_internals.compute_loss(
-                model, batch.inputs, labels, outputs, weights, batch.training
+                model, inputs, labels, outputs, weights, batch.training
             )
         if not tf.is_tensor(loss):
             raise UsageError(f"The model's `compute_loss` returned {loss!r}. Return the loss.")
@@ -102,7 +132,7 @@ class Objective:
         """One an example, scaled so that their plain mean over the whole is the weighted one."""
         task, factors = self.task, example_weights.of(batch, self.spec, self.class_weights)
         if self.source is Source.TASK:
-            with task_checks.integer_labels_hinted(task, self.spec):
+            with task_checks.integer_labels_hinted(task, self.spec), label_range.checked():
                 given = task.loss(batch, outputs)
             values, weights = _with_weights("The task's loss", given, portion.rows, False)
             return _loss_by_example(values, weights, factors, portion)
@@ -119,24 +149,23 @@ class Objective:
         self,
         measured: Measured,
         batch: Batch,
-        labels: Any,
         raw: Any,
         outputs: Any,
         watch: stateful_metrics.Watch,
     ) -> None:
-        task, model, rows = self.task, self.task.model, batch.ids.shape[0]
+        task, rows, source = self.task, batch.ids.shape[0], measured.source
         if overrides(task, "metrics"):
             given = dict(task.metrics(batch, outputs))
         else:
-            by_value = "value" in self.spec.labels_given_as and measured.source is Source.KERAS
-            given = self._accuracy(labels if by_value else batch.labels, outputs, measured.source)
-            if compiled.has_metrics(model):
-                weights = example_weights.of(batch, self.spec, self.class_weights)
-                results = model.compute_metrics(batch.inputs, labels, raw, weights) or {}
-                stateful = model.get_metrics_result()
-                given = {name: v for name, v in given.items() if name not in results}
-                for name in (name for name in results if name not in stateful and name != "loss"):
-                    given[name] = tf.fill([rows], tf.reduce_mean(results[name]))
+            given = self._accuracy(batch.labels, outputs, source)
+            if self._has_keras_metrics(batch, source):
+                listed, others = _keras_metrics(
+                    task.model, self._for_keras(batch, raw, source), rows
+                )
+                # The task's `summarize` may count on each example's accuracy.
+                if batch.training or not overrides(task, "summarize"):
+                    given = {name: v for name, v in given.items() if name not in listed}
+                given |= others
         for name, metric in given.items():
             if name == "loss":
                 raise UsageError("A metric is called `loss`. Give it a name other than `loss`.")
@@ -151,9 +180,26 @@ class Objective:
                 values = _sum_by_example(tf.math.multiply_no_nan(values, weights))
             measured.values[name] = values
 
+    def _has_keras_metrics(self, batch: Batch, source: Source) -> bool:
+        """They are for the model's own outputs, which a task with its own loss may not give."""
+        model = self.task.model
+        if source is Source.TASK and overrides(self.task, "forward"):
+            return False
+        has_labels = batch.labels is not None
+        return compiled.overrides(model, "compute_metrics") or (
+            compiled.has_metrics(model) and has_labels
+        )
+
     def _accuracy(self, labels: Any, outputs: Any, source: Source) -> dict[str, Any]:
         """As `Task.metrics`, but each position that is not padding counts the same."""
         model, found = self.task.model, {}
+        if source is Source.KERAS and tf.is_tensor(outputs) and tf.is_tensor(labels):
+            is_class = labels.dtype.is_integer and outputs.shape.rank > 1
+            labels = (
+                keras_labels.as_columns(self.spec, labels, outputs.shape[-1])
+                if is_class
+                else labels
+            )
         for head in classification.scored_heads(model, labels, outputs, self.spec.num_classes):
             is_threshold_known = (
                 source is not Source.KERAS or compiled.output_kind(model) == "logits"
@@ -172,6 +218,37 @@ def full_precision(value: Any) -> Any:
     wide = tf.cast(value, keras.config.floatx())
     keras_internals.set_mask(wide, keras_internals.mask_of(value))
     return wide
+
+
+def _layers_in(layer: keras.Layer) -> Iterator[keras.Layer]:
+    yield layer
+    for inner in internals.sublayers(layer):
+        yield from _layers_in(inner)
+
+
+def _keras_metrics(
+    model: keras.Model, arguments: tuple[Any, ...], rows: int
+) -> tuple[set[str], dict[str, Any]]:
+    """The names that `compute_metrics` gives, and the metrics among them that Keras does not list.
+
+    Such a one is a stateful metric under a name of its own, or else is taken for a mean.
+    """
+    given: list[tuple[Any, keras.Metric]] = []
+
+    def noted(metric: keras.Metric) -> Any:
+        given.append((type(metric).result(metric), metric))
+        return given[-1][0]
+
+    with contextlib.ExitStack() as stack:
+        for metric in model.metrics:
+            vars(metric)["result"] = functools.partial(noted, metric)
+            stack.callback(vars(metric).pop, "result", None)
+        results = model.compute_metrics(*arguments) or {}
+    listed, others = {*model.get_metrics_result(), "loss"}, {}
+    for name in (name for name in results if name not in listed):
+        metric = next((metric for value, metric in given if value is results[name]), None)
+        others[name] = tf.fill([rows], tf.reduce_mean(results[name])) if metric is None else metric
+    return set(results), others
 
 
 def _with_weights(
@@ -211,16 +288,3 @@ def _loss_by_example(
 
 def _sum_by_example(values: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(values, list(range(1, values.shape.rank)))
-
-
-@contextlib.contextmanager
-def _labels_checked() -> Iterator[None]:
-    """Checks the labels of each sparse cross-entropy that is traced inside, whoever wrote it."""
-    graph = tf.compat.v1.get_default_graph()
-    before = graph.version
-    yield
-    for op in graph.get_operations()[before - graph.version :] if graph.version > before else ():
-        if op.type == "SparseSoftmaxCrossEntropyWithLogits":
-            logits, labels = op.inputs
-            if logits.shape[-1]:
-                classification.check_labels(tf.cast(labels, tf.int64), logits.shape[-1])

@@ -47,7 +47,11 @@ def leave_raw(task: Task, inputs: Collection[str]) -> None:
 
 
 def _rescales(network: Network, spec: DataSpec, sample: Examples, name: str) -> bool:
-    fixed = [each.shape[0] for each in getattr(network.task.model, "inputs", None) or ()]
+    declared = getattr(network.task.model, "inputs", None) or ()
+    own = [each for each in declared if len(declared) == 1 or each.name == name]
+    if own and "int" in own[0].dtype and not overrides(network.task, "forward"):
+        return True  # Keras would round fractions down to 0
+    fixed = [each.shape[0] for each in declared]
     examples = sample.map(lambda array: array[np.zeros(next(filter(None, fixed), 1), int)])
     for layers in (1, math.inf):  # the first may serve another input
         seen = (
@@ -99,7 +103,18 @@ def _layer_inputs(network: Network, spec: DataSpec, examples: Examples, most: fl
 
 def _watch(network: Network, note: Callable[..., Any]) -> None:
     """`Network.tracing` has given each layer a `call` of its own, and takes that back after."""
+
+    def note_result(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return note(lambda result: result, call(*args, **kwargs))
+
     for layer in network.layers.values():
-        is_innermost = not any(inner.weights for inner in internals.sublayers(layer))
-        if layer.weights and is_innermost and not isinstance(layer, keras.layers.Normalization):
-            vars(layer)["call"] = functools.wraps(layer.call)(functools.partial(note, layer.call))
+        within = list(internals.sublayers(layer))
+        is_innermost = not any(inner.weights for inner in within)
+        if not layer.weights or not is_innermost or isinstance(layer, keras.layers.Normalization):
+            continue
+        # A layer that has a `Rescaling` of its own uses its weights after that.
+        rescaling = [inner for inner in within if isinstance(inner, keras.layers.Rescaling)]
+        watched, wrapper = (rescaling[0], note_result) if rescaling else (layer, note)
+        vars(watched)["call"] = functools.wraps(watched.call)(
+            functools.partial(wrapper, watched.call)
+        )

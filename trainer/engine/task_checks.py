@@ -1,13 +1,14 @@
 """Refuses a task that would train wrongly in silence."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from trainer.base import keras_internals
+from trainer.base import console, keras_internals
 from trainer.base.errors import UsageError
 from trainer.classification import Head
 from trainer.data import DataSpec
@@ -25,6 +26,7 @@ _RESHAPING = (
     "ExpandDims",
     "StridedSlice",
 )
+_WARNED: weakref.WeakSet[keras.Layer] = weakref.WeakSet()  # a model is traced many times
 
 
 def overrides(task: Task, method: str) -> bool:
@@ -42,7 +44,7 @@ def check_steps(task: Task) -> None:
             )
 
 
-def check_keras_loss(model: keras.Layer, labels: Any, outputs: Any) -> None:
+def check_keras_loss(model: keras.Layer, labels: Any) -> None:
     if keras_internals.compiled_loss(model) is None or compiled.overrides(model, "compute_loss"):
         return
     if labels is None:
@@ -50,16 +52,13 @@ def check_keras_loss(model: keras.Layer, labels: Any, outputs: Any) -> None:
             "The model is compiled with a loss, and the data has no labels. Give it some, which "
             "for an autoencoder are the inputs, or return a trainer.Task with its own `loss`."
         )
-    wants_one_hot = any(n.startswith("categorical_") for n in compiled.loss_names(model))
-    if (
-        wants_one_hot
-        and tf.is_tensor(labels)
-        and tf.is_tensor(outputs)
-        and labels.shape == outputs.shape[:-1]
-    ):
-        raise UsageError(
-            "The model is compiled with a loss for one-hot labels, and these are class numbers. "
-            "Compile it with SparseCategoricalCrossentropy."
+    last = model.layers[-1] if isinstance(model, keras.Sequential | keras.Function) else None
+    is_linear = isinstance(last, keras.layers.Dense) and last.activation is keras.activations.linear
+    if is_linear and compiled.output_kind(model) == "probabilities" and model not in _WARNED:
+        _WARNED.add(model)
+        console.warn(
+            f"The compiled loss takes probabilities, and the last layer, {last.name}, has no "
+            "softmax or sigmoid. If it gives logits, make the loss with from_logits=True."
         )
 
 

@@ -59,7 +59,7 @@ def write(trained: Trained, probes: Probes, path: Path) -> tuple[Any, Any]:
 
 def _assembled(trained: Trained) -> keras.Model:
     """The task's own methods, run on symbols, with stock layers in place of the others."""
-    task = copy.copy(trained.network.task)
+    task, source = copy.copy(trained.network.task), outputs.loss_source(trained)
     for name, value in vars(task).items():
         if isinstance(value, keras.Layer) and _has_stand_in(value):
             vars(task)[name] = functools.partial(_call_stock, value)
@@ -69,7 +69,7 @@ def _assembled(trained: Trained) -> keras.Model:
 
     inputs = for_each_input(trained.spec, symbol)
     try:
-        found = outputs.of_raw(task, trained.spec, inputs)
+        found = outputs.of_raw(task, trained.spec, source, inputs)
         found.pop(CLASS_NAME, None)
         return keras.Model(inputs, found, name="export")
     except Exception as error:

@@ -9,39 +9,67 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer.assembly.trained import Trained, blank_examples
+from trainer.base import keras_internals
+from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec
-from trainer.engine import compiled
+from trainer.engine import compiled, keras_labels
 from trainer.engine.objective import Objective, Source
 from trainer.engine.task_checks import overrides
+from trainer.randomness import LayerDraws
 from trainer.serving.names import CLASS_ID, CLASS_NAME, LOGITS, OUTPUTS, PROBABILITIES
 from trainer.task import Task
 
 
-def of_raw(task: Task, spec: DataSpec, raw: Any) -> dict[str, Any]:
+def loss_source(trained: Trained) -> Source:
+    """Only the loss tells what a model's outputs are, and only a call tells whether it adds one."""
+    task, added = trained.network.task, []
+    objective = Objective(task, trained.spec)
+    if not _is_plain(task) or objective.source_if(True) is objective.source:
+        return objective.source
+
+    def noted(layer: keras.Layer, term: tf.Tensor) -> tf.Tensor:
+        added.append(layer)
+        return term
+
+    draws = LayerDraws(lambda: tf.constant(0, tf.int64))
+    with tf.device(HOST), trained.network.tracing({}, draws):
+        blank = trained.storer(blank_examples(trained.spec)).map(tf.constant).inputs
+        with keras_internals.added_losses_mapped(noted):
+            task.model(task.prepare(blank), training=True)
+    return objective.source_if(bool(added))
+
+
+def of_raw(task: Task, spec: DataSpec, source: Source, raw: Any) -> dict[str, Any]:
     """All that lies between a file's examples and the outputs."""
-    return of_stored(task, spec, _as_stored(task.encode(_as_stored(raw))))
+    return of_stored(task, spec, source, _as_stored(task.encode(_as_stored(raw))))
 
 
-def of_stored(task: Task, spec: DataSpec, stored: Any) -> dict[str, Any]:
-    given = task.predict(task.prepare(stored))
-    outputs = _by_name(given, _name_of_output(task, spec))
+def of_stored(task: Task, spec: DataSpec, source: Source, stored: Any) -> dict[str, Any]:
+    name, inputs = _name_of_output(task, source), task.prepare(stored)
+    given = task.model.predict_step((inputs,)) if _has_own_step(task) else task.predict(inputs)
+    outputs = _by_name(given, name)
     if not spec.num_classes:
         return outputs
-    if _name_of_output(task, spec) == PROBABILITIES and _is_one_column(outputs.get(PROBABILITIES)):
+    by_keras = source is Source.KERAS and _is_plain(task)
+    if name == PROBABILITIES and _is_one_column(outputs.get(PROBABILITIES)):
         chance = outputs[PROBABILITIES]  # of class 1
         outputs[PROBABILITIES] = keras.ops.concatenate([1 - chance, chance], 1)
     logits = outputs.get(LOGITS)
     if PROBABILITIES not in outputs and logits is not None and len(logits.shape) == 2:
-        if logits.shape[1] == 1:  # the logit of class 1 against class 0
-            logits = keras.ops.concatenate([keras.ops.zeros_like(logits), logits], 1)
         del outputs[LOGITS]
-        outputs = {PROBABILITIES: keras.ops.softmax(logits)} | outputs
-    scores = outputs.get(OUTPUTS) if _is_plain(task) else None  # as of a hinge loss
+        outputs = {PROBABILITIES: _chances(logits, task.model if by_keras else None)} | outputs
+    scores = outputs.get(OUTPUTS) if by_keras else None  # as of a hinge loss
+    if scores is not None and keras_internals.compiled_loss(task.model) is None:
+        scores = scores if scores.shape[-1] == spec.num_classes else None  # not an autoencoder's
     chances = outputs.get(PROBABILITIES, scores)
-    if CLASS_ID not in outputs and chances is not None and _has_all_classes(chances, spec):
-        outputs = {CLASS_ID: keras.ops.cast(keras.ops.argmax(chances, 1), "int64")} | outputs
-    return outputs
+    if CLASS_ID in outputs or chances is None or not _has_all_classes(chances, spec):
+        return outputs
+    if by_keras and (columns := keras_labels.columns_of_classes(spec, chances.shape[1])):
+        chances = keras.ops.stack([chances[:, column] for column in columns], 1)
+        outputs |= {PROBABILITIES: chances} if PROBABILITIES in outputs else {}
+    return {CLASS_ID: keras.ops.cast(keras.ops.argmax(chances, 1), "int64")} | outputs
 
 
 def with_class_name(outputs: dict[str, tf.Tensor], spec: DataSpec) -> dict[str, tf.Tensor]:
@@ -53,15 +81,26 @@ def with_class_name(outputs: dict[str, tf.Tensor], spec: DataSpec) -> dict[str, 
     return {CLASS_NAME: tf.where(ids <= last, names, tf.strings.as_string(ids))} | outputs
 
 
+def _chances(logits: Any, compiled_model: keras.Layer | None) -> Any:
+    if logits.shape[1] == 1:  # the logit of class 1 against class 0
+        return keras.ops.softmax(keras.ops.concatenate([keras.ops.zeros_like(logits), logits], 1))
+    each_alone = keras_labels.takes_of(compiled_model, logits.shape[1]) == "chances"
+    return keras.ops.sigmoid(logits) if each_alone else keras.ops.softmax(logits)
+
+
+def _has_own_step(task: Task) -> bool:
+    return compiled.overrides(task.model, "predict_step") and not overrides(task, "predict")
+
+
 def _is_plain(task: Task) -> bool:
-    return not any(overrides(task, method) for method in ("forward", "loss", "predict"))
+    changed = any(overrides(task, method) for method in ("forward", "loss", "predict"))
+    return not changed and not _has_own_step(task)
 
 
-def _name_of_output(task: Task, spec: DataSpec) -> str:
-    """Only the loss tells what the model's output is."""
+def _name_of_output(task: Task, source: Source) -> str:
     if not _is_plain(task):
         return OUTPUTS
-    if Objective(task, spec).source is Source.DEFAULT:
+    if source is Source.DEFAULT:
         return LOGITS
     kind = compiled.output_kind(task.model)
     return {"logits": LOGITS, "probabilities": PROBABILITIES, None: OUTPUTS}[kind]

@@ -17,6 +17,7 @@ from trainer.serving import outputs
 class Predictor:
     def __init__(self, trained: Trained, seed: int) -> None:
         self._trained, self._seed, self._calls = trained, seed, 0
+        self._source = outputs.loss_source(trained)
         self._function = tf.function(self._outputs, autograph=False)
         self._order: list[str] = []  # a traced function sorts its outputs' names
 
@@ -40,7 +41,8 @@ class Predictor:
         network, spec = self._trained.network, self._trained.spec
         draws = LayerDraws(lambda: hashing.combine(hashing.EXAMPLE, self._seed, call))
         with network.tracing({}, draws):
-            found = outputs.with_class_name(outputs.of_stored(network.task, spec, stored), spec)
+            found = outputs.of_stored(network.task, spec, self._source, stored)
+            found = outputs.with_class_name(found, spec)
         self._order = list(found)
         return found
 

@@ -27,10 +27,10 @@ _ROW_BY_ROW = (
 def write(trained: Trained, probes: Probes, path: Path) -> tuple[Any, Any]:
     """Writes, loads and checks the export. Returns its signature's inputs and outputs."""
     task, spec = trained.network.task, trained.spec
-    keys = _signature_keys(spec)
+    keys, source = _signature_keys(spec), outputs.loss_source(trained)
 
     def serve(inputs: Any) -> dict[str, tf.Tensor]:
-        return outputs.with_class_name(outputs.of_raw(task, spec, inputs), spec)
+        return outputs.with_class_name(outputs.of_raw(task, spec, source, inputs), spec)
 
     like = for_each_input(
         spec, lambda name, shape, dtype: tf.TensorSpec((None, *shape), dtype, keys[name])
