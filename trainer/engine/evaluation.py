@@ -86,10 +86,10 @@ class _Programs:
         one = sample.map(lambda array: array[:1])
         cheap = min(_BATCH_BYTES / stored.bytes_per_example(one), _LARGEST_BATCH, 8 * trained)
         rows = min(self.batch_rows or int(max(trained, cheap, 1)), examples)
-        is_random = self._traced(sample, rows).random
-        if self.function.joins_rows:  # as Dice does. It has been trained on whole batches.
+        traced = self._traced(sample, rows)
+        if (traced.gathers or self.function.joins_rows) and not self.batch_rows:
             return min(self.function.batch_size, examples)
-        if is_random and not self.batch_rows:
+        if traced.random and not self.batch_rows:
             return min(_BATCH_OF_DRAWS, self.function.batch_size, examples)
         return rows
 

@@ -17,6 +17,7 @@ from trainer.engine.network import Network
 from trainer.engine.objective import Objective, Source
 from trainer.engine.portion import Portion
 from trainer.engine.segments import Segments
+from trainer.global_batch import GlobalBatch
 from trainer.randomness import LayerDraws
 
 COUNTS = "/counts"  # beside each example's values, one row: `Forward.counts`, or the weights
@@ -26,6 +27,7 @@ class Traced(NamedTuple):
     function: Any  # of the weights that go by value, the rows and the mean weights
     facts: forward.LossFacts
     random: bool
+    gathers: bool  # whether it looks at its whole batch, as at a global one
     weighing: bool
     pools_rows: bool  # whether anything is computed from all the rows together
 
@@ -49,11 +51,12 @@ class BatchFunction:
         def measure(weights: Mapping[str, tf.Tensor], own: Rows, mean_weights: Any) -> Any:
             draws = LayerDraws(lambda: hashing.combine(hashing.EXAMPLE, self.seed, own.ids[0]))
             portion = Portion(rows, self.batch_size, mean_weights, self.sums)
+            whole = GlobalBatch(rows, rows)
             with self.network.tracing(weights, draws, self.cudnn) as scope:
                 _, measured, counts, facts = forward.run(
-                    self.objective, scope, own, portion, self.seed, False
+                    self.objective, scope, own, portion, self.seed, False, whole=whole
                 )
-            found[:] = facts, draws.calls > 0
+            found[:] = facts, draws.calls > 0, whole.is_used
             values = measured.values
             if weighing:
                 values, counts = {}, [tf.cast(tf.stack(portion.weights), tf.float64)]
@@ -69,13 +72,13 @@ class BatchFunction:
             passes.specs_of(like, rows),
             tf.TensorSpec([self.weighted_means], tf.float64) if weighed else None,
         )
-        facts, random = found
+        (facts, random, gathers), tallies = found, found[0].tallies
         pools_rows = (
-            any((facts.terms, facts.weighted_means, facts.tallies.weighted, facts.tallies.stateful))
+            any((gathers, facts.terms, facts.weighted_means, tallies.weighted, tallies.stateful))
             or facts.source is Source.KERAS
             or compiled.has_metrics(self.objective.task.model)
         )
-        return Traced(function, facts, random, weighing, pools_rows)
+        return Traced(function, facts, random, gathers, weighing, pools_rows)
 
     def informed_by(self, traced: Traced, sample: Examples, chooses_rows: bool) -> "BatchFunction":
         """With what a first trace has shown of the loss."""

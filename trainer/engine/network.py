@@ -1,6 +1,7 @@
 """A task's variables and layers by name, and the scope in which they are traced."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from trainer.base import console, device_names, internals, patterns, scopes
 from trainer.base.errors import UsageError, suggest
-from trainer.engine import custom_gradients, embeddings, recurrent
+from trainer.engine import custom_gradients, embeddings, recurrent, tapes
 from trainer.engine.weight_scope import WeightScope
 from trainer.randomness import LayerDraws
 from trainer.run_folder.checkpoint_keys import BESIDE_MODEL
@@ -44,6 +45,7 @@ class Network:
         self.beside_model = [path for path, v in self.variables.items() if id(v) not in own]
         trainable = {id(variable) for variable in task.model.trainable_weights}
         self.trainable = [path for path, v in self.variables.items() if id(v) in trainable]
+        self._differentiable = [self.variables[path] for path in self.trainable]  # in any phase
         # By path, such as `block2/attention/query`. The model's own is its name.
         seen: set[int] = set()
         self._rooted = dict(_walk(task.model, "", seen))
@@ -111,6 +113,12 @@ class Network:
             if set([pins[id(layer)]] if id(layer) in pins else towers) <= set(gpus)
         ]
 
+    def for_phase(self, task: Task, trainable: Collection[str]) -> "Network":
+        """The same variables and layers, of which this task trains only some."""
+        view = copy.copy(self)
+        view.task, view.trainable = task, [path for path in self.trainable if path in trainable]
+        return view
+
     def train_only(self, reached: Collection[str]) -> None:
         """As Keras does, it leaves the other trainable weights alone, with a warning."""
         if idle := [path for path in self.trainable if path not in reached]:
@@ -157,6 +165,7 @@ class Network:
                 stack.enter_context(_calling(layer, name, self.layer_pins.get(name)))
             stack.enter_context(draws.installed())
             stack.enter_context(custom_gradients.installed(scope, draws))
+            stack.enter_context(tapes.seeing(scope, self._differentiable))
             stack.enter_context(recurrent.cudnn_only_for(cudnn))
             yield stack.enter_context(scope)
         self._refuse_lost_state(scope)
@@ -171,7 +180,9 @@ class Network:
                 )
         if not scope.strays:
             return
-        holders = [self.task, *self.layers.values()]
+        # A stateful RNN is refused before training, and its old runs are still evaluated.
+        layers = (each for each in self.layers.values() if not isinstance(each, keras.layers.RNN))
+        holders = [self.task, *layers]
         held = {id(v) for holder in holders for _, v in _attributes(holder, keras.Variable)}
         for variable in (v for v in scope.strays if id(v) in held):
             raise UsageError(

@@ -43,6 +43,7 @@ class Measured:
     values: dict[str, tf.Tensor]  # a row an example; a weighted metric is times its weights
     shared: list[tf.Tensor]  # the losses that belong to no one example
     weights: dict[str, tf.Tensor] = field(default_factory=dict)  # of the weighted metrics, summed
+    masked: bool = False
     called_again: bool = False  # whether Keras would have forgotten some `add_loss` terms
 
 
@@ -91,6 +92,8 @@ class Objective:
             if source is Source.KERAS:
                 measured = self._keras_loss(batch, raw, portion)
             measured.called_again = bool(spared)
+            masks = map(keras_internals.mask_of, tf.nest.flatten(raw))
+            measured.masked = source is not Source.TASK and any(m is not None for m in masks)
             self._add_metrics(measured, batch, raw, outputs, watch)
         if batch.training:  # a step's tallies are means over its global batch
             measured.weights = {k: v / portion.batch_size for k, v in measured.weights.items()}

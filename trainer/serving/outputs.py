@@ -93,7 +93,7 @@ def _has_own_step(task: Task) -> bool:
 
 
 def _is_plain(task: Task) -> bool:
-    changed = any(overrides(task, method) for method in ("forward", "loss", "predict"))
+    changed = any(overrides(task, method) for method in ("forward", "loss", "phases", "predict"))
     return not changed and not _has_own_step(task)
 
 
