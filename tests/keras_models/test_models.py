@@ -73,7 +73,8 @@ def test_three_uneven_towers_train_and_evaluate_as_keras(name, on_three_towers):
 def test_with_its_draws_it_learns_and_towers_are_as_accumulation(name):
     build, _, data = parts_of(name)
     towers, in_turn = (
-        whole_batch.ours(build, data, steps=30, **way) for way in ({"towers": 3}, {"grad_accum": 3})
+        whole_batch.ours(build, data, steps={"convnet": 30, "vae": 100}[name], **way)
+        for way in ({"towers": 3}, {"grad_accum": 3})
     )
     whole_batch.assert_same(towers, in_turn)
     first = on_one_tower_and_by_keras(name)[1].evaluation["loss"]  # after three steps

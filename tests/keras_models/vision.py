@@ -123,11 +123,11 @@ class Sampling(layers.Layer):
 class Autoencoder(keras.Model):
     def __init__(self, width, noise):
         super().__init__()
-        self.hidden = layers.Dense(8, activation="relu")
+        self.hidden = layers.Dense(8, activation="tanh")
         self.mean, self.log_variance = layers.Dense(2), layers.Dense(2)
         self.sampling = Sampling(noise)
         self.decoder = keras.Sequential(
-            [layers.Dense(8, activation="relu"), layers.Dense(width, activation="sigmoid")]
+            [layers.Dense(8, activation="tanh"), layers.Dense(width, activation="sigmoid")]
         )
 
     def call(self, inputs):

@@ -19,7 +19,7 @@ def for_keras(model: keras.Layer, spec: DataSpec, labels: Any, outputs: Any, tra
     """`trains` says whether Keras has the loss, and not only the metrics."""
     if not tf.is_tensor(labels) or not labels.dtype.is_integer:
         return labels
-    width = outputs.shape[-1] if tf.is_tensor(outputs) else None
+    width = outputs.shape[-1] if tf.is_tensor(outputs) and outputs.shape.rank else 0
     takes = takes_of(model, width)
     if takes == "one_hot" and labels.shape == outputs.shape[:-1]:
         classes = as_columns(spec, labels, width) if trains else labels
@@ -45,7 +45,7 @@ def are_one_hot(model: keras.Layer, labels: Any, outputs: Any) -> bool:
 def takes_of(model: keras.Layer, width: int | None) -> str | None:
     """`one_hot` or `chances`, if the model's only loss is one of Keras's that takes such labels."""
     given = keras.tree.flatten(keras_internals.compiled_loss(model))
-    if len(given) != 1 or given[0] is None or width is None:
+    if len(given) != 1 or given[0] is None or not width:
         return None
     if given[0] in _BY_SHAPE:
         return "one_hot" if width > 1 else "chances"

@@ -18,7 +18,7 @@ def checked() -> Iterator[None]:
     def clipped(labels: Any, logits: Any, name: str | None = None) -> tf.Tensor:
         """The CPU's kernel would raise an error of its own first."""
         labels, logits = tf.convert_to_tensor(labels), tf.convert_to_tensor(logits)
-        start, classes = graph.version, logits.shape[-1] if logits.shape.rank else None
+        start, classes = graph.version, (logits.shape.rank and logits.shape[-1]) or 0
         is_known = classes and labels.dtype.is_integer
         # What runs eagerly is a probe of rows that a step will check.
         if is_known and (classification.check_labels(labels, classes) or tf.executing_eagerly()):

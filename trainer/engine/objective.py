@@ -195,7 +195,10 @@ class Objective:
 
     def _accuracy(self, labels: Any, outputs: Any, source: Source) -> dict[str, Any]:
         """As `Task.metrics`, but each position that is not padding counts the same."""
-        model, found = self.task.model, {}
+        model = self.task.model
+        found: dict[str, Any] = {}
+        if source is Source.KERAS and not compiled.has_loss(model):  # it never sees the labels
+            return found
         if source is Source.KERAS and tf.is_tensor(outputs) and tf.is_tensor(labels):
             is_class = labels.dtype.is_integer and outputs.shape.rank > 1
             labels = (
