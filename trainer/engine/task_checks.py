@@ -59,7 +59,7 @@ def check_keras_loss(model: keras.Layer, labels: Any) -> None:
     if is_linear and compiled.output_kind(model) == "probabilities" and model not in _WARNED:
         _WARNED.add(model)
         console.warn(
-            f"The compiled loss takes probabilities, and the model's last layer has no "
+            "The compiled loss takes probabilities, and the model's last layer has no "
             "softmax or sigmoid. If it gives logits, make the loss with from_logits=True."
         )
 
