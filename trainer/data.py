@@ -200,7 +200,8 @@ class DataSpec:
             None if there are no labels, or if a run's folder does not record it.
         labels_given_as: How class labels looked before they became class numbers: "one_hot" for
             rows of 0 and 1, "column" for the shape (N, 1), and "value" for numbers that were
-            replaced by their positions, so that class `i` was `float(class_names[i])`.
+            replaced by their positions, so that class `i` was `float(class_names[i])`. "float"
+            is added if they were floats.
         float_targets: Whether the labels are arrays of several integers an example that nothing
             declared to be classes. A task's own `loss` gets those as floats.
     """

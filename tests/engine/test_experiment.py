@@ -221,8 +221,8 @@ class MeanLoss(Task):
             lambda spec: stack(
                 layers.BatchNormalization(synchronized=True, name="n"), layers.Dense(3)
             ),
-            {"towers": 2},
-            "n has synchronized=True",
+            {"grad_accum": 2},
+            "n is synchronised",
         ),
         (lambda spec: MeanLoss(stack(layers.Dense(3))), {}, "one value an example"),
         (
@@ -254,7 +254,8 @@ def test_a_model_that_would_train_wrongly_is_refused(model, flags, message):
             (None, "update", "dense", "s/dense/kernel"),
         ),
         ("loop/add", (None, None, None, None)),
+        ("loop/phase.critic._1/tower_0/forward/Mul", (0, "forward", None, None, "critic")),
     ],
 )
 def test_an_op_name_tells_its_origin(name, origin):
-    assert scopes.origin(name) == origin
+    assert scopes.origin(name) == scopes.Origin(*origin)

@@ -503,7 +503,7 @@ def test_added_losses_count_beside_a_tasks_loss_and_inside_a_recomputed_block():
         pytest.param(lambda squares: ops.max(squares), marks=slow),
         pytest.param(
             lambda squares: 0.01 * ops.sum(ops.square(ops.mean(squares, 0) - 0.1)),
-            marks=[slow, pytest.mark.xfail(strict=True, reason="only the whole loss is compared")],
+            marks=slow,
         ),
     ],
     ids=["a mean and a sum", "a maximum", "a small function of means"],

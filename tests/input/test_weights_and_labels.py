@@ -26,6 +26,11 @@ NAMED_WEIGHTS = {"tags": W[:, None] * np.arange(4), "size": W}
 
 
 class Unsupervised(Task):
+    def augment(self, batch):
+        """One loss cannot take a dict of weights."""
+        is_named = isinstance(batch.sample_weights, dict)
+        return dataclasses.replace(batch, sample_weights=None) if is_named else batch
+
     def loss(self, batch, outputs):
         return tf.square(outputs[:, 0])
 

@@ -231,7 +231,8 @@ class Config:
         "Evaluate a moving average of the weights, with this decay. 0: none.", TRAINING,
         traits=T.WEIGHTS)
     label_smoothing: float = flag(0.0, v.fraction,
-        "Smoothing of the default cross-entropy, in training.", TRAINING, traits=T.WEIGHTS)
+        "Smoothing of the default cross-entropy, in training.", TRAINING,
+        traits=T.WEIGHTS | T.REOPENS)
     sync_batch_norm: bool = flag(False, v.boolean,
         "Give every batch norm layer the statistics of the global batch.", TRAINING,
         traits=T.WEIGHTS)

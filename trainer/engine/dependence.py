@@ -118,18 +118,21 @@ class Probe:
             return [False] * (1 + len(whole.shared))
         weights = tf.constant([float(weight) / len(rows) for weight in portion.weights], tf.float64)
         together = sum(
-            _losses(self._run(part, Portion(len(part), len(rows), weights, sums), replay=replay)[0])
+            _losses(*self._run(part, Portion(len(part), len(rows), weights, sums), replay=replay))
             * len(part)
             / len(rows)
             for part in self._parts()
         )
-        alone = _losses(whole)
-        close = np.isclose(together, alone, self._tolerance, self._tolerance / 10)
+        alone = _losses(whole, portion)
+        # A term may be a small part of the loss, and so is held to its own size.
+        is_term = np.arange(len(alone)) > len(whole.shared)
+        floor = self._tolerance * np.where(is_term, 1e-3, 0.1)
+        close = np.isclose(together, alone, self._tolerance, floor)
         return (~close & np.isfinite(together + alone)).tolist()
 
     def has_loss_of(self, other: "Probe") -> bool:
         rows, portion = np.arange(self._count), functools.partial(Portion, self._count, self._count)
-        own, others = (_losses(probe._run(rows, portion())[0]) for probe in (self, other))
+        own, others = (_losses(*probe._run(rows, portion())) for probe in (self, other))
         close = np.allclose(own, others, self._tolerance, self._tolerance / 10, equal_nan=True)
         return close or not self.repeatable
 
@@ -227,6 +230,11 @@ def _total(value: tf.Tensor) -> float:
     return float(np.sum(np.asarray(value), dtype=np.float64))
 
 
-def _losses(measured: Measured) -> np.ndarray:
+def _losses(measured: Measured, portion: Portion) -> np.ndarray:
     own = measured.values["loss"]
-    return np.array([_total(own) / len(own), *map(_total, measured.shared)])
+    terms = [
+        _total(term.value) * (portion.batch_size / portion.rows if number in portion.sums else 1)
+        for number, term in enumerate(portion.terms)
+        if not term.holds_others
+    ]
+    return np.array([_total(own) / len(own), *map(_total, measured.shared), *terms])
