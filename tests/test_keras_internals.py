@@ -56,6 +56,14 @@ def test_compute_loss_is_told_of_training_only_if_it_asks():
     assert keras_internals.compute_loss(New(), 1, 2, 3, 4, False) is False
 
 
+def test_regularisation_losses_are_told_from_added_ones():
+    dense = layers.Dense(1, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L1(2))
+    model = keras.Sequential([keras.Input((2,)), AddsLoss(), dense])
+    model(tf.ones((3, 2)))
+    assert sorted(map(float, model.losses)) == [4, 6]
+    assert list(map(float, keras_internals.regularisation_losses(model))) == [4]
+
+
 def test_the_total_weight_leaves_out_what_is_masked():
     weights, mask = tf.constant([1.0, 2.0, 4.0]), tf.constant([True, False, True])
     totals = [

@@ -43,6 +43,11 @@ def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, w: Any, traini
     return model._compute_loss(x, y, y_pred, w, training=training)
 
 
+def regularisation_losses(model: keras.Layer) -> list[tf.Tensor]:
+    """Those of `model.losses` that depend on the weights alone."""
+    return model._get_regularization_losses()
+
+
 def total_weight(weights: Any, mask: Any, dtype: Any) -> tf.Tensor:
     """What a Keras loss with the reduction `mean_with_sample_weight` divides by."""
     return tf.reduce_sum(tf.cast(keras_loss.apply_mask(weights, mask, dtype, "sum"), dtype))
