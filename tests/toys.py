@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from trainer import Task
+from trainer import Phase, Task
 
 
 def mixed_data(rows=101, test_rows=37, seed=0):
@@ -124,3 +124,52 @@ def attending(spec, rows=11):
 def convolving(spec):
     made = [layers.Conv2D(16, 3, activation="relu"), layers.GlobalMaxPool2D(), layers.Dense(3)]
     return keras.Sequential([keras.Input(spec.input_shape), *made])
+
+
+def token_data(rows=40):
+    random = np.random.default_rng(0)
+    ids = random.integers(1, 9, (rows, 6)) * (np.arange(6) < random.integers(1, 7, (rows, 1)))
+    return (ids, ids % 3), (ids[:11], ids[:11] % 3)
+
+
+def tagger(spec):
+    """A compiled model with a mask, a summed penalty and a stateful metric."""
+
+    class Penalty(keras.Layer):
+        supports_masking = True
+
+        def call(self, x):
+            self.add_loss(0.01 * keras.ops.sum(x**2))
+            return x
+
+    made = [layers.Embedding(9, 4, mask_zero=True), Penalty(), layers.Dense(3)]
+    model = keras.Sequential([keras.Input((6,), dtype="int64"), *made], name="tagger")
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(loss=loss, metrics=["accuracy"])
+    return model
+
+
+def phased(spec):
+    """Phases with frequencies, a gather, synchronised batch norm and a hook."""
+
+    class Phased(Task):
+        def phases(self):
+            return [
+                Phase("body", self.contrast, ["hidden", "norm"], repeats=2),
+                Phase("head", self.classify, "logits", every=2),
+            ]
+
+        def contrast(self, batch):
+            own = self.model(batch.inputs, training=batch.training)
+            return tf.reduce_logsumexp(own @ tf.transpose(batch.gather(own)), 1)
+
+        def classify(self, batch):
+            return self.loss(batch, self.model(batch.inputs, training=False))
+
+        def after_update(self, step):
+            bias = self.model.get_layer("logits").bias
+            bias.assign(0.9 * bias)
+
+    norm = layers.BatchNormalization(synchronized=True, name="norm")
+    made = [layers.Dense(5, "tanh", name="hidden"), norm, layers.Dense(3, name="logits")]
+    return Phased(keras.Sequential([keras.Input(spec.input_shape), *made], name="phased"))
