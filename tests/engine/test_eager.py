@@ -110,6 +110,16 @@ def test_masks_recurrent_dropout_and_stateful_metrics():
     both(build, (IDS, IDS[::-1].copy()), towers=2)
 
 
+@pytest.mark.slow
+def test_length_buckets():
+    def build():
+        pooled = layers.Embedding(9, 3, mask_zero=True), layers.GlobalAveragePooling1D()
+        return stack(*pooled, layers.Dense(3), shape=(None,), dtype="int64")
+
+    ids = np.where(np.arange(5) < 2 + 3 * (np.arange(13)[:, None] % 2), IDS % 8 + 1, 0)
+    both(build, (ids, Y), length_buckets="2,5", batch_size=3, steps=5)
+
+
 class Wrapped(layers.Layer):
     def __init__(self, wrap):
         super().__init__()
@@ -156,6 +166,15 @@ def test_draws_inside_a_loop_are_told_of(capsys):
     assert "inside a loop" not in capsys.readouterr().err
     ours(lambda: stack(Wrapped(looped)), eager=True, steps=1)
     assert "draws inside a loop" in capsys.readouterr().err
+
+
+def test_probabilities_in_place_of_logits_are_still_refused():
+    class Squashes(Task):
+        def forward(self, batch):
+            return keras.activations.softmax(self.model(batch.inputs))
+
+    with pytest.raises(UsageError, match="gives probabilities"):
+        ours(lambda: Squashes(encoder()), eager=True)
 
 
 def test_a_weight_that_only_a_later_branch_reaches_is_refused():

@@ -6,29 +6,41 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.assembly.phases import Update
+from trainer.engine import xla
 from trainer.engine.network import Network
-from trainer.engine.norms import Norms
+from trainer.engine.norms import PhaseNorms, Wanted
 
 
 @dataclass(frozen=True)
 class NormReader:
     network: Network
-    by_phase: Mapping[str, Sequence[Norms]]  # of each part of its update
+    by_phase: Mapping[str, PhaseNorms]
+
+    @classmethod
+    def of(
+        cls, network: Network, updates: Sequence[Update], plan: xla.Plan, by_layer: bool
+    ) -> "NormReader":
+        by_branch = plan.on_cpus and plan.update_in_xla
+        every = {update.name: update.phase.every if update.phase else 1 for update in updates}
+        return cls(
+            network, {name: PhaseNorms(Wanted(by_layer, n, by_branch)) for name, n in every.items()}
+        )
 
     def expect_end(self, step: int) -> None:
         """Call it before the steps up to this one, whose norms may then be taken."""
-        for parts in self.by_phase.values():
-            for norms in parts:
+        for own in self.by_phase.values():
+            for norms in own.parts.values():
                 norms.expect_end(step)
 
     def take(self) -> dict[str, Any]:
         """Of the phases that have run since the last call."""
         found: dict[str, Any] = {}
-        for phase, parts in self.by_phase.items():
+        for phase, own in self.by_phase.items():
             prefix = f"{phase}_" if phase else ""
             squares = [
                 {path: value for part in kind for path, value in part.items()}
-                for kind in zip(*(norms.take() for norms in parts), strict=True)
+                for kind in zip(*(norms.take() for norms in own.parts.values()), strict=True)
             ]
             if squares:
                 found[f"{prefix}gradient_norm"] = math.sqrt(sum(squares[0].values()))

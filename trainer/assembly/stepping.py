@@ -10,10 +10,11 @@ from trainer.assembly.optimizing import Optimization
 from trainer.assembly.tracing import MicroBatchTraces
 from trainer.base.errors import UsageError
 from trainer.batching import BatchSplit, Rows
-from trainer.engine import bucketing, norms, xla
+from trainer.engine import bucketing, xla
 from trainer.engine.accumulation import Accumulator
 from trainer.engine.exchange import Exchange
 from trainer.engine.network import Network
+from trainer.engine.norms import PhaseNorms
 from trainer.engine.replica import Replicas
 from trainer.engine.state import TrainState
 from trainer.engine.step import Step
@@ -37,7 +38,7 @@ class Stepping:
     foreign: frozenset[str]
     one_device: bool
     ema: float
-    norms_by_layer: bool
+    norms: Mapping[str, PhaseNorms]  # by the phase's name
 
     def step(
         self,
@@ -47,7 +48,6 @@ class Stepping:
         optimization: Optimization,
         traces: MicroBatchTraces,
         functions: Mapping[int, Any],
-        every: int = 1,
     ) -> tuple[Step, list[Bucket]]:
         """`functions` has what to call for a micro-batch of each size."""
 
@@ -92,7 +92,6 @@ class Stepping:
             bucket = bucketing.of_weighing(state, traces.function.weighted_means)
             weighing = Exchange(strategy, replicas(weighers, [bucket]))
         updater = Updater(network, rules)
-        wanted = norms.Wanted(self.norms_by_layer, every, plan.on_cpus and plan.update_in_xla)
         step = Step(
             reader,
             weighing,
@@ -100,7 +99,7 @@ class Stepping:
                 strategy, replicas(functions, summed), [replicas(functions, r) for r in rounds]
             ),
             updater,
-            UpdateParts(updater, rules, state, summed, plan.update_is_program, wanted),
+            UpdateParts(updater, rules, state, summed, plan.update_is_program, self.norms[name]),
             state.counters,
             optimization.schedule,
             optimization.clip_norm,

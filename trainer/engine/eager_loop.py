@@ -2,7 +2,6 @@
 
 import tensorflow as tf
 
-from trainer.engine import guard
 from trainer.engine.loop import Loop
 from trainer.input.modes.mode import Window
 
@@ -11,9 +10,11 @@ class EagerLoop(Loop):
     def compile(self, window: Window) -> None:
         self.function = self._step
 
-    def run(self, window: Window, done: int, count: int) -> None:
-        """It stops at the first step that is not finite."""
+    def launch(self, window: Window, done: int, count: int) -> list[tf.Tensor]:
+        """It raises at once after a step that is not finite."""
+        noted = [each.variable for each in self._faults]
         for _ in range(count):
             with tf.device(self._home):
                 self._step(window._replace(position=None))
-            guard.raise_on_first([each.variable.numpy() for each in self._faults], self._faults)
+            self.check(noted)
+        return noted

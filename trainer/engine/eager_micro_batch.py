@@ -232,9 +232,11 @@ class EagerMicroBatchFunction(MicroBatchFunction):
     def _sample_inputs(self, specs: Specs) -> Inputs:
         ids, zero = np.arange(len(self.sample.arrays()[0])), tf.zeros((), tf.int64)
         paths = self.network.specs(but=self.tables)
+        rows, state = eager.filled(specs, (Rows(self.sample, ids, ids * 0), self.row_state))
         return Inputs(
             {path: self.network.variables[path].value.value() for path in paths},
-            *eager.filled(specs, (Rows(self.sample, ids, ids * 0), self.row_state)),
+            rows,
+            state,
             zero,
             zero,
             tf.ones(()) if self.scales_loss else None,

@@ -87,7 +87,7 @@ class _Programs:
         cheap = min(_BATCH_BYTES / stored.bytes_per_example(one), _LARGEST_BATCH, 8 * trained)
         rows = min(self.batch_rows or int(max(trained, cheap, 1)), examples)
         traced = self._traced(sample, rows)
-        if traced.gathers and not self.batch_rows:
+        if (traced.gathers or self.function.joins_rows) and not self.batch_rows:
             return min(self.function.batch_size, examples)
         if traced.random and not self.batch_rows:
             return min(_BATCH_OF_DRAWS, self.function.batch_size, examples)
@@ -97,9 +97,10 @@ class _Programs:
         if (rows, weighing) not in self._traces:
             traced = self.function.trace(sample, rows, weighing)
             if not self._is_probed:
-                self._is_probed, informed = True, self.function.informed_by(traced, sample)
-                if (informed.sums, informed.weighted_means) != (self.function.sums, 0):
-                    self.function, traced = informed, informed.trace(sample, rows, weighing)
+                self._is_probed = True
+                self.function = self.function.informed_by(traced, sample, not self.batch_rows)
+                if self.function.sums or self.function.weighted_means:
+                    traced = self.function.trace(sample, rows, weighing)
             self._traces[rows, weighing] = traced
         return self._traces[rows, weighing]
 

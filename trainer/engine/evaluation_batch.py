@@ -13,7 +13,7 @@ import tensorflow as tf
 from trainer.base import eager_internals, hashing
 from trainer.batching import Rows
 from trainer.data import Examples
-from trainer.engine import dependence, eager, forward, passes, placement, xla
+from trainer.engine import compiled, dependence, eager, forward, passes, placement, xla
 from trainer.engine.network import Network
 from trainer.engine.objective import Objective, Source
 from trainer.engine.portion import Portion
@@ -30,14 +30,8 @@ class Traced(NamedTuple):
     random: bool
     gathers: bool  # whether it looks at its whole batch, as at a global one
     weighing: bool
+    pools_rows: bool  # whether anything is computed from all the rows together
     op_types: Collection[str]
-
-    @property
-    def pools_rows(self) -> bool:
-        """Whether anything is computed from all the rows together."""
-        facts, tallies = self.facts, self.facts.tallies
-        pooled = self.gathers, facts.terms, facts.weighted_means, tallies.weighted, tallies.stateful
-        return any(pooled) or facts.source is Source.KERAS
 
 
 @dataclass(frozen=True)
@@ -50,6 +44,7 @@ class BatchFunction:
     cudnn: Sequence[keras.Layer]
     weighted_means: int = 0
     sums: Collection[int] = frozenset()
+    joins_rows: bool = False  # whether the size of the batches changes the loss
     eager: bool = False
 
     def trace(self, like: Examples, rows: int, weighing: bool) -> Traced:
@@ -76,30 +71,42 @@ class BatchFunction:
             return values | {COUNTS: tf.concat([*counts, tf.zeros([0], tf.float64)], 0)[None]}
 
         weighed = self.weighted_means and not weighing
+        function: Any
         if self.eager:
-            untraced, seen, ids = eager.untraced()(measure), set[str](), np.arange(rows)
+            function, types, ids = eager.untraced()(measure), set[str](), np.arange(rows)
             first = eager.filled(passes.specs_of(like, rows), Rows(like, ids, ids * 0))
-            with eager_internals.ops_seen(lambda op: seen.add(op.type)):
-                untraced({}, first, tf.ones([self.weighted_means], tf.float64) if weighed else None)
-            return Traced(untraced, found[0], found[1], found[2], weighing, seen)
-        function = tf.function(measure, autograph=False).get_concrete_function(
-            self.network.specs(but=placement.tables_in_place(self.network))
-            if self.compiled
-            else {},
-            passes.specs_of(like, rows),
-            tf.TensorSpec([self.weighted_means], tf.float64) if weighed else None,
+            with eager_internals.ops_seen(lambda op: types.add(op.type)):
+                function({}, first, tf.ones([self.weighted_means], tf.float64) if weighed else None)
+        else:
+            function = tf.function(measure, autograph=False).get_concrete_function(
+                self.network.specs(but=placement.tables_in_place(self.network))
+                if self.compiled
+                else {},
+                passes.specs_of(like, rows),
+                tf.TensorSpec([self.weighted_means], tf.float64) if weighed else None,
+            )
+            types = {op.type for op in function.graph.get_operations()}
+        (facts, random, gathers), tallies = found, found[0].tallies
+        pools_rows = (
+            any((gathers, facts.terms, facts.weighted_means, tallies.weighted, tallies.stateful))
+            or facts.source is Source.KERAS
+            or compiled.has_metrics(self.objective.task.model)
         )
-        types = {op.type for op in function.graph.get_operations()}
-        return Traced(function, found[0], found[1], found[2], weighing, types)
+        return Traced(function, facts, random, gathers, weighing, pools_rows, types)
 
-    def informed_by(self, traced: Traced, sample: Examples) -> "BatchFunction":
+    def informed_by(self, traced: Traced, sample: Examples, chooses_rows: bool) -> "BatchFunction":
         """With what a first trace has shown of the loss."""
-        sums: Collection[int] = frozenset()
-        if traced.facts.terms:
-            repeatable = dependence.is_repeatable(traced.op_types)
-            probe = dependence.Probe(self.network, self.objective, sample, False, repeatable)
-            sums = probe.terms().sums
-        return dataclasses.replace(self, weighted_means=traced.facts.weighted_means, sums=sums)
+        facts, model = traced.facts, self.objective.task.model
+        informed = dataclasses.replace(self, weighted_means=facts.weighted_means)
+        is_unknown = facts.source is Source.KERAS and not compiled.is_known_by_example(model)
+        if not facts.terms and not (is_unknown and chooses_rows):
+            return informed
+        probe = dependence.Probe(
+            self.network, self.objective, sample, False, dependence.is_repeatable(traced.op_types)
+        )
+        terms = probe.terms() if facts.terms else dependence.Terms()
+        joins_rows = chooses_rows and (bool(terms.neither) or any(probe.coupled(terms.sums)[1:]))
+        return dataclasses.replace(informed, sums=terms.sums, joins_rows=joins_rows)
 
     def callable(self, traced: Traced) -> Callable[[Rows, Any], dict[str, tf.Tensor]]:
         """What a device calls with its rows and the mean weights."""

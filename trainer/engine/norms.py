@@ -89,6 +89,19 @@ class Norms:
         return [dict(zip(self.paths, (2 * each).tolist(), strict=True)) for each in found]
 
 
+class PhaseNorms:
+    """Those of each part of one update. The steps of all length buckets share them."""
+
+    def __init__(self, wanted: Wanted) -> None:
+        self._wanted = wanted
+        self.parts: dict[frozenset[str], Norms] = {}
+
+    def of_part(self, paths: Sequence[str], device: str) -> Norms:
+        if (key := frozenset(paths)) not in self.parts:
+            self.parts[key] = Norms.new(paths, device, self._wanted)
+        return self.parts[key]
+
+
 def _untaken(like: tf.Variable) -> tf.Tensor:
     return tf.constant(_UNTAKEN, like.dtype, like.shape)
 

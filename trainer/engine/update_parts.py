@@ -12,7 +12,7 @@ from trainer.base.gradients import Gradient
 from trainer.engine import xla
 from trainer.engine.groups import Rule
 from trainer.engine.keras_optimizer import KerasOptimizer
-from trainer.engine.norms import Norms, Wanted
+from trainer.engine.norms import PhaseNorms
 from trainer.engine.state import Clock, TrainState
 from trainer.engine.update import Held, Totals, Updater
 from trainer.strategies.buckets import GRADIENTS, METRICS, ROWS, STATE, Bucket
@@ -52,7 +52,7 @@ class UpdateParts:
         state: TrainState,
         buckets: Sequence[Bucket],
         compiled: bool,
-        norms: Wanted,
+        norms: PhaseNorms,
     ) -> None:
         self._rules, self._buckets = rules, buckets
         by_place = collections.defaultdict(list)
@@ -64,7 +64,6 @@ class UpdateParts:
             Part(device, copy, compiled and not sparse, tuple(own), _held(state, own, copy, norms))
             for (device, copy, sparse), own in by_place.items()
         ]
-        self.norms = [part.held.norms for part in self._parts if part.held.norms]
 
     def run(
         self,
@@ -152,7 +151,7 @@ def _measure(measure: Measure, part: Part, sums: Mapping[str, Gradient], clock: 
         return measure(totals, clock)
 
 
-def _held(state: TrainState, buckets: Sequence[Bucket], copy: int, norms: Wanted) -> Held:
+def _held(state: TrainState, buckets: Sequence[Bucket], copy: int, norms: PhaseNorms) -> Held:
     def names(*kinds: str) -> list[str]:
         return [member.name for b in buckets if b.kind in kinds for member in b.members]
 
@@ -163,5 +162,5 @@ def _held(state: TrainState, buckets: Sequence[Bucket], copy: int, norms: Wanted
         {p: state.average[p] for p in names(GRADIENTS) if p in state.average and not copy},
         {name: state.rows[name] for name in names(ROWS)},
         state.counters if names(METRICS) else None,
-        Norms.new(trained, device, norms) if trained and not copy else None,
+        norms.of_part(trained, device) if trained and not copy else None,
     )

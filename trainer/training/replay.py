@@ -57,8 +57,8 @@ class Replay:
         except TimeoutError:
             return f"{error} The replay found no cause: op by op, the step takes too long."
         except (Exception, KeyboardInterrupt) as other:  # which must not hide the first
-            first_line = str(other).partition("\n")[0]
-            return f"{error} The replay failed: {type(other).__name__}: {first_line}"
+            first_line = str(other).partition("\n")[0].rstrip(".")
+            return f"{error} The replay failed: {type(other).__name__}: {first_line}."
 
     def _cause(self, error: NotFinite) -> str:
         experiment = self._experiment
