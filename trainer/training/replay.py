@@ -6,6 +6,7 @@ the state before it is reached again from the last checkpoint. Nothing here writ
 
 import contextlib
 import copy
+import math
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -28,6 +29,8 @@ from trainer.training.pace import Pace
 from trainer.training.watchdog import Watchdog
 
 SECONDS = 120.0  # for the way back to the step, and as long again for the step itself
+_SECONDS_TO_TELL_THE_PACE = 3.0
+_MOST_KEPT = 1 << 28  # numbers of the first state, which no checkpoint holds
 Values = Mapping[str, np.ndarray]
 
 
@@ -43,7 +46,9 @@ class Replay:
     ) -> None:
         self._experiment, self._folder = experiment, folder
         self._watchdog, self._stop = watchdog, stop
-        self._first = None if experiment.step else _without_zeros(experiment.state.values())
+        size = sum(map(math.prod, experiment.state.shapes().values()))
+        is_kept = not experiment.step and size <= _MOST_KEPT
+        self._first = _without_zeros(experiment.state.values()) if is_kept else None
 
     def explained(self, error: NotFinite) -> str:
         """The error's message with its cause or, failing that, as it is. All workers call it."""
@@ -103,21 +108,21 @@ class Replay:
         elif self._first:
             experiment.restore({key: np.array(value) for key, value in self._first.items()})
         else:
-            raise _GivenUp("there is no checkpoint to start from")
+            raise _GivenUp("there is no checkpoint to start from. Set a lower --checkpoint_every")
         for update in experiment.state.updates:
             update.counters.fault.assign(np.zeros(update.counters.fault.shape))
         if isinstance(inputs := experiment.inputs, Feed):  # which only goes forward
             inputs.close()
             experiment.inputs = type(inputs)(inputs.plan)
-        self._deadline, self._pace = time.monotonic() + SECONDS, Pace(None)
+        self._started, self._pace = time.monotonic(), Pace(None)
 
     def _advance_to(self, end: int, failed: int) -> None:
         experiment = self._experiment
         while experiment.step < end:
             count = min(end - experiment.step, self._pace.steps)
             needed = (end - experiment.step) * (self._pace.steady_ms() or 0) / 1e3
-            # The first calls are too short to tell the pace.
-            is_late = time.monotonic() + needed * (count > 16) > self._deadline
+            spent = time.monotonic() - self._started
+            is_late = spent + needed * (spent > _SECONDS_TO_TELL_THE_PACE) > SECONDS
             count = 0 if is_late or self._stop.signal else count
             if not (count := min(map(int, experiment.strategy.exchange(b"%d" % count)))):
                 raise _GivenUp(
