@@ -12,7 +12,7 @@ pytestmark = pytest.mark.gpu
     ("model", "data", "flags"),
     [
         ("tagger", "token_data", {"towers": 2}),
-        ("tagger", "token_data", {"towers": 2, "grad_accum": 2, "xla": "off"}),
+        ("tagger", "token_data", {"towers": 2, "grad_accum": 2}),
         ("phased", "plain_data", {"towers": 2, "strategy": "mirrored"}),
         ("phased", "plain_data", {"towers": 3, "xla": "off"}),
     ],

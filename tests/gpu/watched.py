@@ -52,7 +52,7 @@ def training_with_the_count_on_the_host(flags):
 def traced_ops(flags):
     """The types of the ops in the traced step, which is not run."""
     with open_experiment(Config(**flags)) as experiment:
-        return experiment.facts.op_types
+        return experiment.facts[0].op_types
 
 
 def command(argv):
