@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from trainer.cli.commands.train import train
     from trainer.config.schema import Config
     from trainer.data import Dataset, DataSpec, Examples, Generated, Split
+    from trainer.serving.loading import load
     from trainer.task import Batch, Group, Phase, Task
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "Split",
     "Task",
     "UsageError",
+    "load",
     "train",
 ]
 
@@ -39,6 +41,7 @@ _HOMES = {
     "trainer.cli.commands.train": ["train"],
     "trainer.config.schema": ["Config"],
     "trainer.data": ["DataSpec", "Dataset", "Examples", "Generated", "Split"],
+    "trainer.serving.loading": ["load"],
     "trainer.task": ["Batch", "Group", "Phase", "Task"],
 }
 

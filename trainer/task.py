@@ -158,6 +158,7 @@ class Task:
     | For each micro-batch | `prepare`, `augment`, `forward`, `loss`, `metrics`, in that order |
     | After each step | `after_update` |
     | For each evaluation | the same without `augment`, and then `summarize` |
+    | Between epochs or steps | those of `callbacks` |
     | For each record, and at the end | `on_record`; `figures` |
     | In `predict` and `export` | `encode`, `prepare`, `predict` |
 
@@ -376,6 +377,18 @@ class Task:
             train: The training examples after `encode` and before `prepare`. For generated data,
                 it holds the first batch.
         """
+
+    def callbacks(self) -> list[keras.callbacks.Callback]:
+        """Gives Keras callbacks, which run as in `fit`. It is called at each start.
+
+        They may set the learning rate, assign to weights and stop the run, and checkpoints hold
+        their state. In a cluster they run on the chief, whose decisions all workers follow.
+
+        Returns:
+            Instances such as `keras.callbacks.EarlyStopping`, or of your own subclass. Those whose
+            work a flag does, such as `ModelCheckpoint`, are a `UsageError`. By default, none.
+        """
+        return []
 
     def on_record(self, record: dict[str, Any]) -> None:
         """Sees each record before it is written to metrics.jsonl. By default it does nothing.

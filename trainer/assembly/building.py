@@ -92,6 +92,7 @@ def build_step(
         strategy.home,
         averaged=bool(config.ema),
         loss_scale=config.loss_scale if config.precision == "mixed_float16" else None,
+        settable_rates={u.name: o.schedule.peak for u, o, _ in updates if o.schedule.is_settable},
     )
     has_hook = overrides(network.task, "after_update")
     hook = AfterUpdate(network, weights, in_place, config.seed) if has_hook else None

@@ -121,7 +121,8 @@ def refuse_another_experiment(before: dict[str, Any], now: dict[str, Any], path:
 
 
 def warn_of_edits(before: dict[str, Any], now: dict[str, Any]) -> None:
-    if before.get("model_sha256") != now["model_sha256"]:
+    hashes = before.get("model_sha256"), now["model_sha256"]  # None where no source was found
+    if all(hashes) and hashes[0] != hashes[1]:
         console.warn(
             "The model's file has changed since this run began. It goes on with the new code."
         )

@@ -1,12 +1,15 @@
 """An experiment: a config's data and task with their step, which can advance and be evaluated."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from trainer.assembly import adapted, building, model_loading, optimizing, phases, warm_start
+from trainer.assembly.callbacks import declared as declared_callbacks
 from trainer.assembly.evaluating import evaluator_of
 from trainer.assembly.runtime import Runtime, open_runtime
 from trainer.assembly.scheduling import schedule_of
@@ -44,6 +47,7 @@ class Experiment:
         saved: Mapping[str, np.ndarray] | None = None,
         on_stage: Callable[[str], None] = lambda stage: None,
         keeps_scaling: bool = False,
+        callbacks: Sequence[Any] = (),
     ) -> None:
         """`saved` has the values of a checkpoint that `restore` is about to be given.
 
@@ -75,6 +79,8 @@ class Experiment:
             self.adapted = warm_start.initialize(self.network, first, config.init_from, saved)
         self.rescaled = phases.rescaled_inputs(self.network, data.spec, sample)
         pixels.leave_raw(self.task, () if keeps_scaling else self.rescaled)
+        self.callbacks = declared_callbacks(self.task, callbacks)  # the outer loop runs them
+        self.schedule = dataclasses.replace(self.schedule, has_callbacks=bool(self.callbacks))
 
         plan = InputPlan(
             train,
@@ -147,10 +153,15 @@ class Experiment:
 
     def take_metrics(self) -> dict[str, float]:
         """The mean loss and metrics of the steps since the last call."""
-        found = {}
-        for (part, _, traces), state in zip(self.updates, self.state.updates, strict=True):
-            sums = state.counters.metrics.numpy()
+        taken = [state.counters.metrics.numpy() for state in self.state.updates]
+        for state, sums in zip(self.state.updates, taken, strict=True):
             state.counters.metrics.assign(np.zeros_like(sums))
+        return self.metrics_of(taken)
+
+    def metrics_of(self, counted: Sequence[np.ndarray]) -> dict[str, float]:
+        """From values of each update's `metrics` counter."""
+        found = {}
+        for (part, _, traces), sums in zip(self.updates, counted, strict=True):
             tallies = traces.facts.loss.tallies
             found[part.name] = tallies.results(sums[:-1], sums[-1]) if sums[-1] else {}
         return phases.named(found)

@@ -18,6 +18,7 @@ def initial_state(
     home: str,
     averaged: bool,
     loss_scale: float | None,
+    settable_rates: Mapping[str, float],
 ) -> TrainState:
     """`updates` has each phase by its name, or the only update under the empty name."""
     # A weight's average follows the last phase that trains it.
@@ -38,7 +39,7 @@ def initial_state(
             rows=rows,
             counters=Counters.new(
                 home, loss.tallies.size, len(rules) + len(loss.checks), loss_scale
-            ),
+            ).with_peak(settable_rates.get(name)),
         )
         for name, (rules, loss) in updates.items()
     }

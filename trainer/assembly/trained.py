@@ -1,9 +1,11 @@
 """Rebuilds a run's task with the weights of a checkpoint. It needs none of the run's data."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -32,22 +34,39 @@ class Trained(NamedTuple):
 def open_trained(run: SavedRun) -> Iterator[Trained]:
     config, spec = run.config, description.spec_in(run.description)
     with open_runtime(config) as runtime, recomputation.skipped():
-        checkpoint = Checkpoints(run.path).open(run.options.checkpoint)
-        description.warn_of_edits(run.description, provenance.of_code(config))
-        task = model_loading.load_task(config, spec)
-        storer = Storer(task, config.precision)
-        sample = storer(blank_examples(spec))
-        with tf.device(HOST), adapted.stand_ins(task.model):
-            phases.build(task, spec, sample)
-        network = Network(task, config.place)
-        with tf.device(HOST):
-            adapted.restore(network, checkpoint.adapted)
-        adapted.warn_of_empty_vocabularies(network)
-        network.assign(_weights(network, checkpoint, run.options.live_weights))
+        network, storer, sample, step = _rebuilt(run, spec, HOST)
         if not description.predates_compile(run.description):  # whose weights are for 0 to 1
-            pixels.leave_raw(task, phases.rescaled_inputs(network, spec, sample))
+            pixels.leave_raw(network.task, phases.rescaled_inputs(network, spec, sample))
         placement.place_weights(network, runtime.strategy)
-        yield Trained(network, spec, storer, runtime, checkpoint.step)
+        yield Trained(network, spec, storer, runtime, step)
+
+
+def plain_model(run: SavedRun) -> keras.Layer:
+    """The model alone, where Keras would make it. The process's devices stay as they are."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with model_loading.precision(run.config.precision):
+            return _rebuilt(run, description.spec_in(run.description), "")[0].task.model
+    finally:  # building a model seeds them
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _rebuilt(run: SavedRun, spec: DataSpec, device: str) -> tuple[Network, Storer, Examples, int]:
+    """With a blank sample of stored examples, and the checkpoint's step."""
+    config, checkpoint = run.config, Checkpoints(run.path).open(run.options.checkpoint)
+    description.warn_of_edits(run.description, provenance.of_code(config))
+    task = model_loading.load_task(config, spec, device)
+    storer = Storer(task, config.precision)
+    sample = storer(blank_examples(spec))
+    with tf.device(device), adapted.stand_ins(task.model):
+        phases.build(task, spec, sample)
+    network = Network(task, config.place)
+    with tf.device(device):
+        adapted.restore(network, checkpoint.adapted)
+    adapted.warn_of_empty_vocabularies(network)
+    network.assign(_weights(network, checkpoint, run.options.live_weights))
+    return network, storer, sample, checkpoint.step
 
 
 def blank_examples(spec: DataSpec, rows: int = 2) -> Examples:

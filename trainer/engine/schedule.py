@@ -21,15 +21,28 @@ class Schedule:
     decay_factor: float
     shape: Rate | None = None  # a user's shares of the peak, by step, in place of `kind`
     own: Rate | None = None  # a Keras schedule, in place of `kind` and `peak`
+    has_callbacks: bool = False
+
+    @property
+    def is_settable(self) -> bool:
+        """Whether the peak is a variable, which a callback may set."""
+        return self.has_callbacks and self._is_constant
 
     @property
     def is_steady(self) -> bool:
-        return self.kind == "constant" and not (self.warmup or self.shape or self.own)
+        return self._is_constant and not (self.warmup or self.has_callbacks)
 
-    def rate(self, done: tf.Tensor, updates: tf.Tensor | None = None) -> tf.Tensor:
+    @property
+    def _is_constant(self) -> bool:
+        return self.kind == "constant" and not (self.shape or self.own)
+
+    def rate(
+        self, done: tf.Tensor, updates: tf.Tensor | None = None, peak: tf.Tensor | None = None
+    ) -> tf.Tensor:
         """The rate of the step that follows `done` steps, in float64.
 
         `updates` leaves out the steps that loss scaling skipped, as a Keras schedule's count does.
+        `peak` is the present value of a settable one.
         """
         if self.own:
             count = done if updates is None else updates
@@ -51,7 +64,7 @@ class Schedule:
             share = tf.constant(1, tf.float64)
         if self.warmup:
             share = tf.where(done < self.warmup, (done + 1) / self.warmup, share)
-        return self.peak * share
+        return (self.peak if peak is None else peak) * share
 
     def _warmed(self, rate: tf.Tensor, done: tf.Tensor) -> tf.Tensor:
         return rate * tf.minimum(tf.cast(done + 1, tf.float64) / max(self.warmup, 1), 1)

@@ -23,6 +23,7 @@ class Clock(NamedTuple):
     skipped: tf.Tensor | None  # those of them that made no update; None without loss scaling
     loss_scale: tf.Tensor | None
     mean_weights: tf.Tensor | None = None  # of the global batch, for the replicas; see `Portion`
+    peak: tf.Tensor | None = None  # the learning rate, if callbacks may set it
 
     @property
     def updates(self) -> tf.Tensor:
@@ -31,7 +32,7 @@ class Clock(NamedTuple):
 
 
 class Counters(NamedTuple):
-    """The last three exist under loss scaling only."""
+    """Three exist under loss scaling only, and the last only in a run with callbacks."""
 
     step: tf.Variable
     rate: tf.Variable  # the last step's learning rate
@@ -40,6 +41,7 @@ class Counters(NamedTuple):
     loss_scale: tf.Variable | None = None
     finite_streak: tf.Variable | None = None
     skipped_steps: tf.Variable | None = None
+    peak: tf.Variable | None = None  # the learning rate, before any warm-up
 
     @classmethod
     def new(cls, device: str, metrics: int, faults: int, loss_scale: float | None) -> "Counters":
@@ -50,11 +52,17 @@ class Counters(NamedTuple):
             first |= {"finite_streak": np.int64(0), "skipped_steps": np.int64(0)}
         return cls(**{name: new_variable(value, device, name) for name, value in first.items()})
 
+    def with_peak(self, peak: float | None) -> "Counters":
+        if peak is None:
+            return self
+        return self._replace(peak=new_variable(np.float64(peak), self.step.device, "peak"))
+
     def read(self, done: tf.Tensor | None = None) -> Clock:
         """A phase counts its own runs in `step`, and is told how many steps are `done`."""
         wanted = self.step, self.skipped_steps, self.loss_scale
         runs, *rest = (None if counter is None else counter.read_value() for counter in wanted)
-        return Clock(runs if done is None else done, runs, *rest)
+        clock = Clock(runs if done is None else done, runs, *rest)
+        return clock if self.peak is None else clock._replace(peak=self.peak.read_value())
 
     def existing(self) -> dict[str, tf.Variable]:
         return {name: counter for name, counter in self._asdict().items() if counter is not None}

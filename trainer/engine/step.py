@@ -59,7 +59,7 @@ class Step:
             norm = tf.sqrt(tf.reduce_sum(sizes))
             total = gradients.scaled(total, tf.minimum(self.clip_norm / norm, 1))
 
-        pace = Pace(self.schedule.rate(clock.done, clock.updates), clock.updates + 1)
+        pace = Pace(self.schedule.rate(clock.done, clock.updates, clock.peak), clock.updates + 1)
         updater.assign(held, totals, finite)  # first, as a forward pass may assign to a kernel
         updater.apply(held, total, pace, finite)
         updater.average(held, self.ema, clock.runs, finite)

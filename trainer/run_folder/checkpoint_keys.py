@@ -6,7 +6,7 @@ from typing import TypeVar
 Value = TypeVar("Value")
 
 _WEIGHTS, _OPTIMIZER, _AVERAGE, _ROWS, _LOOP = "weights", "optimizer", "average", "rows", "loop"
-_ADAPTED = "adapted"
+_ADAPTED, _CALLBACKS, _REPLACED = "adapted", "callbacks", "replaced"
 BESIDE_MODEL = "task."  # begins the path of a weight in a layer that the task keeps
 STEP, METRICS = f"{_LOOP}/step", f"{_LOOP}/metrics"
 
@@ -49,9 +49,28 @@ def adapted_in(flat: Mapping[str, Value]) -> dict[str, Value]:
     return _part(_ADAPTED, flat)
 
 
+def of_callbacks(arrays: Mapping[str, Value]) -> dict[str, Value]:
+    return {f"{_CALLBACKS}/{name}": value for name, value in arrays.items()}
+
+
+def callbacks_in(flat: Mapping[str, Value]) -> dict[str, Value]:
+    return _part(_CALLBACKS, flat)
+
+
+def of_replaced(weights: Mapping[str, Value]) -> dict[str, Value]:
+    """The keys for the last step's weights, if a callback put others in their place at the end."""
+    return {f"{_REPLACED}/{path}": value for path, value in weights.items()}
+
+
+def as_trained(flat: Mapping[str, Value]) -> dict[str, Value]:
+    """With the weights that the last step left."""
+    return {**flat, **{f"{_WEIGHTS}/{path}": v for path, v in _part(_REPLACED, flat).items()}}
+
+
 def variables_in(flat: Mapping[str, Value]) -> dict[str, Value]:
     """All that the step reads or writes."""
-    return {key: value for key, value in flat.items() if key.partition("/")[0] != _ADAPTED}
+    others = _ADAPTED, _CALLBACKS, _REPLACED
+    return {key: v for key, v in as_trained(flat).items() if key.partition("/")[0] not in others}
 
 
 def is_optional(key: str) -> bool:

@@ -136,11 +136,14 @@ class Checkpoints:
                 f"{', '.join(map(str, self.steps()))}."
             )
         try:
-            return newest if int(step) == newest.step else self._read(int(step))
+            found = newest if int(step) == newest.step else self._read(int(step))
         except _DAMAGE:
             raise UsageError(
                 f"{self._path(int(step))} is damaged. Use --checkpoint=latest."
             ) from None
+        if which == "best":  # the weights that were judged, whatever a callback did at the end
+            return found._replace(values=checkpoint_keys.as_trained(found.values))
+        return found
 
     def adapted(self) -> dict[str, np.ndarray]:
         """That part alone of the newest checkpoint that has it whole. Empty if there is none."""

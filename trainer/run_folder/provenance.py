@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import inspect
 import platform
 import subprocess
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from trainer.base import user_code
 from trainer.base.errors import UsageError
-from trainer.config import layers
+from trainer.config import layers, rules
 from trainer.config.schema import Config
 
 _LIBRARIES = ("trainer", "tensorflow", "keras", "numpy")
@@ -27,10 +28,20 @@ def of_code(config: Config) -> dict[str, Any]:
     except UsageError:  # a function from a notebook has no file
         source = None
     is_own = source is not None and config.model not in layers.BUILT_IN_MODELS
+    code = source.read_bytes() if source else _code_in_cell(config)
     return {
-        "model_sha256": hashlib.sha256(source.read_bytes()).hexdigest() if source else None,
+        "model_sha256": None if code is None else hashlib.sha256(code).hexdigest(),
         "git": (_git(source.parent) if source and is_own else None) or _git(Path.cwd()),
     }
+
+
+def _code_in_cell(config: Config) -> bytes | None:
+    """The text of a function from a notebook, whose kernel keeps its cells."""
+    try:
+        function = rules.passed_object(config, "model") or user_code.load(config.model, "model")
+        return inspect.getsource(getattr(function, "func", function)).encode()
+    except (UsageError, OSError, TypeError):
+        return None
 
 
 def _git(folder: Path) -> dict[str, Any] | None:

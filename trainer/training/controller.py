@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from trainer.base import console
 from trainer.base.signals import StopRequest
 from trainer.run_folder.progress import Goals, Progress
+from trainer.training.callbacks.runner import Callbacks
 from trainer.training.display import ProgressDisplay
 from trainer.training.observers.observer import Observer
 from trainer.training.pace import Intervals, Pace, due
@@ -60,6 +61,7 @@ class Controller:
     display: ProgressDisplay
     watchdog: Watchdog
     stop: StopRequest
+    callbacks: Callbacks | None = None
 
     def __post_init__(self) -> None:
         self._last, self._every = self.agenda.last, self.agenda.every
@@ -78,7 +80,7 @@ class Controller:
         try:
             if self.model.step > self.progress.recorded_step:  # an evaluation may have been cut
                 self._do_what_is_due()
-            while self.model.step < end and not self.progress.out_of_patience(self.agenda.goals):
+            while self.model.step < end and not self._why_stop():
                 if not self._train(end):
                     return False
                 self._do_what_is_due()
@@ -86,10 +88,22 @@ class Controller:
             return False
         return True
 
+    def _why_stop(self) -> str:
+        """The reason to stop before the schedule's end; empty if there is none."""
+        if self.progress.out_of_patience(self.agenda.goals):
+            count = console.plural(self.progress.evaluations_since_best, "evaluation")
+            return f"no new best in {count}"
+        return "a callback asked for it" if self.callbacks and self.callbacks.stopped else ""
+
     def _do_what_is_due(self) -> None:
-        step = self.model.step
+        step, callbacks = self.model.step, self.callbacks
         evaluate = step == self._last or due(self._every.evaluate, step)
-        if evaluate or due(self._every.log, step):
+        if callbacks and callbacks.epoch_has_ended(step):
+            self._record(evaluate or callbacks.evaluates)
+            self.watchdog.at(f"running the callbacks after step {step}")
+            if callbacks.end_epoch(step, self._figures or {}):
+                self._figures = None
+        elif evaluate or due(self._every.log, step):
             self._record(evaluate)
         if self._checkpoint_is_due():
             self._save()
@@ -118,6 +132,9 @@ class Controller:
             waited = elapsed()
             if not self.model.compiled:
                 self._compile()
+            if self.callbacks:
+                self.callbacks.before_steps(step)
+                count = min(count, self.callbacks.most_steps(step))
             with contextlib.ExitStack() as stack:
                 slowed = [
                     stack.enter_context(observer.around_call(step)) for observer in self.observers
@@ -128,6 +145,8 @@ class Controller:
         self.watchdog.at()
         self._figures, self._unsaved = None, True
         self.display.advance(count)
+        if self.callbacks:
+            self.callbacks.after_steps(self.model.step)
         return True
 
     def _compile(self) -> None:
@@ -168,6 +187,8 @@ class Controller:
         self.progress.recorded_step, self._unsaved = self.model.step, True
 
     def _publish(self, figures: Figures) -> None:
+        if self.callbacks:
+            self.callbacks.metrics.carry()
         record = self.summarizer.record(
             self.model.step, self.model.take_metrics(), self._pace.take_recent_ms(), figures
         )
@@ -191,25 +212,32 @@ class Controller:
         self.progress.step_ms = self._pace.steady_ms() or self.progress.step_ms
         if self.writer and self._unsaved:
             self.watchdog.at(f"saving step {self.model.step}")
-            self.writer.checkpoint(self.progress)
+            self.writer.checkpoint(self.progress, self.callbacks.values() if self.callbacks else {})
         self.saved_step, self._saved_at = self.model.step, time.monotonic()
         self._unsaved = False
 
+    def _after_callbacks(self, figures: Figures) -> Figures:
+        """Ends the callbacks' training. Gives the figures of the weights that they leave."""
+        self.watchdog.at("running the callbacks at the end")
+        if self.callbacks and self.callbacks.end(self.model.step, figures):
+            self._figures, self._unsaved = None, self.model.step > 0
+        return self._evaluated(self.watchdog.at)
+
     def _finish(self, interrupted: bool) -> dict[str, Any]:
         figures = (self._figures or {}) if interrupted else self._evaluated(self.watchdog.at)
+        recorded = figures
+        if not interrupted and (self.model.step == self._last or self._why_stop()):
+            figures = self._after_callbacks(figures)
         self._save()
         if self.model.step > self.progress.recorded_step:
-            self._publish(figures)  # after the save, so that a resume takes it back
+            self._publish(recorded)  # after the save, so that a resume takes it back
         self.display.close()
         status = "finished" if self.model.step == self._last else "stopped"
         if interrupted:
             status = "interrupted"
-        elif status == "stopped" and self.progress.out_of_patience(self.agenda.goals):
+        elif status == "stopped" and (why := self._why_stop()):
             status = "stopped_early"
-            console.say(
-                "Stopped early: no new best in "
-                f"{console.plural(self.progress.evaluations_since_best, 'evaluation')}."
-            )
+            console.say(f"Stopped early: {why}.")
         result = self.summarizer.summary(self.model.step, figures, status)
         self.watchdog.at("writing the results")
         if self.writer:

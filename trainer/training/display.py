@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from trainer.base import console
 from trainer.base.console import say
+from trainer.training import notebook
 
 _LINE_SECONDS = 5.0  # between plain lines, unless --log_every asks for each
 
@@ -48,22 +49,27 @@ def result(summary: Mapping[str, Any]) -> None:
         )
 
 
+def _bar(start: int, end: int) -> Any:
+    if notebook.is_running() and not console.muted:
+        return notebook.Bar(end, start)
+    return tqdm(
+        total=end,
+        initial=start,
+        unit="step",
+        leave=False,
+        disable=console.muted or not sys.stdout.isatty(),
+        file=sys.stdout,
+        dynamic_ncols=True,
+    )
+
+
 class ProgressDisplay:
-    """A bar on a terminal, and plain lines otherwise."""
+    """A bar on a terminal or in a notebook, and plain lines otherwise."""
 
     def __init__(self, metrics: Sequence[str], start: int, end: int, every_record: bool) -> None:
         self._names, self._total, self._every_record = metrics, end, every_record
         self._last_line = 0.0
-        hidden = console.muted or not sys.stdout.isatty()
-        self._bar = tqdm(
-            total=self._total,
-            initial=start,
-            unit="step",
-            leave=False,
-            disable=hidden,
-            file=sys.stdout,
-            dynamic_ncols=True,
-        )
+        self._bar = _bar(start, end)
 
     def advance(self, steps: int) -> None:
         self._bar.update(steps)

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,12 @@ from trainer.run_folder import folder
 from trainer.run_folder.checkpoints import Checkpoint, Checkpoints
 from trainer.run_folder.progress import Progress, check_metrics
 from trainer.training import agreement, resume, wiring
+from trainer.training.callbacks import setup as callback_setup
+from trainer.training.callbacks.runner import Callbacks
 from trainer.training.watchdog import Watchdog
 
 
-def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
+def run(config: Config, data: Data, callbacks: Sequence[Any] = ()) -> tuple[dict[str, Any], int]:
     """The summary, with `run_dir`, and the number of the signal that stopped the run, or 0."""
     _check_evaluation_flags(config, data)
     with contextlib.ExitStack() as stack:
@@ -44,7 +47,13 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
         started = time.perf_counter()
         saved = checkpoint.values if checkpoint else None
         experiment = Experiment(
-            config, data, runtime, saved, watchdog.building, keeps_scaling=is_older
+            config,
+            data,
+            runtime,
+            saved,
+            watchdog.building,
+            keeps_scaling=is_older,
+            callbacks=callbacks,
         )
         stack.callback(experiment.close)
         watchdog.at("starting")
@@ -66,6 +75,7 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
                     corrections.changes_evaluation(experiment),
                     progress,
                 )
+        of_callbacks = callback_setup.saved_state(experiment, saved) if saved else None
         if checkpoint:
             resume.check_steps(checkpoint.step, experiment.schedule.steps, config.stop_after)
             resume.check_micro_batches(
@@ -85,9 +95,14 @@ def run(config: Config, data: Data) -> tuple[dict[str, Any], int]:
 
         _check_metric_flags(experiment)
         _warn_of_idle_flags(experiment)
+        runner = callback_setup.runner_of(experiment)
         overview.show(experiment, path)
+        if runner:
+            callback_setup.show(runner)
+            stack.callback(runner.close)
+            runner.begin(of_callbacks)
         described = description.with_start(before, now, experiment.step)
-        return _train(experiment, progress, path, described, watchdog)
+        return _train(experiment, progress, path, described, watchdog, runner)
 
 
 def _train(
@@ -96,11 +111,14 @@ def _train(
     path: Path,
     described: dict[str, Any],
     watchdog: Watchdog,
+    callbacks: Callbacks | None,
 ) -> tuple[dict[str, Any], int]:
     """Runs the controller with all that writes and watches. Nothing is written before this."""
     with (
         stop_requests() as stop,
-        wiring.open_controller(experiment, progress, path, described, watchdog, stop) as controller,
+        wiring.open_controller(
+            experiment, progress, path, described, watchdog, stop, callbacks=callbacks
+        ) as controller,
     ):
         try:
             summary = controller.run()

@@ -1,6 +1,7 @@
 """Makes the outer loop's parts, and hands each the values that it needs of the experiment."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from trainer.base.signals import StopRequest
 from trainer.config import flagfile
 from trainer.config.schema import Config
 from trainer.run_folder.progress import Goals, Progress
+from trainer.training.callbacks.runner import Callbacks
 from trainer.training.controller import Agenda, Controller
 from trainer.training.display import ProgressDisplay
 from trainer.training.observers.auditor import Auditor
@@ -36,6 +38,7 @@ def open_controller(
     watchdog: Watchdog,
     stop: StopRequest,
     observed: bool = True,
+    callbacks: Callbacks | None = None,
 ) -> Iterator[Controller]:
     config, strategy, agenda = experiment.config, experiment.strategy, _agenda(experiment)
     with contextlib.ExitStack() as stack:
@@ -52,6 +55,9 @@ def open_controller(
             state, adapted = experiment.state, experiment.adapted
             writer = opened(RunWriter(path, description, flags, state, progress, keep, adapted))
         observers = list(map(opened, _observers(experiment, agenda, path))) if observed else []
+        if callbacks and config.eval_every is None:  # the ends of epochs take the default's place
+            every = dataclasses.replace(agenda.every, evaluate=0)
+            agenda = dataclasses.replace(agenda, every=every)
         metrics = experiment.metric_names
         yield Controller(
             experiment,
@@ -66,6 +72,7 @@ def open_controller(
             opened(ProgressDisplay(metrics, experiment.step, agenda.last, bool(config.log_every))),
             watchdog,
             stop,
+            callbacks,
         )
 
 

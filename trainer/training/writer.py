@@ -37,12 +37,13 @@ class RunWriter:
         self._checkpoints.set_aside_after(int(state.counters.step.numpy()))
         self.records = RecordLog(folder, progress.recorded_step)
 
-    def checkpoint(self, progress: Progress) -> None:
+    def checkpoint(self, progress: Progress, of_callbacks: Mapping[str, np.ndarray]) -> None:
         values = self._state.values()
         step = int(values[checkpoint_keys.STEP])
         self._refuse_non_finite(values, step)
         self.records.sync()
-        self._checkpoints.save(step, values | self._adapted, dataclasses.asdict(progress))
+        values |= {**self._adapted, **of_callbacks}
+        self._checkpoints.save(step, values, dataclasses.asdict(progress))
         self._checkpoints.prune(self._keep, progress.best_step)
 
     def results(self, summary: dict[str, Any]) -> None:

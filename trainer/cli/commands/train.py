@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 from trainer.base import console
@@ -13,7 +14,7 @@ from trainer.config.schema import FLAGS, Config
 from trainer.devices.startup import load_tensorflow
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, *, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
     """Trains as `python -m trainer` does with the same flags, and writes the same run folder.
 
     If `config.run_dir` already holds this experiment, the run resumes from its newest checkpoint.
@@ -22,6 +23,8 @@ def train(config: Config) -> dict[str, Any]:
 
     Args:
         config: The model, the data and every other flag of the run.
+        callbacks: Keras callbacks, which run after those of `Task.callbacks`. The run folder does
+            not hold their code, so give them again to resume.
 
     Returns:
         What summary.json holds, such as `status`, `step` and the test metrics under `eval`, and
@@ -32,7 +35,7 @@ def train(config: Config) -> dict[str, Any]:
         RunError: The run failed. Its earlier checkpoints are kept.
         KeyboardInterrupt: SIGTERM or Ctrl-C came, and the run has been saved.
     """
-    summary, signal = _train(config)
+    summary, signal = _train(config, callbacks=callbacks)
     if signal:
         console.say(
             f"Saved step {summary['step']:,}. To resume, train again with "
@@ -42,7 +45,9 @@ def train(config: Config) -> dict[str, Any]:
     return summary
 
 
-def _train(config: Config, only_run: bool = False) -> tuple[dict[str, Any], int]:
+def _train(
+    config: Config, only_run: bool = False, callbacks: Sequence[Any] = ()
+) -> tuple[dict[str, Any], int]:
     from trainer.input.loading import open_data
 
     config, data = open_data(config)  # first, so that bad data is told without a wait
@@ -54,7 +59,7 @@ def _train(config: Config, only_run: bool = False) -> tuple[dict[str, Any], int]
     setup.check_tf32(config)
     if only_run:
         setup.hide_unused_gpus(config)
-    summary, signal = session.run(config, data)
+    summary, signal = session.run(config, data, callbacks)
     if not signal:
         display.result(summary)
     return summary, signal

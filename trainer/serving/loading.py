@@ -1,0 +1,63 @@
+"""`trainer.load`: a run's trained model, for use in the caller's own process."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trainer.base import user_code
+from trainer.base.errors import UsageError
+from trainer.config import layers
+from trainer.devices.startup import load_tensorflow
+from trainer.run_folder import folder, saved
+
+
+def load(
+    run_dir: str | os.PathLike[str],
+    *,
+    checkpoint: str | int = "latest",
+    live_weights: bool = False,
+    model: Callable[..., Any] | str | None = None,
+) -> Any:
+    """Returns a run's trained Keras model, with the moving average of its weights if it kept one.
+
+    It calls the model's function again, and needs neither the run's data nor its devices. The
+    model takes what `Task.prepare` returns. So where training divided uint8 pixels by 255, which
+    it does unless the model rescales them itself, give it floats from 0 to 1.
+
+    Args:
+        run_dir: The run folder.
+        checkpoint: "latest", "best" or a step.
+        live_weights: Whether to take the live weights in place of their average.
+        model: The model's function, or "FILE.py:NAME", if it is no longer where the run found it.
+            One from a notebook is found by its name, once its cell has run in this kernel.
+
+    Returns:
+        The model that the function returned, or its task's `model`, on the default device.
+
+    Raises:
+        UsageError: The run, the checkpoint or the function is missing, or they do not fit.
+    """
+    path = Path(run_dir).expanduser()
+    folder.read_description(path)
+    load_tensorflow()
+    from trainer.assembly import trained
+
+    if model is None:
+        _check_function(layers.read_flagfile(path / folder.FLAGS)["model"])
+    options = saved.CheckpointOptions(str(path), str(checkpoint), live_weights)
+    return trained.plain_model(saved.find(options, (), {} if model is None else {"model": model}))
+
+
+def _check_function(reference: str) -> None:
+    try:
+        user_code.load(layers.model_reference(reference), "model")
+    except UsageError as error:
+        place, _, name = reference.rpartition(":")
+        cause = str(error)
+        if place == "__main__":
+            cause = f"It was `{name}` in a notebook or at a prompt, and is not defined in this one."
+        raise UsageError(
+            f"The run's model is made by a function that cannot be found. {cause} Define it again, "
+            "or pass it: trainer.load(run_dir, model=FUNCTION)."
+        ) from None

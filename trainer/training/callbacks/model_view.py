@@ -1,0 +1,98 @@
+"""What a callback has as `self.model`: the task's model, with the run's optimizer and its stop."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer.base.device_names import HOST
+from trainer.base.errors import UsageError
+
+
+@dataclass(frozen=True)
+class RunRate:
+    """The run's learning rate, as it is read and set between steps."""
+
+    peaks: Sequence[tuple[tf.Variable, float]]  # each update's variable, and its share of the rate
+    read: Callable[[], float]
+    why_fixed: str  # with the remedy; empty if it can be set
+
+    def check_settable(self, subject: str) -> None:
+        if self.why_fixed:
+            raise UsageError(f"{subject} sets the learning rate, and {self.why_fixed}.")
+
+    def set(self, rate: float) -> None:
+        for variable, share in self.peaks:
+            with tf.device(variable.device):
+                variable.assign(rate * share)
+
+
+class OptimizerView:
+    """The step has an optimizer for each weight and copy. This stands for all of them."""
+
+    def __init__(self, updates: Callable[[], tf.Tensor]) -> None:
+        with tf.device(HOST):
+            rate = keras.Variable(np.zeros(()), dtype="float64", trainable=False, name="rate")
+        vars(self).update(learning_rate=rate, _updates=updates)
+
+    @property
+    def iterations(self) -> tf.Tensor:
+        return self._updates()
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"A callback's `model.optimizer` has `learning_rate` and `iterations`, and no {name!r}."
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "learning_rate":
+            raise UsageError(
+                f"A callback sets the optimizer's `{name}`, which the step would not see. Only "
+                "`learning_rate` can change during a run."
+            )
+        if callable(value):
+            raise UsageError(
+                "A callback sets the learning rate to a schedule. Give that as --lr_schedule."
+            )
+        self.learning_rate.assign(float(value))
+
+
+class ModelView:
+    stop_training: bool
+    optimizer: OptimizerView
+
+    def __init__(self, model: keras.Layer, optimizer: OptimizerView) -> None:
+        vars(self).update(_model=model, optimizer=optimizer, stop_training=False, history=None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("compile", "fit", "train_on_batch"):
+            raise UsageError(
+                f"A callback uses `model.{name}`, and the run's step is already built. For "
+                "another stage of training, start another run with --init_from."
+            )
+        return getattr(self._model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "optimizer":
+            raise UsageError(
+                "A callback replaces `model.optimizer`, which the step would not see. For another "
+                "stage of training, start another run with --init_from."
+            )
+        if name in ("stop_training", "history"):
+            vars(self)[name] = value
+        else:
+            setattr(self._model, name, value)
+
+
+def check_rate(rate: float) -> None:
+    if not 0 <= rate < math.inf:
+        raise UsageError(
+            f"A callback set the learning rate to {rate}. It must be a finite number, at least 0."
+        )

@@ -1,0 +1,36 @@
+"""Checks the metric that a callback watches. Keras only warns, and trains on without it."""
+
+import re
+from collections.abc import Collection
+
+from keras.callbacks import Callback, EarlyStopping, ReduceLROnPlateau
+
+from trainer.base.errors import UsageError, suggest
+from trainer.run_folder.progress import best_mode_of
+
+_HIGHER_IS_BETTER = re.compile(r"(^|_)(acc|accuracy|auc|precision|recall|f1|iou|io_u|r2)($|_)")
+
+
+def watched_by(callback: Callback) -> str | None:
+    return callback.monitor if isinstance(callback, EarlyStopping | ReduceLROnPlateau) else None
+
+
+def check(callback: Callback, logged: Collection[str]) -> None:
+    if (name := watched_by(callback)) is None or name in logged:
+        return
+    hint = suggest(name, logged)
+    if name.startswith("val_") and not any(each.startswith("val_") for each in logged):
+        hint = "Set --validation_split, and no --eval_every=0, or monitor a training metric."
+    raise UsageError(f"{type(callback).__name__} monitors {name!r}, which no epoch gives. {hint}")
+
+
+def settle_mode(callback: Callback) -> None:
+    """Keras asks a compiled metric which way is better, and a task's metrics are only names."""
+    if (name := watched_by(callback)) is None or callback.mode != "auto":
+        return
+    if best_mode_of(name) == "max" and not _HIGHER_IS_BETTER.search(name.lower()):
+        raise UsageError(
+            f"{type(callback).__name__} cannot tell whether {name!r} should rise or fall. Give it "
+            'mode="max" or mode="min".'
+        )
+    callback.mode = best_mode_of(name)

@@ -1,0 +1,186 @@
+"""Calls the callbacks' hooks. They run on the chief, which tells the others what they changed."""
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from keras.callbacks import Callback
+
+from trainer.run_folder import checkpoint_keys
+from trainer.training.callbacks import csv_files, encoding, monitors
+from trainer.training.callbacks.attributes import Attributes
+from trainer.training.callbacks.epochs import EpochMetrics, Epochs
+from trainer.training.callbacks.model_view import ModelView, RunRate, check_rate
+from trainer.training.callbacks.variables import Values, Variables
+from trainer.training.summary import Figures
+
+
+@dataclass
+class Callbacks:
+    """Every worker calls these methods at the same steps."""
+
+    callbacks: Sequence[Callback]
+    model: ModelView
+    rate: RunRate
+    variables: Variables
+    epochs: Epochs
+    metrics: EpochMetrics
+    last: int  # the schedule's last step
+    evaluates: bool  # at the end of each epoch
+    each_step: bool  # whether any has a hook for batches
+    worker: int
+    workers: int
+    exchange: Callable[[bytes], list[bytes]]
+
+    def __post_init__(self) -> None:
+        self._here = () if self.worker else self.callbacks
+        self._attributes = list(map(Attributes, self._here))
+        self._logs: dict[str, Any] = {}  # of the last epoch
+        self._before_end: dict[str, np.ndarray] | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.model.stop_training)
+
+    def begin(self, saved: Mapping[str, Any] | None) -> None:
+        """`saved` is what `values` gave. It takes the place of all that `on_train_begin` sets."""
+        epochs, steps = self.epochs.ended_by(self.last - 1) + 1, math.ceil(self.epochs.steps)
+        marks = saved["files"] if saved else [None] * len(self.callbacks)
+        with self._shared():
+            weights = self.variables.values() if saved else {}
+            for callback, mark in zip(self._here, marks, strict=False):
+                callback.set_model(self.model)
+                callback.set_params({"verbose": 0, "epochs": epochs, "steps": steps})
+                with csv_files.continued(callback, mark):
+                    callback.on_train_begin({})
+            if saved:
+                for attributes, own in zip(self._attributes, saved["attributes"], strict=False):
+                    attributes.restore(own)
+                loose = saved["variables"].items()
+                fitting = {n: v for n, v in loose if n in weights and v.shape == weights[n].shape}
+                self.variables.assign(weights | fitting)
+                self.metrics.restore(saved["metrics"])
+                self.model.optimizer.learning_rate = self.rate.read()
+                self.model.stop_training, self._logs = saved["stopped"], saved["logs"]
+
+    def most_steps(self, done: int) -> int:
+        """That the call of the loop after `done` steps may run."""
+        return 1 if self.each_step or self.stopped else self.epochs.steps_left(done)
+
+    def before_steps(self, done: int) -> None:
+        batch = self.epochs.steps_into(done)
+        if not batch:
+            with self._shared():
+                for callback in self._here:
+                    callback.on_epoch_begin(self.epochs.ended_by(done), {})
+        if self.each_step:
+            with self._shared():
+                for callback in self._here:
+                    callback.on_train_batch_begin(batch, {})
+
+    def after_steps(self, done: int) -> None:
+        if self.each_step:
+            with self._shared():
+                logs = self.metrics.so_far()
+                for callback in self._here:
+                    callback.on_train_batch_end(self.epochs.steps_into(done - 1), logs)
+
+    def epoch_has_ended(self, done: int) -> bool:
+        return not self.epochs.steps_into(done)
+
+    def end_epoch(self, done: int, figures: Figures) -> bool:
+        """It follows the step's record. True if the callbacks changed a variable."""
+        with self._shared(compared=True) as changed:
+            self._end_epoch(done, figures)
+        self.metrics.reset()
+        return bool(changed)
+
+    def end(self, done: int, figures: Figures) -> bool:
+        """Ends training, and an epoch that it cuts short. True if that changed a variable.
+
+        The checkpoint keeps what came before, from which a run that is made longer goes on.
+        """
+        state, before, stopped = self.values(), self.variables.values(), self.stopped
+        with self._shared(compared=True) as changed:
+            if not self.epoch_has_ended(done):
+                self._end_epoch(done, figures)
+            for callback in self._here:
+                callback.on_train_end(self._logs)
+            self.model.optimizer.learning_rate = self.rate.read()
+            self.model.stop_training = stopped
+        replaced = {path: before[path] for path in changed if path in self.variables.weights}
+        self._before_end = state | checkpoint_keys.of_replaced(replaced)
+        return bool(changed)
+
+    def values(self) -> dict[str, np.ndarray]:
+        """What a checkpoint holds of the callbacks, by its keys."""
+        if self._before_end is not None:
+            return self._before_end
+        loose = Variables({}, self.variables.loose)
+        state = identity(self.callbacks, self.epochs) | {
+            "attributes": [each.saved() for each in self._attributes],
+            "files": list(map(csv_files.mark, self._here)),
+            "variables": loose.values(),
+            "metrics": self.metrics.carried,
+            "stopped": self.stopped,
+            "logs": {n: float(v) for n, v in self._logs.items() if isinstance(v, float | int)},
+        }
+        return checkpoint_keys.of_callbacks(encoding.to_arrays(state))
+
+    def close(self) -> None:
+        for callback in self._here:
+            csv_files.close(callback)
+
+    def _end_epoch(self, done: int, figures: Figures) -> None:
+        self._logs = logs_of(self.metrics.so_far(), figures if self.evaluates else {})
+        self._logs["learning_rate"] = self.rate.read()
+        for callback in self._here:
+            monitors.check(callback, self._logs)  # now, as an earlier callback may add to them
+            callback.on_epoch_end(self.epochs.ended_by(done - 1), self._logs)
+
+    @contextlib.contextmanager
+    def _shared(self, compared: bool = False) -> Iterator[Values]:
+        """The rate, the stop and the weights that are set inside reach every copy and worker.
+
+        Gives the variables that changed, if they are `compared` or have other copies.
+        """
+        compared = (compared or self.variables.has_copies or self.workers > 1) and not self.worker
+        before, changed = self.variables.values() if compared else {}, {}
+        old = self.model.optimizer.learning_rate = self.rate.read()
+        yield changed
+        rate = float(self.model.optimizer.learning_rate.numpy())
+        if rate != old:
+            self.rate.check_settable("A callback")
+            check_rate(rate)
+        changed |= self.variables.changed_since(before) if compared else {}
+        if self.workers > 1:
+            rate = self._from_chief(rate, changed)
+        self.variables.assign(changed)
+        if rate != old:
+            self.rate.set(rate)
+
+    def _from_chief(self, rate: float, changed: Values) -> float:
+        def chief_s(message: bytes) -> bytes:
+            return self.exchange(b"" if self.worker else message)[0]
+
+        decisions = json.dumps([rate, self.stopped, list(changed)]).encode()
+        rate, self.model.stop_training, names = json.loads(chief_s(decisions))
+        if names:
+            changed |= self.variables.from_bytes(names, chief_s(self.variables.to_bytes(changed)))
+        return rate
+
+
+def identity(callbacks: Sequence[Callback], epochs: Epochs | None) -> dict[str, Any]:
+    """What a resume must keep."""
+    names = ", ".join(type(each).__name__ for each in callbacks)
+    return {"callbacks": names, "steps an epoch": str(epochs.steps) if epochs else ""}
+
+
+def logs_of(training: Mapping[str, float], figures: Figures) -> dict[str, Any]:
+    """By Keras's names. The validation data is the test data where there is no other."""
+    held_out = figures.get("validation") or figures.get("test") or {}
+    return dict(training) | {f"val_{name}": v for name, v in held_out.items() if name != "examples"}
