@@ -3,6 +3,7 @@
 import collections
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tests import toys
@@ -29,7 +30,7 @@ class Anneal(keras.callbacks.Callback):
 class Controlled(Task):
     def __init__(self, model):
         super().__init__(model)
-        factor = keras.Variable(1.0, trainable=False)
+        factor = keras.Variable(np.ones(()), dtype="float64", trainable=False)
         self._factor = lambda: factor  # no attribute of the task: only the trace shows it
 
     def loss(self, batch, outputs):

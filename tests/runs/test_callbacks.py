@@ -100,7 +100,7 @@ def test_the_stock_callbacks_do_what_they_do_in_fit():
     assert (summary["status"], summary["step"]) == ("stopped_early", stopper.stopped_epoch + 1)
     assert summary["eval"]["loss"] == pytest.approx(stopper.best, abs=2e-5)
     assert ours[-1].history["val_loss"] == pytest.approx(theirs[-1].history["val_loss"], abs=2e-5)
-    used = [0.5 * 1.05] + [row["learning_rate"] * 1.05 for row in expected[:-1]]
+    used = [row["learning_rate"] for row in expected]
     assert [record["learning_rate"] for record in records("run")] == pytest.approx(used)
 
 
