@@ -107,6 +107,7 @@ def test_the_public_api_is_declared():
             "Split",
             "Task",
             "UsageError",
+            "load",
             "train",
         ]
     )

@@ -133,18 +133,13 @@ def test_a_resume_gives_the_same_weights_stop_and_file(capsys):
 def test_a_run_that_ended_inside_an_epoch_and_restored_weights_can_be_made_longer():
     flags = {name: value for name, value in CONTROLLED.items() if name != "epochs"}
     whole = train(Config(**flags, steps=20, run_dir="whole"))
-    log = Path("log.csv").read_text()
+    expected = [pytest.approx(row) for row in rows()]
     train(Config(**flags, steps=9, run_dir="longer"))
     assert len(rows()) == 4
     for _ in range(2):  # the second start has nothing to train
         assert train(Config(**flags, steps=20, run_dir="longer"))["eval"] == whole["eval"]
         assert largest_difference(saved_weights("longer"), saved_weights("whole")) == 0
-        assert rows() == [pytest.approx(row) for row in _parsed(log)]
-
-
-def _parsed(text):
-    Path("other.csv").write_text(text)
-    return rows("other.csv")
+        assert rows() == expected
 
 
 @pytest.mark.slow
@@ -178,7 +173,9 @@ def test_a_set_rate_reaches_every_phase_and_is_warmed_up():
 
     setter = stock.LambdaCallback(on_train_begin=set_rate)
     flags = PLAIN | {"model": lambda spec: Two(toys.plain(spec)), "warmup_steps": 4}
-    train(Config(**flags, run_dir="set"), callbacks=[setter, stock.EarlyStopping("val_a_loss", 0, 9)])
+    train(
+        Config(**flags, run_dir="set"), callbacks=[setter, stock.EarlyStopping("val_a_loss", 0, 9)]
+    )
     train(Config(**flags | {"learning_rate": 0.3}, run_dir="flag"))
     assert largest_difference(saved_weights("set"), saved_weights("flag")) == 0
     assert records("set")[0]["learning_rate"] == pytest.approx(0.3 * 3 / 4)
@@ -187,6 +184,15 @@ def test_a_set_rate_reaches_every_phase_and_is_warmed_up():
 def test_a_run_with_no_callback_has_no_variable_for_its_rate():
     with open_experiment(Config(**PLAIN)) as experiment:
         assert "peak" not in experiment.state.counters.existing()
+
+
+def test_a_generator_s_epoch_is_the_steps_between_records():
+    flags = toy("two_classes", "counted_batches", xla="off", steps=5)
+    with pytest.raises(UsageError, match="a generator has none. Give --eval_every or --log_every"):
+        train(Config(**flags), callbacks=[stock.History()])
+    train(Config(**flags, log_every=2, run_dir="run"), callbacks=[history := stock.History()])
+    assert history.history["loss"] == pytest.approx([each["loss"] for each in records("run")])
+    assert history.epoch == [0, 1, 2]
 
 
 def test_a_resume_needs_the_same_callbacks():

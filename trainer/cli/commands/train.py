@@ -1,8 +1,10 @@
 """`train`: the default command, and `trainer.train` from Python."""
 
+import contextlib
+import logging
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainer.base import console
@@ -59,10 +61,26 @@ def _train(
     setup.check_tf32(config)
     if only_run:
         setup.hide_unused_gpus(config)
-    summary, signal = session.run(config, data, callbacks)
+    with contextlib.nullcontext() if config.log_device_placement else _without_notices():
+        summary, signal = session.run(config, data, callbacks)
     if not signal:
         display.result(summary)
     return summary, signal
+
+
+@contextlib.contextmanager
+def _without_notices() -> Iterator[None]:
+    """A notebook has imported TensorFlow itself, which then logs each reduction to the cell."""
+    import tensorflow as tf
+
+    logger = tf.get_logger()
+    level = logger.level
+    if level != logging.DEBUG:
+        logger.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _run(invocation: Invocation) -> int:

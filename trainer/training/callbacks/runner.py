@@ -38,7 +38,7 @@ class Callbacks:
 
     def __post_init__(self) -> None:
         self._here = () if self.worker else self.callbacks
-        self._attributes = list(map(Attributes, self._here))
+        self._attributes: list[Attributes] = []
         self._logs: dict[str, Any] = {}  # of the last epoch
         self._before_end: dict[str, np.ndarray] | None = None
 
@@ -50,6 +50,7 @@ class Callbacks:
         """`saved` is what `values` gave. It takes the place of all that `on_train_begin` sets."""
         epochs, steps = self.epochs.ended_by(self.last - 1) + 1, math.ceil(self.epochs.steps)
         marks = saved["files"] if saved else [None] * len(self.callbacks)
+        self._attributes = list(map(Attributes, self._here))
         with self._shared():
             weights = self.variables.values() if saved else {}
             for callback, mark in zip(self._here, marks, strict=False):
@@ -149,7 +150,8 @@ class Callbacks:
         Gives the variables that changed, if they are `compared` or have other copies.
         """
         compared = (compared or self.variables.has_copies or self.workers > 1) and not self.worker
-        before, changed = self.variables.values() if compared else {}, {}
+        before = self.variables.values() if compared else {}
+        changed: Values = {}
         old = self.model.optimizer.learning_rate = self.rate.read()
         yield changed
         rate = float(self.model.optimizer.learning_rate.numpy())

@@ -125,6 +125,7 @@ def _check(experiment: Experiment, runner: Callbacks) -> None:
     training = dict.fromkeys([*experiment.metric_names, "learning_rate"], 0.0)
     watched = set(filter(None, map(monitors.watched_by, runner.callbacks)))
     is_evaluated = runner.evaluates and not watched <= training.keys()
+    watches_held_out = any(name.startswith("val_") for name in watched)
     logged = logs_of(training, experiment.evaluate() if is_evaluated else {})
     may_have_grown = False
     for callback in runner.callbacks:
@@ -141,11 +142,7 @@ def _check(experiment: Experiment, runner: Callbacks) -> None:
                 "`restore_best_weights` would restore the live weights, and under --ema it is "
                 "their average that is scored and used. Drop it, and use --best_metric."
             )
-    if (
-        is_evaluated
-        and "validation" not in experiment.held_out
-        and watched & logged.keys() - training.keys()
-    ):
+    if watches_held_out and list(experiment.held_out) == ["test"]:
         console.warn(
             "A callback is judging by test data, which flatters the result. Set --validation_split."
         )
