@@ -103,6 +103,7 @@ def test_the_public_api_is_declared():
             "Examples",
             "Generated",
             "Group",
+            "Phase",
             "RunError",
             "Split",
             "Task",

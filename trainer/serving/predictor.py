@@ -17,6 +17,7 @@ from trainer.serving import outputs
 class Predictor:
     def __init__(self, trained: Trained, seed: int) -> None:
         self._trained, self._seed, self._calls = trained, seed, 0
+        self._source = outputs.loss_source(trained)
         self._function = tf.function(self._outputs, autograph=False)
         self._order: list[str] = []  # a traced function sorts its outputs' names
 
@@ -40,7 +41,8 @@ class Predictor:
         network, spec = self._trained.network, self._trained.spec
         draws = LayerDraws(lambda: hashing.combine(hashing.EXAMPLE, self._seed, call))
         with network.tracing({}, draws):
-            found = outputs.with_class_name(outputs.of_stored(network.task, spec, stored), spec)
+            found = outputs.of_stored(network.task, spec, self._source, stored)
+            found = outputs.with_class_name(found, spec)
         self._order = list(found)
         return found
 
@@ -51,10 +53,8 @@ class Predictor:
         def kinds(dtypes: Any) -> Any:
             return tf.nest.map_structure(lambda d: "float" if "float" in d else d, dtypes)
 
-        if (own.input_shape, kinds(own.input_dtype)) != (
-            wanted.input_shape,
-            kinds(wanted.input_dtype),
-        ):
+        fit = _fits(own.input_shape, wanted.input_shape)
+        if not fit or kinds(own.input_dtype) != kinds(wanted.input_dtype):
             raise UsageError(
                 f"These inputs are {own.input_dtype} of shape {own.input_shape}, and the model "
                 f"was trained on {wanted.input_dtype} of shape {wanted.input_shape}. "
@@ -65,6 +65,13 @@ class Predictor:
             return array if dtype == "string" else array.astype(dtype, copy=False)
 
         return Examples(tf.nest.map_structure(cast, raw, wanted.input_dtype))
+
+
+def _fits(own: Any, wanted: Any) -> bool:
+    """Of shapes, or dicts of them. A wanted length may be None."""
+    if isinstance(own, dict) and isinstance(wanted, dict):
+        return own.keys() == wanted.keys() and all(_fits(own[k], wanted[k]) for k in own)
+    return type(own) is type(wanted) and tf.TensorShape(wanted).is_compatible_with(own)
 
 
 def as_array(tensor: tf.Tensor) -> np.ndarray:
