@@ -33,7 +33,12 @@ def precision(name: str) -> Iterator[None]:
         keras.config.set_dtype_policy(policy)
 
 
-def load_task(config: Config, spec: DataSpec, device: str = HOST) -> Task:
+def on(device: str | None) -> contextlib.AbstractContextManager[Any]:
+    """None leaves the choice to the caller's own scope, or to TensorFlow."""
+    return tf.device(device) if device else contextlib.nullcontext()
+
+
+def load_task(config: Config, spec: DataSpec, device: str | None = HOST) -> Task:
     function: Any = rules.passed_object(config, "model")
     function = function or user_code.load(layers.model_reference(config.model), "model")
     keywords = dict(config.model_args)
@@ -46,7 +51,7 @@ def load_task(config: Config, spec: DataSpec, device: str = HOST) -> Task:
         keywords["embeddings"] = config.embeddings
 
     keras.utils.set_random_seed(config.seed)
-    with tf.device(device):  # the host gives the same first weights, whatever the devices
+    with on(device):  # the host gives the same first weights, whatever the devices
         made = user_code.call(function, "model_args", spec, keywords=keywords)
     task = Task(made) if isinstance(made, keras.Layer) else made
     if not isinstance(task, Task) or not isinstance(getattr(task, "model", None), keras.Layer):

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from trainer.assembly import adapted, description, model_loading, phases
 from trainer.assembly.runtime import Runtime, open_runtime
@@ -47,23 +46,25 @@ def plain_model(run: SavedRun) -> keras.Layer:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with model_loading.precision(run.config.precision):
-            return _rebuilt(run, description.spec_in(run.description), "")[0].task.model
+            return _rebuilt(run, description.spec_in(run.description), None)[0].task.model
     finally:  # building a model seeds them
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
 
-def _rebuilt(run: SavedRun, spec: DataSpec, device: str) -> tuple[Network, Storer, Examples, int]:
+def _rebuilt(
+    run: SavedRun, spec: DataSpec, device: str | None
+) -> tuple[Network, Storer, Examples, int]:
     """With a blank sample of stored examples, and the checkpoint's step."""
     config, checkpoint = run.config, Checkpoints(run.path).open(run.options.checkpoint)
     description.warn_of_edits(run.description, provenance.of_code(config))
     task = model_loading.load_task(config, spec, device)
     storer = Storer(task, config.precision)
     sample = storer(blank_examples(spec, length=_open_length(run.description, spec)))
-    with tf.device(device), adapted.stand_ins(task.model):
+    with model_loading.on(device), adapted.stand_ins(task.model):
         phases.build(task, spec, sample)
     network = Network(task, config.place)
-    with tf.device(device):
+    with model_loading.on(device):
         adapted.restore(network, checkpoint.adapted)
     adapted.warn_of_empty_vocabularies(network)
     network.assign(_weights(network, checkpoint, run.options.live_weights))

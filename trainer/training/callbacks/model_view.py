@@ -67,6 +67,10 @@ class ModelView:
 
     def __init__(self, model: keras.Layer, optimizer: OptimizerView) -> None:
         vars(self).update(_model=model, optimizer=optimizer, stop_training=False, history=None)
+        if isinstance(model, keras.Model):
+            model.jit_compile = (
+                False  # under XLA, `predict` could not read another device's weights
+            )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._model(*args, **kwargs)
