@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import trainer
-from tests.engine.keras_models import IDS, X, Y, opened, ours, stack
+from tests.engine.keras_models import FLAGS, IDS, X, Y, opened, ours, stack
 from tests.engine.test_global_batch import Contrastive, assert_same, by_hand, encoder, on_the_whole
 from tests.engine.test_phases import Game, Noisy
 from tests.support import largest_difference, records, saved_weights, toy, trained_weights
@@ -207,6 +207,20 @@ def test_what_needs_a_trace_is_refused(argv, capsys):
     assert "--eager" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_a_callback_s_variable_is_saved_alike(tmp_path):
+    def train(folder, **flags):
+        factor = tf.Variable(1.0, trainable=False)
+        halving = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: factor.assign(factor / 2))
+        scaled = layers.Lambda(lambda x: x * factor)
+        flags |= {"model": lambda spec: stack(layers.Dense(3), scaled), "dataset": (X, Y)}
+        trainer.train(Config(**FLAGS | flags, run_dir=tmp_path / folder), callbacks=[halving])
+        return saved_weights(tmp_path / folder)
+
+    train("cut", stop_after=2, eager=True)
+    assert largest_difference(train("cut"), train("whole")) < 1e-6
+
+
 def test_the_private_parts_of_eager_mode():
     seen, x = [], tf.constant(4.0)
     with eager_internals.ops_seen(
@@ -220,6 +234,11 @@ def test_the_private_parts_of_eager_mode():
     assert (forward.type, outside, backward.type) == ("Sqrt", None, "SqrtGrad")
     assert forward.inputs[0] is x and forward.outputs[0] is root
     assert inside[0] == "Sqrt" and inside[1] is forward.identity
+
+    read, frozen = [], tf.Variable(1.0, trainable=False)
+    with eager_internals.variables_seen(read.append):
+        assert frozen * 2 == 2
+    assert read[0] is frozen
 
     def depth(*_):
         return np.int32(eager_internals.control_flow_depth())

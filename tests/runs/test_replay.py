@@ -20,9 +20,10 @@ from trainer.training import replay
 slow = pytest.mark.slow
 
 
-def failure(folder, build, data=(X, Y), **flags):
+def failure(folder, build, data=(X, Y), callbacks=(), **flags):
+    config = Config(model=lambda spec: build(), dataset=data, run_dir=folder, **FLAGS | flags)
     with pytest.raises(RunError) as caught:
-        train(Config(model=lambda spec: build(), dataset=data, run_dir=folder, **FLAGS | flags))
+        train(config, callbacks=callbacks)
     return str(caught.value)
 
 
@@ -106,6 +107,16 @@ def test_an_update_that_overflows_a_weight(tmp_path):
     flags = {"learning_rate": 1e30, "checkpoint_every": 0}
     said = failure(tmp_path, lambda: toys.OutputIsLoss(toys.Weighted(name="w")), data, **flags)
     assert "The update of step 1 left -inf in the weight w/w. Lower --learning_rate" in said
+
+
+@slow
+def test_a_rate_that_a_callback_raised_after_the_checkpoint(tmp_path):
+    raising = keras.callbacks.LearningRateScheduler(lambda epoch: 1e30 if epoch else 0.1)
+    build = through(lambda x: x)
+    said = failure(tmp_path, build, (X[:12], Y[:12]), [raising], batch_size=4, steps=9)
+    assert re.match(
+        "Step 5: .* MatMul in the layer .* grown too large. Lower --learning_rate", said
+    )
 
 
 @slow

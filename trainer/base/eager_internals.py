@@ -48,6 +48,17 @@ def ops_seen(see: Callable[[Op], None]) -> Iterator[None]:
         op_callbacks.remove_op_callback(callback)
 
 
+@contextlib.contextmanager
+def variables_seen(see: Callable[[tf.Variable], None]) -> Iterator[None]:
+    """Inside, `see` is told of each variable that is read, trainable or not, as a trace is."""
+    graph = tf.compat.v1.get_default_graph()
+    graph.watch_variable = see
+    try:
+        yield
+    finally:
+        del graph.watch_variable
+
+
 def being_differentiated() -> tuple[str, object] | None:
     """The type and the identity of the op whose gradient a tape is computing."""
     for frame in frames():

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import eager_internals, graph_internals, internals
+from trainer.base import eager_internals, internals
 from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import Examples
@@ -50,6 +50,7 @@ class _Taped(backward.Pass):
         self._idle_values: list[Any] = []
         self.terms: list[tf.Tensor] = []
         self.op_types: list[str] = []
+        self.read: dict[int, tf.Variable] = {}
 
     def marker(self) -> Add:
         def total_of(own: tf.Tensor) -> tf.Tensor:
@@ -89,20 +90,15 @@ class _Taped(backward.Pass):
 
     @contextlib.contextmanager
     def _reads_noted(self) -> Iterator[None]:
-        variables, handles = self.network.variables, set[int]()
-
-        def see(op: eager_internals.Op) -> None:
-            self.op_types.append(op.type)
-            handles.update(id(tensor) for tensor in op.inputs if tensor.dtype == tf.resource)
-
-        with eager_internals.ops_seen(see), graph_internals.trainable_reads() as read:
+        with (
+            eager_internals.ops_seen(lambda op: self.op_types.append(op.type)),
+            eager_internals.variables_seen(lambda each: self.read.update({id(each): each})),
+        ):
             yield
-        backward.refuse_untracked(self.network, read)
-        stored = {path: internals.storage_of(variable) for path, variable in variables.items()}
+        backward.refuse_untracked(self.network, self.read.values())
+        variables = self.network.variables.items()
         self._foreign = frozenset(
-            path
-            for path, storage in stored.items()
-            if id(storage.handle) in handles or any(storage is each for each in read)
+            p for p, v in variables if id(internals.storage_of(v)) in self.read
         )
 
 
@@ -124,6 +120,11 @@ class EagerMicroBatch:
     run: Callable[[Inputs, Sequence[tf.Tensor]], Sums]
     structured_outputs: Sums  # the specs of the first run's
     rounds: list[list[_Mark]]
+    variables: list[tf.Variable]  # that it reads itself
+
+    @property
+    def captured_inputs(self) -> list[tf.Tensor]:
+        return [variable.handle for variable in self.variables]
 
     def __call__(self, inputs: Inputs) -> Sums:
         return self.finish(self.begin(inputs))
@@ -206,7 +207,8 @@ class EagerMicroBatchFunction(MicroBatchFunction):
         )
         run = functools.partial(self._pass, facts.foreign)
         rounds = [[_Mark([tf.TensorSpec(term.shape, term.dtype)])] for term in first.terms]
-        return Traced(EagerMicroBatch(run, tf.nest.map_structure(_spec, sums), rounds), facts)
+        outputs = tf.nest.map_structure(_spec, sums)
+        return Traced(EagerMicroBatch(run, outputs, rounds, list(first.read.values())), facts)
 
     def trace_weighing(self, specs: Specs) -> Any:
         def weigh(inputs: Inputs) -> Sums:

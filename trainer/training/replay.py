@@ -103,12 +103,17 @@ class Replay:
         *_, checkpoint = agreement.from_chief(
             experiment.strategy, lambda: (self._folder, None, Checkpoints(self._folder).newest())
         )
+        # No callback runs again. One that sets the rate mostly does so right after a checkpoint.
+        peaks = (update.counters.peak for update in experiment.state.updates)
+        rates = [(peak, peak.numpy()) for peak in peaks if peak is not None]
         if checkpoint and checkpoint.step < failed:
             experiment.restore(resume.fitted(checkpoint, experiment.state.shapes()))
         elif self._first:
             experiment.restore({key: np.array(value) for key, value in self._first.items()})
         else:
             raise _GivenUp("there is no checkpoint to start from. Set a lower --checkpoint_every")
+        for peak, rate in rates:
+            peak.assign(rate)
         for update in experiment.state.updates:
             update.counters.fault.assign(np.zeros(update.counters.fault.shape))
         if isinstance(inputs := experiment.inputs, Feed):  # which only goes forward
@@ -144,7 +149,14 @@ class Replay:
         runtime = Runtime(first.layout, first.strategy, first.all_devices)
         config, keeps_scaling = _eager(first.config), not first.task._raw_pixels
         with model_loading.precision(config.precision):  # which has layers numbered as before
-            twin = Experiment(config, first.data, runtime, values, keeps_scaling=keeps_scaling)
+            twin = Experiment(
+                config,
+                first.data,
+                runtime,
+                values,
+                keeps_scaling=keeps_scaling,
+                callbacks=first.callbacks,
+            )
             with contextlib.closing(twin):
                 twin.restore({key: values[key] for key in twin.state.shapes()})
                 yield twin
