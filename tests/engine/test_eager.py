@@ -237,7 +237,7 @@ def test_the_private_parts_of_eager_mode():
 
     read, frozen = [], tf.Variable(1.0, trainable=False)
     with eager_internals.variables_seen(read.append):
-        assert frozen * 2 == 2
+        assert x * frozen == 4
     assert read[0] is frozen
 
     def depth(*_):

@@ -3,6 +3,7 @@
 import inspect
 import re
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf

@@ -7,7 +7,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.eager import backprop
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import backprop, core
 from tensorflow.python.framework import op_callbacks
 
 _CONTROL_FLOW = (
@@ -51,11 +52,16 @@ def ops_seen(see: Callable[[Op], None]) -> Iterator[None]:
 @contextlib.contextmanager
 def variables_seen(see: Callable[[tf.Variable], None]) -> Iterator[None]:
     """Inside, `see` is told of each variable that is read, trainable or not, as a trace is."""
-    graph = tf.compat.v1.get_default_graph()
-    graph.watch_variable = see
+
+    def declined(*_: Any) -> None:  # the fast way to run an op reads variables unseen
+        raise core._FallbackException
+
+    graph, fast = tf.compat.v1.get_default_graph(), pywrap_tfe.TFE_Py_FastPathExecute
+    graph.watch_variable, pywrap_tfe.TFE_Py_FastPathExecute = see, declined
     try:
         yield
     finally:
+        pywrap_tfe.TFE_Py_FastPathExecute = fast
         del graph.watch_variable
 
 
