@@ -50,7 +50,8 @@ class Distillation(Task):
         self, student: keras.Model, teacher: keras.Model, temperature: float, soft: float
     ) -> None:
         super().__init__(student)
-        self.teacher = teacher  # beside the model: placed and saved with it, and never trained
+        self.teacher = teacher  # beside the model: it is placed and saved, and not trained
+        self.teacher.trainable = False
         self.temperature, self.soft = temperature, soft
 
     def loss(self, batch: Batch, outputs: tf.Tensor) -> tf.Tensor:
