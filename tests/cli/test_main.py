@@ -103,10 +103,12 @@ def test_the_public_api_is_declared():
             "Examples",
             "Generated",
             "Group",
+            "Phase",
             "RunError",
             "Split",
             "Task",
             "UsageError",
+            "load",
             "train",
         ]
     )

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly import adapted, building, model_loading, optimizing, phases, warm_start
+from trainer.assembly import (
+    adapted,
+    building,
+    lengths,
+    model_loading,
+    optimizing,
+    phases,
+    warm_start,
+)
 from trainer.assembly.callbacks import declared as declared_callbacks
 from trainer.assembly.evaluating import evaluator_of
 from trainer.assembly.runtime import Runtime, open_runtime
@@ -62,7 +70,8 @@ class Experiment:
         self.step = 0  # steps done
 
         on_stage("building the model")
-        self.task = model_loading.load_task(config, data.spec)
+        with lengths.open_length_checked(config, data):
+            self.task = model_loading.load_task(config, data.spec)
         task_checks.check_steps(self.task)
         storer = Storer(self.task, config.precision)
         sample, train = storer(data.sample), data.dataset.train
@@ -82,6 +91,7 @@ class Experiment:
         self.callbacks = declared_callbacks(self.task, callbacks)  # the outer loop runs them
         self.schedule = dataclasses.replace(self.schedule, has_callbacks=bool(self.callbacks))
 
+        self.length_buckets = lengths.buckets_of(config, train, sample)
         plan = InputPlan(
             train,
             storer,
@@ -94,6 +104,7 @@ class Experiment:
             config.steps_per_loop,
             config.resident_split,
             config.feed_workers,
+            self.length_buckets,
         )
         built = building.build_step(
             config, runtime, self.network, data.spec, self.schedule, plan, on_stage
