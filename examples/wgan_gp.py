@@ -76,7 +76,7 @@ class WassersteinGan(Task):
         return tf.cast(self.generator(codes, training=batch.training), batch.inputs.dtype)
 
     def scores(self, images: tf.Tensor) -> tf.Tensor:
-        return tf.cast(self.critic(images)[:, 0], images.dtype)
+        return keras.ops.cast(self.critic(images)[:, 0], images.dtype)
 
     def predict(self, inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"score": self.scores(inputs)}

@@ -201,6 +201,7 @@ def test_an_example_runs_by_the_commands_of_its_docstring(in_tmp, example, pictu
     assert len(list(in_tmp.glob("run/*/figure_*.png"))) == pictures
     assert main(["predict", "run", "--dataset=fashion_sample", "--output=out.npz"]) == 0
     assert all(len(values) == 1000 for values in np.load("out.npz").values())
+    assert main(["export", "run", "--output=model.keras"]) == 0
 
 
 def test_the_frechet_distance_has_its_closed_form():
