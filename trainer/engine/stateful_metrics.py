@@ -83,11 +83,15 @@ class Watch:
             if not ends or name == "loss":
                 continue
             from_state = from_state or _downstream(list(self._starts.values()))
-            if all(_only_adds(start, end, from_state) for _, start, end in ends):
+            others = [v for v, start, end in ends if not _only_adds(start, end, from_state)]
+            if not others:
                 found.append(StatefulMetric(metric, name, tuple(v for v, _, _ in ends)))
                 added += [tf.cast(tf.reshape(end, [-1]), tf.float64) for *_, end in ends]
             else:
-                left_out.append(ends[0][0].path.rpartition("/")[0].rpartition("/")[2] or name)
+                # Keras keeps all of `compile`'s metrics in one, so they are left out together.
+                culprit = others[0].path.rpartition("/")[0].rpartition("/")[2] or name
+                is_shared = len(metric.variables) > len(others) and culprit != name
+                left_out.append(culprit + ", with those beside it in compile()," * is_shared)
         return found, added, left_out
 
     def _start(self, variable: keras.Variable) -> None:
