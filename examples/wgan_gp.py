@@ -84,4 +84,4 @@ class WassersteinGan(Task):
     def figures(self) -> dict[str, np.ndarray]:
         codes = np.random.default_rng(0).normal(size=(4 * 16, self.generator.input_shape[1]))
         images = np.asarray(self.generator(codes), np.float32)
-        return {"Samples": np.vstack([np.hstack(row) for row in np.split(images, 4)]).squeeze()}
+        return {"Samples": np.vstack([np.hstack([*row]) for row in np.split(images, 4)]).squeeze()}
