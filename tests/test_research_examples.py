@@ -5,6 +5,7 @@ The loops share only the examples' layers, first weights, rows and random number
 
 import contextlib
 import math
+import re
 import runpy
 import shlex
 
@@ -15,6 +16,7 @@ import tensorflow as tf
 from trainer.input.order import examples_at
 from trainer.input.sources import Request, open_dataset
 
+import trainer
 from benchmarks import research
 from tests.support import ROOT, saved_weights
 from trainer import Config
@@ -202,6 +204,28 @@ def test_an_example_runs_by_the_commands_of_its_docstring(in_tmp, example, pictu
     assert main(["predict", "run", "--dataset=fashion_sample", "--output=out.npz"]) == 0
     assert all(len(values) == 1000 for values in np.load("out.npz").values())
     assert main(["export", "run", "--output=model.keras"]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["wgan_gp", "simclr", "distillation"])
+def test_verify_passes(example, teacher_run, capsys):
+    flags = [f"--model={EXAMPLES}/{example}.py:build", f"--dataset={teacher_run.parent}/data.npz"]
+    own = f"teacher={teacher_run}" if example == "distillation" else "width=4"
+    assert main(["verify", *flags, f"--model_args={own}", "--batch_size=13", "--steps=5"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"OK: the same weights in (\d+) of \1 ways", output), output
+
+
+@pytest.mark.slow
+def test_simclr_has_no_finding_in_the_audit():
+    flags = [f"--model={EXAMPLES}/simclr.py:build", "--model_args=width=4", "--batch_size=16"]
+    assert main(["audit", *flags, "--towers=2", "--strict"]) == 0
+
+
+def test_loading_a_teacher_leaves_the_names_of_the_student_s_layers_apart(teacher_run):
+    before = keras.layers.Dense(1)
+    trainer.load(teacher_run)
+    assert keras.layers.Dense(1).name != before.name
 
 
 def test_the_frechet_distance_has_its_closed_form():

@@ -120,11 +120,11 @@ def refuse_another_experiment(before: dict[str, Any], now: dict[str, Any], path:
         raise UsageError("\n".join([f"{path} holds a different experiment:", *lines, remedy]))
 
 
-def warn_of_edits(before: dict[str, Any], now: dict[str, Any]) -> None:
+def warn_of_edits(before: dict[str, Any], now: dict[str, Any], run: Path) -> None:
     hashes = before.get("model_sha256"), now["model_sha256"]  # None where no source was found
     if all(hashes) and hashes[0] != hashes[1]:
         console.warn(
-            "The model's file has changed since this run began. It goes on with the new code."
+            f"The model's file has changed since the run {run} began. It goes on with the new code."
         )
 
 

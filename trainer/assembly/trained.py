@@ -10,6 +10,7 @@ import numpy as np
 
 from trainer.assembly import adapted, description, model_loading, phases
 from trainer.assembly.runtime import Runtime, open_runtime
+from trainer.base import internals, keras_internals
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec, Examples
@@ -45,7 +46,11 @@ def plain_model(run: SavedRun) -> keras.Layer:
     """The model alone, where Keras would make it. The process's devices stay as they are."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with model_loading.precision(run.config.precision):
+        with (
+            keras_internals.automatic_names_kept(),
+            internals.global_seed_kept(),
+            model_loading.precision(run.config.precision),
+        ):
             return _rebuilt(run, description.spec_in(run.description), None)[0].task.model
     finally:  # building a model seeds them
         random.setstate(python_state)
@@ -57,7 +62,7 @@ def _rebuilt(
 ) -> tuple[Network, Storer, Examples, int]:
     """With a blank sample of stored examples, and the checkpoint's step."""
     config, checkpoint = run.config, Checkpoints(run.path).open(run.options.checkpoint)
-    description.warn_of_edits(run.description, provenance.of_code(config))
+    description.warn_of_edits(run.description, provenance.of_code(config), run.path)
     task = model_loading.load_task(config, spec, device)
     storer = Storer(task, config.precision)
     sample = storer(blank_examples(spec, length=_open_length(run.description, spec)))

@@ -151,7 +151,11 @@ def _float64(step: PlacedStep) -> Iterator[Finding]:
         in_model = in_model and not scopes.bucket_in(op.name) and not op.origin.variable
         return in_model and any(s.dtype == tf.float64 and s.shape != () for s in op.outputs)
 
-    groups = _by_layer(step, lambda op: is_wide(op) and scopes.GLOBAL_MOMENTS not in op.name)
+    def is_ours(op: Op) -> bool:  # a synchronised batch norm's moments, or a sum of their gradients
+        is_sum = op.type == "AddN" and any(is_ours(tensor.source().op) for tensor in op.inputs)
+        return is_sum or scopes.GLOBAL_MOMENTS in op.name
+
+    groups = _by_layer(step, lambda op: is_wide(op) and not is_ours(op))
     costs = {layer: _written(ops, tf.float64) for layer, ops in groups.items()}
     price = "It takes twice the memory of float32, and most GPUs are many times slower at it."
     if groups and step.experiment.config.precision == "float64":

@@ -38,6 +38,16 @@ def placed_graphs() -> Iterator[list[Any]]:
 
 
 @contextlib.contextmanager
+def global_seed_kept() -> Iterator[None]:
+    """TensorFlow has a public way to set its seed, and none to read it."""
+    seed = context.global_seed()
+    try:
+        yield
+    finally:
+        tf.random.set_seed(seed)
+
+
+@contextlib.contextmanager
 def deterministic_kernels() -> Iterator[None]:
     """TensorFlow has a public way to turn them on, and none to turn them off again."""
     before = config.is_op_determinism_enabled()

@@ -121,6 +121,16 @@ def metric_variables_made_eagerly(
 
 
 @contextlib.contextmanager
+def automatic_names_kept() -> Iterator[None]:
+    """After it, Keras goes on numbering layers from where it was, whatever was cleared inside."""
+    counts = global_state.get_global_attribute("object_name_uids")
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("object_name_uids", counts)
+
+
+@contextlib.contextmanager
 def _outside_the_trace() -> Iterator[None]:
     """Inside, ops run eagerly and Keras's variables have their own values."""
     scope = global_state.get_global_attribute("stateless_scope")

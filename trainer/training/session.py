@@ -150,7 +150,7 @@ def _open_folder(
     if checkpoint is None:  # nothing was saved, so there is nothing to differ from
         return path, None, None
     description.refuse_another_experiment(before, now, path)
-    description.warn_of_edits(before, now)
+    description.warn_of_edits(before, now, path)
     resume.warn_of_other_rounding(config, path)
     return path, before, checkpoint
 
