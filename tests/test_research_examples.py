@@ -217,7 +217,7 @@ def test_verify_passes(example, teacher_run, capsys):
 
 
 @pytest.mark.slow
-def test_simclr_has_no_finding_in_the_audit():
+def test_simclr_has_no_finding_in_the_audit(in_tmp):
     flags = [f"--model={EXAMPLES}/simclr.py:build", "--model_args=width=4", "--batch_size=16"]
     assert main(["audit", *flags, "--towers=2", "--strict"]) == 0
 

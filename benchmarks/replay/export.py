@@ -77,7 +77,7 @@ def program_of(experiment: Experiment) -> Program:
     window, window_steps = experiment.inputs.window(0)
     window = window._replace(position=None)
     with tf.device(experiment.strategy.home):
-        handles = experiment.loop.step_function.get_concrete_function(window).captured_inputs
+        handles = experiment.loop.step_function.get_concrete_function(window, None).captured_inputs
     arguments = stablehlo.arguments(text)[len(tf.nest.flatten([window.first, window.replicas])) :]
     state = [
         np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))

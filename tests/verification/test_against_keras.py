@@ -73,7 +73,7 @@ def scale_pixels_twice(patch):
 
 def run_the_schedule_late(patch):
     rate = Schedule.rate
-    patch.setattr(Schedule, "rate", lambda self, done, _: rate(self, done - done // 2))
+    patch.setattr(Schedule, "rate", lambda self, done, *_: rate(self, done - done // 2))
 
 
 def unscale_by_half(patch):

@@ -28,4 +28,6 @@ def stablehlo(experiment: Experiment) -> str:
     check_compiled(experiment)
     window = experiment.inputs.window(experiment.step)[0]._replace(position=None)
     with tf.device(experiment.strategy.home):
-        return experiment.loop.step_function.experimental_get_compiler_ir(window)(stage="stablehlo")
+        return experiment.loop.step_function.experimental_get_compiler_ir(window, None)(
+            stage="stablehlo"
+        )

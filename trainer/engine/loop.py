@@ -34,7 +34,7 @@ class Loop:
         if plan.optimized_once:
             self._optimizer_options["disable_meta_optimizer"] = True
         self.step_function = tf.function(
-            lambda window, beat=None: step(window, beat),
+            lambda window, beat: step(window, beat),
             jit_compile=plan.step_compiles,
             autograph=False,
         )
@@ -85,7 +85,7 @@ class Loop:
         def body(index: tf.Tensor) -> list[tf.Tensor]:
             with tf.device(self._home):
                 if self._plan.step_in_xla:
-                    self.step_function(window._replace(position=None))
+                    self.step_function(window._replace(position=None), None)
                 else:
                     position, now = (None if n is None else n + index for n in (start, beat))
                     self._step(window._replace(position=position), now)
