@@ -214,6 +214,14 @@ def test_a_fault_names_its_phase():
         experiment.advance(3)
 
 
+def test_a_task_may_keep_plain_values_under_the_names_of_these_hooks():
+    class Older(Task):
+        phases, after_update = 3, "nothing"
+
+    with opened(lambda: Older(keras.Sequential([keras.Input((4,)), layers.Dense(3)]))) as older:
+        assert older.metric_names == ("loss", "accuracy")
+
+
 class Idle(Task):
     def after_update(self, step):
         print(step)

@@ -12,6 +12,7 @@ from trainer.base.errors import UsageError, suggest
 from trainer.data import DataSpec, Examples
 from trainer.engine import groups, passes, pixels
 from trainer.engine.network import Network
+from trainer.engine.task_checks import overrides
 from trainer.task import Group, Phase, Task
 
 
@@ -52,7 +53,7 @@ def rescaled_inputs(network: Network, spec: DataSpec, sample: Examples) -> froze
 
 
 def declared(task: Task) -> list[Phase]:
-    phases = task.phases()
+    phases = task.phases() if overrides(task, "phases") else []
     if not isinstance(phases, list | tuple) or not all(isinstance(p, Phase) for p in phases):
         raise UsageError(
             f"The task's `phases` returned {phases!r}. Return a list of trainer.Phase."

@@ -30,7 +30,9 @@ _WARNED: weakref.WeakSet[keras.Layer] = weakref.WeakSet()  # a model is traced m
 
 
 def overrides(task: Task, method: str) -> bool:
-    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+    """A task may keep a plain value under the name of a hook that is newer than it is."""
+    own = getattr(task, method)
+    return callable(own) and getattr(own, "__func__", None) is not getattr(Task, method)
 
 
 def check_steps(task: Task) -> None:

@@ -167,7 +167,9 @@ def _follow(run: _EngineRun, config: Config, data: Data) -> Iterator[tuple[int, 
     steps = zip(
         run.losses, itertools.pairwise(run.states), _rows(config, data, storer), strict=True
     )
-    seed_of = functools.partial(seed_of_phase, config.seed) if network.task.phases() else None
+    seed_of = (
+        functools.partial(seed_of_phase, config.seed) if phases.declared(network.task) else None
+    )
     for done, (losses, (before, after), rows) in enumerate(steps):
         network.assign(before.weights)
         row_state = {name: tf.constant(value) for name, value in before.rows.items()}

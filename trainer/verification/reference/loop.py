@@ -88,7 +88,9 @@ class Reference:
             )
 
         self._task = task
-        self._turns = [turn(phase) for phase in task.phases()] or [turn(None)]
+        self._turns = [
+            turn(phase) for phase in (task.phases() if callable(task.phases) else ())
+        ] or [turn(None)]
 
     def step(self, done: int, given: Given, row_state: dict[str, Any]) -> list[list[Update]]:
         """Each phase's updates after `done` steps. It replaces the entries of `row_state`."""
@@ -105,5 +107,6 @@ class Reference:
                 made[number].append(update(loss_of, turn.optimizers, given.loss_scales[number]))
                 turn.rates.updates += 1
                 row_state |= batch.state
-        self._task.after_update(tf.constant(done + 1, tf.int64))
+        if callable(self._task.after_update):
+            self._task.after_update(tf.constant(done + 1, tf.int64))
         return made
