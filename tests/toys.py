@@ -132,7 +132,7 @@ def token_data(rows=40):
     return (ids, ids % 3), (ids[:11], ids[:11] % 3)
 
 
-def tagger(spec):
+def compiled_tagger(spec):
     """A compiled model with a mask, a summed penalty and a stateful metric."""
 
     class Penalty(keras.Layer):

@@ -68,7 +68,7 @@ def test_only_a_pass_that_changed_has_a_correction(layer, count):
     def trace():
         with network.tracing({}, draws := no_draws()) as scope:
             loss = tf.reduce_sum(network.task.model(tf.constant(X), training=True))
-        found.extend(backward.corrections(scope, draws, loss))
+        found.extend(backward.Pass(network).corrections(scope, draws, loss))
 
     tf.function(trace, autograph=False).get_concrete_function()
     assert len(found) == count

@@ -11,8 +11,8 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model", "data", "flags"),
     [
-        ("tagger", "token_data", {"towers": 2}),
-        ("tagger", "token_data", {"towers": 2, "grad_accum": 2}),
+        ("compiled_tagger", "token_data", {"towers": 2}),
+        ("compiled_tagger", "token_data", {"towers": 2, "grad_accum": 2}),
         ("phased", "plain_data", {"towers": 2, "strategy": "mirrored"}),
         ("phased", "plain_data", {"towers": 3, "xla": "off"}),
     ],
