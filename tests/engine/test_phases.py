@@ -137,7 +137,7 @@ def test_phases_resume_exactly_and_show_in_the_records_the_audit_and_the_timelin
                 layer.dtype_policy = "float32"
 
     flags = {"task": Widened, "ema": 0.5, "log_every": 1, "precision": precision}
-    train(tmp_path / "whole", trace_steps="4", **flags)
+    train(tmp_path / "whole", trace_steps="2-4", **flags)
     train(tmp_path / "cut", stop_after=3, **flags)
     train(tmp_path / "cut", **flags)
     assert largest_difference(*(saved_weights(tmp_path / run) for run in ("whole", "cut"))) == 0
@@ -149,6 +149,11 @@ def test_phases_resume_exactly_and_show_in_the_records_the_audit_and_the_timelin
     if precision == "float32":
         assert ["generator_loss" in r for r in records(tmp_path / "whole")] == [False, True] * 3
     trace = json.loads((tmp_path / "whole/timeline/step_000004.json").read_text())
+    summaries = (
+        json.loads(path.read_text())["summary"]
+        for path in sorted(tmp_path.glob("whole/timeline/step*.json"))
+    )
+    assert [summary["first"] for summary in summaries] == [True, False, False]  # for the generator
     names = {event["name"] for event in trace["traceEvents"]}
     for phase in ("critic", "generator"):
         assert any(name.startswith(f"{phase}/tower_1/backward/") for name in names)

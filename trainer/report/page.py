@@ -69,7 +69,8 @@ def _header(
     if summary:
         where = ", ".join(devices) if len(devices) <= 4 else console.plural(len(devices), "replica")
         facts += [f"{summary['strategy']} on {where}", f"{summary['input']} input"]
-        facts.append("no XLA" if summary["xla"] == "off" else f"XLA compiles the {summary['xla']}")
+        part = "micro-batch" if summary["xla"] == "shard" else summary["xla"]
+        facts.append("no XLA" if part == "off" else f"XLA compiles the {part}")
     else:
         facts.append("still going, killed or failed: these are its last records")
     if summary.get("stands_in_for"):

@@ -114,7 +114,8 @@ def _observers(experiment: Experiment, agenda: Agenda, path: Path) -> Iterator[O
     config, strategy, last = experiment.config, experiment.strategy, agenda.last
     if config.trace_steps:
         parts = experiment.loop, experiment.inputs, strategy
-        yield Tracer(path, config.trace_steps, experiment.step, last, *parts)
+        periods = [each.update.phase.every for each in experiment.updates if each.update.phase]
+        yield Tracer(path, config.trace_steps, experiment.step, last, *parts, periods)
     if strategy.worker:
         return
     if config.tensorboard:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +44,13 @@ class Tracer(Observer):
         loop: Loop | LengthLoops,
         inputs: InputMode,
         strategy: Strategy,
+        periods: Sequence[int],
     ) -> None:
-        """`spelled` is the flag's value. The run has `done` steps, and ends at step `last`."""
+        """`spelled` is the flag's value. The run has `done` steps, and ends at step `last`.
+
+        `periods` has the `every` of each phase.
+        """
+        self._periods = periods
         self.folder, self._last = folder, last
         self._loop, self._inputs, self._strategy = loop, inputs, strategy
         self._wanted = [range(1, last + 1)] if spelled == "all" else values.ranges(spelled)
@@ -110,6 +115,12 @@ class Tracer(Observer):
                 f". Step {middle['step']:,} is typical:\n{words.describe(middle)}"
             )
 
+    def _sets_up(self, step: int) -> bool:
+        """Whether it is this process's first step of some phase, or of its length bucket."""
+        start, length = self._started_at, self._loop.at(step - 1)[0]
+        is_new_phase = any(step % n == 0 and step - n <= start for n in self._periods)
+        return is_new_phase or all(self._loop.at(d)[0] != length for d in range(start, step - 1))
+
     def _is_wanted(self, step: int) -> bool:
         return any(step in steps for steps in self._wanted)
 
@@ -131,7 +142,7 @@ class Tracer(Observer):
         if not found:
             console.warn(f"The profiler saw no op of step {step:,}, so it has no timeline.")
             return
-        first = step == self._started_at + 1
+        first = self._sets_up(step)
         summary = {"step": step, "worker": self._worker} | ({"length": length} if length else {})
         summary |= breakdown.summarize(found, self._watch.speed(), strategy.devices, first)
         blind = any(d.startswith("GPU") for d in strategy.devices) and not any(read.gpus.values())
