@@ -17,7 +17,7 @@ _LISTED = 10
 def summarize(
     spans: Sequence[Span], speed: InputSpeed, devices: Sequence[str], first: bool
 ) -> dict[str, Any]:
-    """`devices` are the replicas', and `first` says that the step ran some code for the first time."""
+    """`devices` are the replicas', and `first` says that some of the code had not run before."""
     compute_ms = (max(span.end for span in spans) - min(span.start for span in spans)) / 1e3
     wait_ms = speed.wait_ms(compute_ms)
     step_ms = compute_ms + wait_ms
