@@ -3,12 +3,23 @@
 import json
 import shutil
 
+import keras
 import numpy as np
 import pytest
 
 from tests.runs.format_1_corrected import model
 from tests.support import ROOT, saved_weights
 from trainer.cli.main import main
+
+
+def test_it_resumes_though_its_model_s_train_step_would_now_be_refused(
+    tmp_path, monkeypatch, capsys
+):
+    run = shutil.copytree(ROOT / "tests/runs/format_1_corrected/run", tmp_path / "run")
+    monkeypatch.setattr(keras.Sequential, "train_step", lambda self, data: {}, raising=False)
+    assert main([f"--config={run}/flags.cfg", f"--run_dir={run}"]) == 0
+    assert "`train_step` is not called" in capsys.readouterr().err
+    assert main([f"--config={run}/flags.cfg", f"--run_dir={tmp_path}/new"]) == 2
 
 
 def test_it_opens_as_it_was_trained_and_a_resume_says_what_changed(tmp_path, capsys):

@@ -54,15 +54,16 @@ class Experiment:
         runtime: Runtime,
         saved: Mapping[str, np.ndarray] | None = None,
         on_stage: Callable[[str], None] = lambda stage: None,
-        keeps_scaling: bool = False,
+        began_earlier: bool = False,
         callbacks: Sequence[Any] = (),
     ) -> None:
         """`saved` has the values of a checkpoint that `restore` is about to be given.
 
-        `on_stage` is told what is being built, as each part of that begins. `keeps_scaling`
-        divides pixels by 255 even for a model that rescales them, as a run that began so needs.
+        `on_stage` is told what is being built, as each part of that begins. `began_earlier`
+        is for a run of the first release, which keeps its pixels from 0 to 1 and its model's steps
+        unused.
         """
-        self.config, self.data = config, data
+        self.config, self.data, self.began_earlier = config, data, began_earlier
         self.layout, self.strategy, self.all_devices = runtime
         self.split = runtime.split(config)
         rules.check_micro_batches(config.batch_size, self.split.micro_batches)
@@ -72,7 +73,7 @@ class Experiment:
         on_stage("building the model")
         with lengths.open_length_checked(config, data):
             self.task = model_loading.load_task(config, data.spec)
-        task_checks.check_steps(self.task)
+        task_checks.check_steps(self.task, began_earlier)
         storer = Storer(self.task, config.precision)
         sample, train = storer(data.sample), data.dataset.train
         train = storer.split(train) if isinstance(train, Split) else train
@@ -87,7 +88,7 @@ class Experiment:
                 first = stored.with_float_targets(first, config.precision)
             self.adapted = warm_start.initialize(self.network, first, config.init_from, saved)
         self.rescaled = phases.rescaled_inputs(self.network, data.spec, sample)
-        pixels.leave_raw(self.task, () if keeps_scaling else self.rescaled)
+        pixels.leave_raw(self.task, () if began_earlier else self.rescaled)
         self.callbacks = declared_callbacks(self.task, callbacks)  # the outer loop runs them
         self.schedule = dataclasses.replace(self.schedule, has_callbacks=bool(self.callbacks))
 

@@ -35,12 +35,15 @@ def overrides(task: Task, method: str) -> bool:
     return callable(own) and getattr(own, "__func__", None) is not getattr(Task, method)
 
 
-def check_steps(task: Task) -> None:
+def check_steps(task: Task, began_earlier: bool) -> None:
     """A task with a loss of its own has taken the place of the model's steps."""
     for method in ("train_step", "test_step"):
         if compiled.overrides(task.model, method) and not (
             overrides(task, "loss") or overrides(task, "phases")
         ):
+            if began_earlier:  # under a release that ignored it, whose runs must resume
+                console.warn(f"The model's `{method}` is not called. A new run would be refused.")
+                continue
             raise UsageError(
                 f"The model overrides `{method}`, which only `fit` and `evaluate` call. Move its "
                 "loss into `compute_loss`, or return a trainer.Task whose `forward`, `loss` and "

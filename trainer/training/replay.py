@@ -147,14 +147,14 @@ class Replay:
         """The same experiment in this state, built anew to run op by op."""
         first = self._experiment
         runtime = Runtime(first.layout, first.strategy, first.all_devices)
-        config, keeps_scaling = _eager(first.config), not first.task._raw_pixels
+        config, began_earlier = _eager(first.config), first.began_earlier
         with model_loading.precision(config.precision):  # which has layers numbered as before
             twin = Experiment(
                 config,
                 first.data,
                 runtime,
                 values,
-                keeps_scaling=keeps_scaling,
+                began_earlier=began_earlier,
                 callbacks=first.callbacks,
             )
             with contextlib.closing(twin):

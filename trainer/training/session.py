@@ -54,7 +54,7 @@ def run(config: Config, data: Data, callbacks: Sequence[Any] = ()) -> tuple[dict
             runtime,
             saved,
             watchdog.building,
-            keeps_scaling=is_older,
+            began_earlier=is_older,
             callbacks=callbacks,
         )
         stack.callback(experiment.close)
