@@ -14,12 +14,12 @@ class Slow(keras.layers.Layer):
 
 
 class Churn(Slow):
-    """Spends its time on products of large matrices, which XLA cannot drop."""
+    """Multiplies matrices, which XLA cannot drop, for far longer than a busy machine stalls."""
 
     def call(self, inputs):
-        wide = tf.tile(inputs, [512 // inputs.shape[0], 512 // inputs.shape[1]])
+        wide = tf.tile(inputs, [1024 // inputs.shape[0], 1024 // inputs.shape[1]])
         for _ in range(3):
-            wide = tf.tanh(wide @ tf.transpose(wide) / 512)
+            wide = tf.tanh(wide @ tf.transpose(wide) / 1024)
         return inputs + tf.reduce_mean(wide)
 
 
