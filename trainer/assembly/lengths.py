@@ -14,12 +14,12 @@ from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.config.schema import Config
 from trainer.data import Examples, Generated, Split
+from trainer.engine.dependence import PROBED_ROWS
 from trainer.input import length_buckets, sequences
 from trainer.input.length_buckets import LengthBuckets
 from trainer.input.loading import Data, spec_of
 from trainer.input.modes.mode import InputPlan
 
-_PROBED_ROWS = 12
 _SHAPE_ERRORS = (ValueError, TypeError, tf.errors.InvalidArgumentError)
 _ANY_LENGTH = (
     "Begin it with keras.Input(spec.input_shape), or with None for the length, and pool over the "
@@ -121,7 +121,7 @@ def warn_of_padding(traces: Iterable[MicroBatchTraces], plan: InputPlan) -> None
         return
     assert isinstance(plan.source, Split)
     length, ids = buckets.buckets[0]
-    whole = plan.source.take(ids[:_PROBED_ROWS])
+    whole = plan.source.take(ids[:PROBED_ROWS])
     if all(each.same_loss(buckets.cut(whole, length), whole) for each in traces):
         return
     console.warn(

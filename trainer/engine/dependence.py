@@ -23,7 +23,8 @@ from trainer.engine.portion import Portion
 from trainer.global_batch import GlobalBatch
 from trainer.randomness import ExampleDraws, LayerDraws
 
-_FEW, _REPEATS, _SOME = 4, 3, 12  # rows that are repeated, how often, and rows that are cut in two
+PROBED_ROWS = 12  # the most of a sample that are used
+_FEW, _REPEATS = 4, 3  # rows that are repeated, and how often
 # The weights are shaken, as a term may be zero at the first ones; and harder while it stays zero.
 _SHAKES = (0.3, 3.0, 30.0)
 _MOST_SHAKEN = 1 << 22  # elements of one variable
@@ -160,7 +161,7 @@ class Probe:
     @property
     def _count(self) -> int:
         limits = [len(rows) for rows in (self.sample.arrays()[0], *self.row_state.values())]
-        return min(_SOME, *limits)
+        return min(PROBED_ROWS, *limits)
 
     @property
     def _tolerance(self) -> float:

@@ -15,6 +15,7 @@ from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import Examples, Split
 from trainer.engine import passes
+from trainer.engine.dependence import PROBED_ROWS
 from trainer.engine.evaluation_batch import COUNTS, BatchFunction, Traced
 from trainer.input import stored
 from trainer.input.modes.mode import home_of
@@ -24,7 +25,6 @@ from trainer.strategies.strategy import Strategy
 _BATCH_BYTES, _LARGEST_BATCH = 1 << 19, 1024
 # Draws go by the batch, so a model that draws has batches that the towers have no say in.
 _BATCH_OF_DRAWS = 32
-_PROBED_ROWS = 12
 Arrays = dict[str, np.ndarray]
 
 
@@ -62,7 +62,7 @@ class _Programs:
 
     def evaluate(self, split: Split, name: str, on_batch: Callable[[], None]) -> dict[str, float]:
         count = len(split)
-        sample = split.take(np.arange(min(_PROBED_ROWS, count)))
+        sample = split.take(np.arange(min(PROBED_ROWS, count)))
         rows = self._rows(sample, count)
         facts, mean_weights = self._traced(sample, rows).facts, np.zeros(0)
         if facts.weighted_means:

@@ -35,7 +35,7 @@ class Kind(enum.Enum):
     PEER = enum.auto()  # it came from another worker
 
 
-class Site(NamedTuple):
+class Location(NamedTuple):
     """Where in the model and in the user's code an op ran."""
 
     layer: str | None
@@ -43,7 +43,7 @@ class Site(NamedTuple):
     in_input: bool  # in `prepare` or `augment`
 
 
-_NOWHERE = Site(None, None, False)
+_NOWHERE = Location(None, None, False)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Cause:
     micro_batch: int
     row: int | None = None  # within the micro-batch
     example: int | None = None
-    site: Site = _NOWHERE
+    location: Location = _NOWHERE
     gradient_of: str | None = None  # the type of the op whose gradient was being computed
     largest: float = 0.0  # of the op's finite inputs
     of_mask: bool = False  # whether the op made a NaN of a mask's infinities
@@ -72,7 +72,7 @@ class Tracker:
         self._deadline, self._may_stop = deadline, may_stop
         self._inputs: Inputs | None = None
         self._number, self._ids, self._counts = 0, np.zeros(0), False
-        self._sites: dict[int, tuple[object, Site]] = {}
+        self._locations: dict[int, tuple[object, Location]] = {}
         # By the tensor and, as a copy is made by no op, by its contents too.
         self._by_id: dict[int, tuple[tf.Tensor, Cause]] = {}
         self._by_contents: dict[bytes, Cause] = {}
@@ -92,7 +92,7 @@ class Tracker:
     def begin(self, inputs: Inputs) -> None:
         """A micro-batch starts."""
         self._inputs, self._number, self._ids = inputs, int(inputs.number), inputs.rows.ids.numpy()
-        self._sites.clear()
+        self._locations.clear()
         is_skipped = inputs.loss_scale is not None and inputs.loss_scale.numpy() > 1
         self._counts = (_origin().task_phase or "") == self._phase and not is_skipped
         given = [(Kind.WEIGHT, *item) for item in inputs.weights.items()]
@@ -123,13 +123,13 @@ class Tracker:
         if self.cause or self._inputs is None:
             return
         origin = _origin()
-        site = Site(origin.layer, _users_line(), origin.phase == "input")
-        self._sites[id(op.identity)] = op.identity, site
+        location = Location(origin.layer, _users_line(), origin.phase == "input")
+        self._locations[id(op.identity)] = op.identity, location
         for output in op.outputs:
             if (values := _if_not_finite(output)) is not None:
-                self._note(output, values, self._cause_of(op, site, output, values))
+                self._note(output, values, self._cause_of(op, location, output, values))
 
-    def _cause_of(self, op: Op, site: Site, output: tf.Tensor, values: np.ndarray) -> Cause:
+    def _cause_of(self, op: Op, location: Location, output: tf.Tensor, values: np.ndarray) -> Cause:
         if op.type in _VARIABLE_READS and id(op.inputs[0]) in self._paths:
             return self._new(Kind.WEIGHT, self._paths[id(op.inputs[0])], output, values)
         passed = [(self._known(t, v), v) for t, v in _not_finite_inputs(op)]
@@ -151,7 +151,7 @@ class Tracker:
         gradient_of, identity = eager_internals.being_differentiated() or (None, op.identity)
         return replace(
             self._new(kind, op.type, output, values),
-            site=self._sites.get(id(identity), (None, site))[1],
+            location=self._locations.get(id(identity), (None, location))[1],
             gradient_of=gradient_of,
             largest=max((np.abs(v[np.isfinite(v)]).max(initial=0) for v in numbers), default=0),
             of_mask=any(not np.isnan(v).any() for _, v in passed),

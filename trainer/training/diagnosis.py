@@ -45,11 +45,11 @@ def in_words(cause: Cause, setting: Setting) -> str:
             f"The row state {cause.name!r} has {cause.value}{rows}. Check what the task keeps "
             "there."
         )
-    site = cause.site
-    part = "the input's preparation" if site.in_input else "the task or the loss"
-    where = (f"the layer {site.layer}" if site.layer else part) + f" ({site.line})" * bool(
-        site.line
-    )
+    location = cause.location
+    part = "the input's preparation" if location.in_input else "the task or the loss"
+    where = (
+        f"the layer {location.layer}" if location.layer else part
+    ) + f" ({location.line})" * bool(location.line)
     if cause.gradient_of:
         what = f"backward pass: the gradient of {cause.gradient_of} in {where}"
     else:
