@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-slow test-gpu test-cluster lint docs
+.PHONY: train test test-slow test-gpu test-cluster test-docs lint docs
 
 train: .venv/installed
 	$(BIN)/python -m trainer --model=cifar_cnn --towers=2 $(FLAGS)
@@ -20,6 +20,9 @@ test-gpu: .venv/installed-dev
 test-cluster: .venv/installed-dev
 	$(BIN)/python -m benchmarks.cluster_soak $(FLAGS)
 	$(BIN)/python -m scripts.check_slurm
+
+test-docs: .venv/installed-dev
+	$(BIN)/python -m scripts.run_doc_examples
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

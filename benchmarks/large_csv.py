@@ -3,7 +3,7 @@
     python -m benchmarks.large_csv [--rows 1306122]
 
 It measures a tenth of the rows and then all of them, each start in a process of its own, so the
-table shows how time and memory grow with the file.
+table shows how time and memory grow with the file. A second table does the same for width.
 """
 
 import argparse
@@ -40,12 +40,25 @@ def write(path: Path, rows: int) -> None:
             writer.writerow([f"{draw.getrandbits(80):020x}", question, int(draw.random() < 0.0619)])
 
 
+def write_numbers(path: Path, rows: int, columns: int) -> None:
+    random = np.random.default_rng(0)
+    with path.open("w") as file:
+        file.write(",".join([*(f"x{column}" for column in range(columns)), "label"]) + "\n")
+        some = [",".join(map(str, row)) for row in random.normal(size=(100, columns)).round(4)]
+        file.writelines(f"{some[row % 100]},{row % 2}\n" for row in range(rows))
+
+
+def measure_apart(path: Path, rows: int) -> tuple[float, float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, path, rows).result()
+
+
 def measure(path: Path, rows: int) -> tuple[float, float, float]:
-    """Seconds to open, milliseconds for 128 random rows, and peak MB after reading every row."""
-    start = time.perf_counter()
+    """CPU seconds to open, ms for 128 random rows, and peak MB after reading every row."""
+    start = time.process_time()
     with contextlib.redirect_stderr(io.StringIO()):
         train = open_dataset(Request(str(path))).train
-    opening = time.perf_counter() - start
+    opening = time.process_time() - start
     assert isinstance(train, Split)
     takes = []
     for batch in np.random.default_rng(0).integers(0, rows, (100, 128)):
@@ -73,12 +86,18 @@ def main() -> None:
         for rows in (most // 10, most):
             write(path := Path(folder) / f"questions_{rows}.csv", rows)
             for start in ("first", "cached"):
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    opening, take, peak = pool.submit(measure, path, rows).result()
+                opening, take, peak = measure_apart(path, rows)
                 print(
                     f"| {rows:,} | {path.stat().st_size / 1e6:.0f} | {start} | {opening:.2f} "
                     f"| {1e6 * opening / rows:.2f} | {take:.2f} | {peak:.0f} |"
                 )
+        print("\n| Rows | Columns of numbers | Open s | ns a cell | Peak MB |")
+        print("|---|---|---|---|---|")
+        for rows, columns in ((most // 10, 10), (most, 10), (200, 5000), (200, 20000)):
+            write_numbers(path := Path(folder) / f"numbers_{rows}_{columns}.csv", rows, columns)
+            opening, _, peak = measure_apart(path, rows)
+            each = 1e9 * opening / (rows * columns)
+            print(f"| {rows:,} | {columns:,} | {opening:.2f} | {each:.0f} | {peak:.0f} |")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
+# These have a process of their own, with the threads that `python -m trainer --towers=2` chooses.
+_AS_COMMAND = ("trainer --towers=2", "MirroredStrategy loop, our threads")
 
 
 class Stable:
@@ -21,20 +23,24 @@ class Stable:
 
     def __init__(self, peers_python: str | None = None) -> None:
         self._peers_python = peers_python or sys.executable
-        self._servers: dict[str, subprocess.Popen[str]] = {}
+        self._servers: dict[tuple[str, ...], subprocess.Popen[str]] = {}
 
     def has(self, name: str) -> bool:
         probe = f"import importlib.util as u, sys; sys.exit(not u.find_spec({_framework(name)!r}))"
         return subprocess.run([self._python(name), "-c", probe]).returncode == 0
 
     def seconds(self, name: str, model: str, steps: int) -> float:
-        framework = _framework(name)
-        if framework not in self._servers:
-            command = [self._python(name), "-m", f"benchmarks.peers.on_{framework}"]
-            self._servers[framework] = subprocess.Popen(
+        command: tuple[str, ...] = (
+            self._python(name),
+            "-m",
+            f"benchmarks.peers.on_{_framework(name)}",
+        )
+        command += ("--as_command",) * (name in _AS_COMMAND)
+        if command not in self._servers:
+            self._servers[command] = subprocess.Popen(
                 command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
             )
-        server = self._servers[framework]
+        server = self._servers[command]
         assert server.stdin and server.stdout
         print(json.dumps([name, model, steps]), file=server.stdin, flush=True)
         if not (answer := server.stdout.readline()):

@@ -16,7 +16,17 @@ _PEERS = (
 )
 _FIELDS = {
     "mlp": ("trainer", *_PEERS),
-    "cifar_cnn": ("trainer --towers=2", "trainer", *_PEERS, "tuned fit on our layers"),
+    "cifar_cnn": (
+        "trainer --towers=2",
+        "trainer",
+        *_PEERS,
+        "tuned fit on our layers",
+        "MirroredStrategy loop, our threads",
+    ),
+    "gpt": (
+        *("trainer", "trainer --towers=2", "trainer, stock layers"),
+        *("fit, XLA, our layers", "PyTorch, eager", "PyTorch, compiled", "JAX, jitted"),
+    ),
 }
 _INPUTS = ("trainer", "trainer --input=stream", "trainer --input=feed")
 
@@ -29,6 +39,7 @@ def _flops(rows: int, multiply_adds: list[int]) -> int:
 _FLOPS = {
     "mlp": _flops(32, [784 * 128, 128 * 10]),
     "cifar_cnn": _flops(128, [24 * 24 * 75 * 64, 12 * 12 * 1600 * 64, 2304 * 384, 384 * 192, 1920]),
+    "gpt": _flops(12 * 64, [0, *[12 * 128 * 128 + 2 * 64 * 128] * 4, 128 * 65]),
 }
 
 

@@ -78,7 +78,7 @@ def main() -> None:
     with contextlib.closing(Stable()) as stable:
 
         def fit_step() -> float:
-            return stable.seconds("fit, default", "cifar_cnn", 30) / 30
+            return stable.seconds("fit, default", "cifar_cnn", 60) / 60
 
         fit_step()  # builds and traces
         for preset in options.presets:
@@ -96,8 +96,7 @@ def main() -> None:
                 curves[preset].append(run)
                 print(
                     f"{preset} seed {seed}: {np.round(results[-1], 4).tolist()}, fit step "
-                    f"{unit * 1e3:.0f} "
-                    "ms",
+                    f"{unit * 1e3:.0f} ms",
                     flush=True,
                 )
             plain, augmented, seconds, steps = np.array(results).T

@@ -1,5 +1,8 @@
 """Distillation: a small network learns from a frozen teacher that an earlier run trained.
 
+For all of Fashion-MNIST, add `--dataset=fashion_mnist --data_dir=DIR` to both commands. To compare,
+`perceptron` as the model learns from the labels alone, and `soft=1` from the teacher alone.
+
 python -m trainer --model=examples/distillation.py:convnet --run_dir=runs/teacher
 python -m trainer --model=examples/distillation.py:build --model_args=teacher=runs/teacher
 """

@@ -1,5 +1,8 @@
 """SimCLR: negatives from the whole global batch, and synchronised batch norm. It uses no labels.
 
+For all of Fashion-MNIST, add `--dataset=fashion_mnist --data_dir=DIR`. Debian's package
+dataset-fashion-mnist has the files. benchmarks/research.py scores the run.
+
 python -m trainer --model=examples/simclr.py:build --towers=2
 """
 

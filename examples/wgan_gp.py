@@ -1,5 +1,8 @@
 """A Wasserstein GAN with a gradient penalty: two phases, and a gradient of a gradient.
 
+For all of Fashion-MNIST, add `--dataset=fashion_mnist --data_dir=DIR`. Debian's package
+dataset-fashion-mnist has the files. benchmarks/research.py scores the run.
+
 python -m trainer --model=examples/wgan_gp.py:build
 """
 

@@ -9,8 +9,9 @@ import signal
 import time
 import traceback
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,11 +19,28 @@ from trainer.base import user_code
 from trainer.base.errors import RunError, UsageError
 from trainer.data import Examples, Generated, map_arrays
 
-from .sources import sample_weights
-from .sources.given_arrays import check_named_labels, refuse_several
+from .sources.array_parts import check_named_labels, check_weights
+from .sources.given_arrays import examples_of
 from .sources.parts import as_floats, is_integer
 
+if TYPE_CHECKING:
+    from .pipelines import PipelineBatches
+
+_ENDED = object()
 Timed = Callable[[float], None]  # is told the workers' seconds a batch
+
+
+@dataclass(frozen=True)
+class Piped(Generated):
+    """Training batches from a tf.data pipeline."""
+
+    batches: "PipelineBatches"
+
+
+def examples_at(positions: np.ndarray, source: Generated) -> tuple[np.ndarray, np.ndarray]:
+    """The id and the epoch at positions whose batches have been made. A generator has one epoch."""
+    size = source.batches.pass_size if isinstance(source, Piped) else None
+    return (positions % size, positions // size) if size else (positions, np.zeros_like(positions))
 
 
 def first_batch(source: Generated, batch_size: int, seed: int) -> tuple[Examples, tuple[str, ...]]:
@@ -44,6 +62,10 @@ def batches(
 def check_workers(source: Generated, workers: int) -> None:
     if not workers:
         return
+    if isinstance(source, Piped):
+        raise UsageError(
+            "--feed_workers is for a generator. Give a tf.data pipeline num_parallel_calls instead."
+        )
     if "steps" not in inspect.signature(source.batches).parameters:
         raise UsageError(
             "--feed_workers needs a generator that takes `steps` and yields one batch for each, "
@@ -74,8 +96,8 @@ def _as_given(
     if "steps" not in takes:
         made = itertools.islice(made, steps.start - 1, None)  # replays what a resume has passed
     for step in steps:
-        batch = next(made, None)
-        if batch is None:
+        batch = next(made, _ENDED)
+        if batch is _ENDED:
             raise RunError(
                 f"The generator ended before step {step}. Make it go on, or set --steps={step - 1}."
             )
@@ -84,15 +106,8 @@ def _as_given(
 
 def _checked(batch: Any, batch_size: int, step: int) -> Examples:
     name = f"The generator's batch for step {step}"
-    examples = (
-        Examples(*batch) if isinstance(batch, tuple) and len(batch) in (2, 3) else Examples(batch)
-    )
-    if examples.inputs is None:
-        raise UsageError(f"{name} has None for its inputs. Yield (inputs, labels).")
-    for field, value in examples._asdict().items():
-        refuse_several(value, f"{name}: `{field}`", batch_size)
-    examples = examples.map(np.array)  # a copy: it may reuse its buffer
-    sample_weights.check(examples.weights, examples.labels, batch_size, f"{name}: weights")
+    examples = examples_of(batch, name, batch_size)
+    check_weights(examples.weights, examples.labels, batch_size, f"{name}: weights")
     check_named_labels(examples.labels, f"{name}: labels")
     for array in examples.arrays():
         if array.shape[:1] != (batch_size,):

@@ -1,10 +1,12 @@
 """Opens a run's data and describes it. Most sources need no TensorFlow for that."""
 
+import contextlib
 import dataclasses
 import functools
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,18 +14,19 @@ from trainer.base import console
 from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.config.schema import FLAGS, Config
-from trainer.data import Dataset, DataSpec, Examples, Generated, Split
+from trainer.data import ArraySplit, Dataset, DataSpec, Examples, Generated, Split
 from trainer.devices.startup import load_tensorflow
 
-from . import generators, sequences, sources
+from . import fallback, generators, sequences, sources, table_runs, windows
+from .crops import RandomCrops
 from .fingerprint import Fingerprinted, digest, spread
-from .sources import holdout
+from .sources import holdout, tf_data
 from .sources.assemble import LaidOut
 from .sources.parts import FloatTargets, is_integer, several_integers
 from .sources.request import notify
 
-FALLBACK = "fashion_sample"
-_FALLBACK_MOST_STEPS = 600
+if TYPE_CHECKING:
+    from .stored import Storer
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,29 @@ class Data:
     layout: dict[str, Any]  # how to read new files as these were read
     stands_in_for: str | None  # the data set that could not be had
     hashed_as_targets: bool = False  # see `fingerprint.digest`
+    crops: RandomCrops | None = None  # what training reads in place of `dataset.train`
 
     @property
     def examples(self) -> int | None:
-        """The size of the training split; None for a generator."""
-        return len(self.dataset.train) if isinstance(self.dataset.train, Split) else None
+        """The size of the training split; None for a generator, or a pipeline with no known end."""
+        train = self.dataset.train
+        if isinstance(train, generators.Piped):
+            return train.batches.survey.examples
+        if isinstance(train, windows.Windows):  # an epoch has the text's tokens once
+            return train.end_to_end
+        return len(train) if isinstance(train, Split) else None
+
+    def stored_start(self, storer: "Storer") -> Split:
+        """What a task initializes itself from, where the training data is no split."""
+        if isinstance(train := self.dataset.train, generators.Piped):
+            return storer.split(train.batches.first_pass)
+        return ArraySplit(storer(self.sample))
+
+    @property
+    def context(self) -> int | None:
+        """The tokens of an example, if the data is a corpus."""
+        train = self.dataset.train
+        return train.context if isinstance(train, windows.Windows) else None
 
     def held_out(self) -> dict[str, Split]:
         splits = {"validation": self.dataset.validation, "test": self.dataset.test}
@@ -48,6 +69,8 @@ class Data:
     def fingerprint(self) -> dict[str, Any]:
         """Hashes of a sample of each split, and of all training data once it has all been read."""
         whole = getattr(self.dataset.train, "digest", None)
+        if isinstance(train := self.dataset.train, generators.Piped):
+            return self._sample_hashes | train.batches.fingerprint()
         return self._sample_hashes | ({"all_train": whole} if whole else {})
 
     @functools.cached_property
@@ -60,34 +83,91 @@ class Data:
 
 
 def request_of(config: Config) -> sources.Request:
-    names = [field.name for field in dataclasses.fields(sources.Request)]
+    names = [field.name for field in dataclasses.fields(sources.Request) if field.name in FLAGS]
     return sources.Request(**{name: getattr(config, name) for name in names})
 
 
-def open_data(config: Config) -> tuple[Config, Data]:
-    """The data, and the config that names it, which differs if the model's own is out of reach."""
-    missing = None
+def open_data(
+    config: Config, before_first_op: Callable[[], None] | None = None
+) -> tuple[Config, Data]:
+    """The data, and the config that names it, which differs if the model's own is out of reach.
+
+    A pipeline's batches may set its batch size too. `devices_first` takes `before_first_op`.
+    """
+    with devices_first(config, config.dataset, before_first_op):
+        config, data = _described(config)
+    if isinstance(train := data.dataset.train, generators.Piped):
+        config = train.batches.fitted(config)
+    return config, data
+
+
+def reopen_data(config: Config, layout: dict[str, Any]) -> Data:
+    """A run's data, for its held-out splits."""
+    if layout.get("pipeline") == tf_data.IN_ADVANCE:
+        config = config.replace(input="resident")
+    elif "pipeline" in layout:
+        config = config.replace(**{"epochs" if layout["counted"] else "steps": 1})
+    with devices_first(config, config.dataset):
+        return _described(config)[1]
+
+
+@contextlib.contextmanager
+def devices_first(
+    config: Config, dataset: str, prepare: Callable[[], None] | None = None
+) -> Iterator[None]:
+    """Sets the devices before a user's function starts TensorFlow's runtime, which fixes them."""
+    is_code = any(sources.is_reference(name) for name in (dataset, config.test_dataset or ""))
+    if not is_code and not callable(rules.passed_object(config, "dataset")):
+        yield
+        return
+    load_tensorflow(config.log_device_placement)  # quietly, before the user's file imports it
+    from trainer.base import internals
+    from trainer.devices import setup
+
+    def configure() -> None:
+        try:
+            setup.configure(config)
+        except UsageError:  # the command will say so, unless it has stand-ins for these devices
+            setup.configure(Config())
+
+    with internals.before_runtime_starts(prepare or configure):
+        yield
+
+
+def _described(config: Config) -> tuple[Config, Data]:
+    missing, earlier = None, table_runs.earlier(config)
     try:
-        config, dataset = _open(config)
+        config, dataset = _open(config, earlier)
     except sources.Unavailable as error:
         if rules.chosen(config, "dataset"):
             raise
-        console.warn(f"{error}\nGoing on, briefly, with {FALLBACK} in place of {config.dataset}.")
-        missing, config = config.dataset, config.replace(dataset=FALLBACK, data_dir=None)
-        config, dataset = _open(config)
+        missing, config = config.dataset, config.replace(dataset=fallback.DATASET, data_dir=None)
+        console.warn(f"{error}\nGoing on, briefly, with {config.dataset} in place of {missing}.")
+        config, dataset = _open(config, earlier)
+    config, dataset = table_runs.prepared(config, dataset, request_of(config), earlier)
 
+    is_corpus = isinstance(dataset.train, windows.Windows)
+    if is_corpus and not rules.stated(config, "validation_split"):
+        config = config.replace(validation_split=windows.VALIDATION_SHARE)
+        dataset = windows.hold_out(dataset, 0, config.validation_split)
     if config.length_buckets and isinstance(dataset.train, Generated):
         raise UsageError(
             "--length_buckets sorts the examples of a data set, and a generator makes its own "
             "batches, all of one shape. Return the sequences from a function, or drop the flag."
         )
     started = time.perf_counter()
-    if isinstance(dataset.train, Generated):
-        sample, given_as = generators.first_batch(dataset.train, config.batch_size, config.seed)
+    is_piped = isinstance(dataset.train, generators.Piped)
+    if isinstance(dataset.train, generators.Piped):
+        sample, given_as = spread(dataset.train.batches.head), tuple[str, ...]()
+        seconds = dataset.train.batches.survey.seconds_per_example
     else:
-        sample, given_as = spread(dataset.train), ()
-    seconds = (time.perf_counter() - started) / len(sample.arrays()[0])
-    beside_generator = isinstance(dataset.train, Generated) and bool(config.test_dataset)
+        if isinstance(dataset.train, Generated):
+            sample, given_as = generators.first_batch(dataset.train, config.batch_size, config.seed)
+        else:
+            sample, given_as = spread(dataset.train), ()
+        seconds = (time.perf_counter() - started) / len(sample.arrays()[0])
+    is_generated = isinstance(dataset.train, Generated) and not is_piped
+    beside_generator = is_generated and bool(config.test_dataset)
     if beside_generator:
         dataset = _with_test_like(dataset, sample)
     layout = sources.layout(dataset)
@@ -95,19 +175,19 @@ def open_data(config: Config) -> tuple[Config, Data]:
         spec_of(sample, dataset.class_names),
         labels_given_as=tuple(layout.get("labels_given_as", given_as)),
         float_targets=isinstance(dataset, LaidOut) and layout["labels"] == "integers",
+        label_classes=table_runs.label_classes(layout),
     )
     if config.length_buckets:
         spec = _with_open_length(spec, sample, config.length_buckets[-1])
+    is_cropped = "crop" in config.augment
+    crops = RandomCrops(dataset.train, config.seed, config.crop_area) if is_cropped else None
     as_targets = spec.float_targets or beside_generator
-    if isinstance(dataset.train, Split):
+    if isinstance(dataset.train, Split) and not is_corpus:  # which has a digest of its own
         dataset = dataclasses.replace(dataset, train=Fingerprinted(dataset.train, as_targets))
-    data = Data(dataset, spec, sample, seconds, layout, missing, as_targets)
+    data = Data(dataset, spec, sample, seconds, layout, missing, as_targets, crops=crops)
     _tell_of_weights(data)
-    if missing and not rules.given(config, "steps") and not rules.given(config, "epochs"):
-        steps = config.steps or (config.epochs or 0) * (data.examples or 0) / config.batch_size
-        config = (
-            config.replace(steps=_FALLBACK_MOST_STEPS) if steps > _FALLBACK_MOST_STEPS else config
-        )
+    if missing:
+        config = fallback.shortened(config, data.examples or 0)
     return config, data
 
 
@@ -153,21 +233,24 @@ def _tell_of_weights(data: Data) -> None:
         notify(f"there are sample weights for {' and '.join(weighted)} data{rest}.")
 
 
-def _open(config: Config) -> tuple[Config, Dataset]:
+def _open(config: Config, earlier: table_runs.Earlier) -> tuple[Config, Dataset]:
     passed = rules.passed_object(config, "dataset")
     if passed is None and config.dataset.startswith("<"):
         raise UsageError(
             "This run's data was passed from Python, so no flag can find it. "
             "Name its files with --dataset."
         )
-    if passed is None and sources.is_reference(config.dataset):
-        load_tensorflow(config.log_device_placement)  # quietly, before the user's file imports it
+    if config.log_device_placement:
+        load_tensorflow(verbose=True)
     splits = {f"{name}_split": name for name in ("test", "validation")}
     offered = [flag for flag in splits if getattr(config, flag) and not rules.chosen(config, flag)]
+    request = table_runs.with_inputs_chosen(request_of(config), config, earlier)
     if not offered:
-        return config, _read(config, request_of(config), passed)
+        return config, _read(config, request, passed)
     # A recipe's hold-out gives way to a split that the data has, and to a generator.
-    whole = dataclasses.replace(request_of(config), test_split=0, validation_split=0)
+    whole = dataclasses.replace(request, test_split=0, validation_split=0)
+    if any(getattr(config, flag) for flag in splits if flag not in offered):
+        whole = dataclasses.replace(whole, input="resident")  # a pipeline must give its rows
     dataset = _read(config, whole, passed)
     for flag in offered:
         if getattr(dataset, splits[flag]) is not None or isinstance(dataset.train, Generated):

@@ -1,8 +1,6 @@
 """Examples as the step takes them: encoded once by the task, and in compact types."""
 
-import tempfile
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,8 +11,10 @@ from trainer.base.errors import UsageError
 from trainer.data import Arrays, ArraySplit, Examples, Split, map_arrays
 from trainer.task import Task
 
-from .sources import sample_weights
+from .sources import ragged
+from .sources.array_parts import check_weights
 from .sources.parts import FloatTargets
+from .windows import Windows
 
 _CHUNK_BYTES = 16 << 20
 
@@ -31,7 +31,7 @@ class Storer:
         inputs, weights = map_arrays(self._compact, examples.inputs), examples.weights
         # A user's own split is not read ahead of time, so its weights are checked here.
         rows = len(examples.arrays()[0])
-        sample_weights.check(weights, examples.labels, rows, "Among some rows read, weights")
+        check_weights(weights, examples.labels, rows, "Among some rows read, weights")
         if self.encodes:
             with tf.device(HOST):
                 encoded = self._task.encode(map_arrays(tf.constant, inputs))
@@ -43,7 +43,14 @@ class Storer:
         )
 
     def split(self, raw: Split) -> Split:
-        return _Stored(raw, self)
+        if not isinstance(raw, Windows):
+            return _Stored(raw, self)
+        if self.encodes:
+            raise UsageError(
+                "The task's `encode` would store every window of the corpus, which is token ids "
+                "already. Do that work in `prepare`, or cut the text with --tokenizer."
+            )
+        return raw
 
     def _compact_labels(self, array: np.ndarray) -> np.ndarray:
         """Of the integers, a GPU's variables can hold and gather uint8 and int64."""
@@ -100,7 +107,7 @@ class _Stored(Split):
             total=len(self), desc="encoding", unit=" rows", leave=False, disable=None, delay=1
         ) as bar:
             for chunk in map(self._storer, self._raw.chunks()):
-                whole = whole or chunk.map(lambda array: _scratch(array, len(self)))
+                whole = whole or chunk.map(lambda array: ragged.scratch(array, len(self)))
                 count = len(chunk.arrays()[0])
                 for target, array in zip(whole.arrays(), chunk.arrays(), strict=True):
                     if array.shape != (count, *target.shape[1:]):
@@ -113,14 +120,6 @@ class _Stored(Split):
                 bar.update(count)
         assert whole is not None
         return whole
-
-
-def _scratch(like: np.ndarray, rows: int) -> Any:
-    shape = (rows, *like.shape[1:])
-    if like.dtype == object:
-        return np.empty(shape, object)
-    with tempfile.TemporaryFile() as file:  # the map keeps it alive
-        return np.memmap(file, like.dtype, "w+", shape=shape)
 
 
 def bytes_per_example(sample: Examples) -> float:

@@ -30,6 +30,8 @@ CROP = 24
 
 def build(spec: DataSpec, original: bool = False) -> Task:
     """`original` brings the tutorial's initial weights, L2 term and colour distortions."""
+    if original not in (True, False):
+        raise UsageError(f"--model_args: original={original} must be true or false.")
     shape = spec.input_shape
     if isinstance(shape, dict) or len(shape) not in (2, 3) or not spec.num_classes:
         raise UsageError(

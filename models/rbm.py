@@ -46,12 +46,14 @@ def build(
         )
     if full_scale is None:
         full_scale = 255 if spec.input_dtype == "uint8" else 1
+    is_width = type(hidden) is int and 0 < hidden <= 1 << 24
+    is_scale = type(full_scale) in (int, float) and 0 < full_scale < 1e38
     for name, value, valid, rule in (
-        ("hidden", hidden, type(hidden) is int and hidden > 0, "a whole number above 0"),
+        ("hidden", hidden, is_width, "a whole number above 0 and at most 16,777,216"),
         ("k", k, type(k) is int and 0 < k <= 100, "a whole number from 1 to 100"),
         ("persistent", persistent, isinstance(persistent, bool), "true or false"),
         ("binarize", binarize, binarize in ("threshold", "sample"), "threshold or sample"),
-        ("full_scale", full_scale, type(full_scale) in (int, float) and full_scale > 0, "above 0"),
+        ("full_scale", full_scale, is_scale, "above 0 and below 1e38"),
     ):
         if not valid:
             raise UsageError(f"--model_args: {name}={value} must be {rule}.")

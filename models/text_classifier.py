@@ -2,9 +2,11 @@
 
 import inspect
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from trainer import DataSpec, Task, UsageError
+from trainer.base import wildcards
 
 from .text import options, sources
 from .text.classifier import Head
@@ -47,6 +49,7 @@ def build(
     max_vectors: int | None = None,
     member: str | None = None,
     embedding_rate: float | None = None,
+    encoding: str | None = None,
 ) -> Task:
     """Each option after `positive` is for some kinds of embedding, which have its default."""
     _check_data(spec)
@@ -64,6 +67,7 @@ def build(
         max_vectors=max_vectors,
         member=member,
         embedding_rate=embedding_rate,
+        encoding=encoding,
     )
     if not isinstance(fine_tune, bool):
         raise UsageError(f"--model_args: fine_tune={fine_tune} must be true or false.")
@@ -79,6 +83,8 @@ def build(
             f"--model_args: {kind} cannot be fine-tuned. Drop fine_tune, or use word vectors or a "
             "SavedModel."
         )
+    if kind == sources.SAVED_MODEL:
+        place = wildcards.for_tensorflow(Path(place))
     what = f"{kind} with fine_tune={str(fine_tune).lower()}"
     return _make(_TASKS[kind, fine_tune], what, given, head, place)
 

@@ -33,7 +33,7 @@ def trained_weights(**flags):
     """The weights at the end of a run that has no folder."""
     with open_experiment(Config(**flags)) as experiment:
         experiment.advance(experiment.schedule.steps)
-        return experiment.network.values()
+        return experiment.weights()
 
 
 def homes_by_key(experiment):

@@ -32,9 +32,16 @@ def test_every_command_in_the_docs_and_presets_parses():
         parse(name, load_command(name), argv)
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_s_links_lead_somewhere_and_the_index_lists_it(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text())
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
         assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", prose):
+        assert anchor in anchors(page.parent / (target or page.name)), f"{target}#{anchor}"
     assert page.name == "README.md" or page.name in (ROOT / "README.md").read_text()

@@ -1,11 +1,34 @@
 """Each private API that we use. One of these fails when TensorFlow or Keras changes it."""
 
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from trainer.base import graph_internals, internals
+
+
+@pytest.mark.slow
+def test_something_can_be_done_just_before_the_runtime_starts():
+    program = """
+import tensorflow as tf
+from trainer.base import internals
+with internals.before_runtime_starts(lambda: print("started:", internals.runtime_started())):
+    print("inside")
+    print(len(tf.data.Dataset.range(3)))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["inside", "started: False", "3"]
+
+
+def test_the_global_seed_is_seen():
+    with internals.global_seed_kept():
+        for seed in (None, 0):
+            tf.random.set_seed(seed)
+            assert internals.has_global_seed() == (seed is not None)
 
 
 def test_the_runtime_is_started_by_an_op():

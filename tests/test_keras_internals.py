@@ -131,3 +131,31 @@ def test_a_metric_makes_real_variables_inside_a_trace_and_a_stateless_scope():
     tf.function(update, autograph=False)()
     assert made and list(map(id, made)) == list(map(id, metric.variables))
     assert not any(variable.numpy().any() for variable in made)
+
+
+def test_a_model_can_forget_its_loss_and_metrics():
+    class Own(keras.Sequential):
+        def compute_loss(self, *args, **kwargs):
+            return 7.0
+
+    model, x = Own([keras.Input((2,)), AddsLoss()]), tf.ones((1, 2))
+    model.compile(loss="mse", metrics=["mae"])
+    keras_internals.forget_loss_and_metrics(model)
+    assert not model.compiled and not keras_internals.has_compiled_metrics(model)
+    assert keras_internals.compute_loss(model, x, 3 * x, model(x), None, True) == 2
+
+
+def test_the_layers_inside_a_layer_are_listed_once_at_any_depth():
+    shared = layers.Dense(2)
+    inner = keras.Sequential([shared])
+    outer = keras.Sequential([inner, shared])
+    assert sorted(map(id, keras_internals.layers_in(outer))) == sorted(
+        map(id, [outer, inner, shared])
+    )
+
+
+def test_a_jax_layer_s_seed_can_be_mapped():
+    layer = layers.JaxLayer.__new__(layers.JaxLayer)  # its `__init__` imports JAX
+    vars(layer)["seed_generator"] = keras.random.SeedGenerator(3)
+    with keras_internals.jax_seeds_mapped(lambda seed: seed + 1):
+        assert layer._get_call_rng(training=True).numpy().tolist() == [4, 1]

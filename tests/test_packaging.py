@@ -4,9 +4,12 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 def test_the_wheel_has_one_import_name_and_runs_beside_a_user_s_own_files(tmp_path):
     source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
     folders = ["trainer", "models", "input", "configs"]

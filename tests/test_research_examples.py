@@ -211,6 +211,7 @@ def test_an_example_runs_by_the_commands_of_its_docstring(in_tmp, example, pictu
 def test_verify_passes(example, teacher_run, capsys):
     flags = [f"--model={EXAMPLES}/{example}.py:build", f"--dataset={teacher_run.parent}/data.npz"]
     own = f"teacher={teacher_run}" if example == "distillation" else "width=4"
+    flags += ["--only=resume,mirrored,multi_worker,sharded,pipeline,remat,keras"]
     assert main(["verify", *flags, f"--model_args={own}", "--batch_size=13", "--steps=5"]) == 0
     output = capsys.readouterr().out
     assert re.search(r"OK: the same weights in (\d+) of \1 ways", output), output

@@ -34,14 +34,14 @@ def window(
 
 
 def by_flag(batch: Batch, kinds: Sequence[str]) -> tf.Tensor:
-    """The augmentation that --augment names."""
+    """The augmentation that --augment names, less `crop`, which is done as the files are read."""
     images = batch.inputs if batch.inputs.shape.rank == 4 else batch.inputs[..., None]
     size = images.shape[1:3]
     mirrored = batch.random.integers(2) == 1 if "flip" in kinds else None
     if "shift" in kinds:
         reach = max(min(size) // 8, 1)
         images = window(images, batch.random.integers(2 * reach + 1, (2,)) - reach, size, mirrored)
-    else:
+    elif mirrored is not None:
         images = mirror(images, mirrored)
     return tf.reshape(images, batch.inputs.shape)
 

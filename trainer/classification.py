@@ -59,7 +59,8 @@ class Head(NamedTuple):
 
     def correct(self) -> tf.Tensor:
         guesses = tf.argmax(_two_or_more(self.logits), axis=-1)
-        return tf.cast(guesses == classes_in(self.labels, self.is_soft), self.logits.dtype)
+        # `==` would lose the rank where a layer has lost the number of rows, as a JaxLayer does.
+        return tf.cast(tf.equal(guesses, classes_in(self.labels, self.is_soft)), self.logits.dtype)
 
     def mean_by_example(self, values: tf.Tensor) -> tf.Tensor:
         """The mean over each example's positions that are not padding."""

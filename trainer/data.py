@@ -164,8 +164,9 @@ class Dataset:
     """The splits of a data set. Return one from a data function, or pass it as `dataset`.
 
     Attributes:
-        train: The examples to train on, as a `Split` or as `Generated` batches.
-        test: Examples to evaluate on, or None. Their results are recorded as `eval`.
+        train: The examples to train on, as a `Split`, `Generated` batches or a `tf.data.Dataset`.
+        test: Examples to evaluate on, in any of those forms that ends, or None. Their results are
+            recorded as `eval`.
         validation: More examples to evaluate on, or None. If there are some, --best_metric and
             --patience judge by them and not by `test`.
         class_names: The name of each class, in the order of the labels' numbers. Their count is
@@ -204,6 +205,8 @@ class DataSpec:
             is added if they were floats.
         float_targets: Whether the labels are arrays of several integers an example that nothing
             declared to be classes. A task's own `loss` gets those as floats.
+        label_classes: For a table with several label columns, the names of the classes of each
+            column that has classes. Otherwise None.
     """
 
     input_shape: Any
@@ -214,3 +217,4 @@ class DataSpec:
     label_dtype: Any = None
     labels_given_as: tuple[str, ...] = ()
     float_targets: bool = False
+    label_classes: dict[str, tuple[str, ...]] | None = None

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import graph_internals, hashing, internals
+from trainer.base import graph_internals, hashing, internals, keras_internals
 
 
 def unit_interval(bits: tf.Tensor, dtype: Any) -> tf.Tensor:
@@ -27,6 +27,36 @@ def gaussian(unit: tf.Tensor) -> tf.Tensor:
 def scaled(unit: tf.Tensor, offset: Any, scale: Any, dtype: Any) -> tf.Tensor:
     offset, scale = (tf.cast(v, unit.dtype) if tf.is_tensor(v) else v for v in (offset, scale))
     return tf.cast(unit * scale + offset, dtype)
+
+
+def stateless_normal(shape: Any, seed: Any, mean: Any, stddev: Any, dtype: Any) -> tf.Tensor:
+    """What `tf.random.stateless_normal` gives without XLA, up to rounding, and under XLA too."""
+    # TensorFlow scrambles the seed with Philox, and then uses the Box-Muller transform.
+    fixed = tf.constant([0x02461E293EC8F720], tf.int64)
+    scrambled = tf.bitcast(_philox([2, 2], fixed, tf.cast(seed, tf.int64)), tf.int64)
+    stream = scrambled[:1], scrambled * tf.constant([0, 1], tf.int64)
+    pairs = (math.prod(shape) + 1) // 2
+    if tf.as_dtype(dtype) == tf.float64:
+        high, low = tf.unstack(tf.cast(_philox([pairs, 2, 2], *stream), tf.int64), axis=-1)
+        unit = tf.cast(high % 2**20 * 2**32 + low, tf.float64) * 2.0**-52
+    else:
+        unit = unit_interval(_philox([pairs, 2], *stream), tf.float32) - 2.0**-24
+    radius = tf.sqrt(-2 * tf.math.log(tf.maximum(unit[:, :1], 1e-7)))
+    angle = 2 * math.pi * unit[:, 1:]
+    drawn = tf.reshape(radius * tf.concat([tf.sin(angle), tf.cos(angle)], 1), [-1])
+    return scaled(tf.reshape(drawn[: math.prod(shape)], shape), mean, stddev, dtype)
+
+
+def _philox(shape: Any, key: tf.Tensor, counter: tf.Tensor) -> tf.Tensor:
+    """uint32 draws, from one int64 as the key and two as the counter."""
+    shape = shape if tf.is_tensor(shape) else list(shape)
+    return tf.raw_ops.StatelessRandomUniformFullIntV2(
+        shape=tf.cast(tf.convert_to_tensor(shape, dtype_hint=tf.int32), tf.int32),
+        key=tf.bitcast(key, tf.uint64),
+        counter=tf.bitcast(counter, tf.uint64),
+        alg=tf.random.Algorithm.PHILOX.value,
+        dtype=tf.uint32,
+    )
 
 
 def seed_of_phase(seed: int, phase: int, runs: Any) -> Any:
@@ -52,7 +82,8 @@ class LayerDraws:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        # Gamma, beta and binomial draws keep TensorFlow's samplers, with seeds from here.
+        # Gamma, beta and binomial draws keep TensorFlow's samplers, with seeds from here. XLA
+        # compiles none of them, so they are the same whatever --xla is.
         names = (
             "uniform",
             "normal",
@@ -65,8 +96,16 @@ class LayerDraws:
         with (
             internals.keras_random_replaced({n: getattr(self, n) for n in names}, self._next_seed),
             graph_internals.vectorized_maps_counted(),
+            keras_internals.elastic_noise_replaced(stateless_normal),
+            keras_internals.jax_seeds_mapped(self._folded),
         ):
             yield
+
+    def _folded(self, seed: tf.Tensor) -> tf.Tensor:
+        """Mixes the stream into the key, for a reader that drops the stream."""
+        self.corrections.add("each call of a JaxLayer now gets a random key of its own")
+        stream = hashing.combine(seed[1] % 2**31, seed[1] // 2**31) // 2 * 2**32
+        return tf.stack([tf.bitwise.bitwise_xor(seed[0], stream), seed[1]])
 
     def _next_seed(self, generator: Any = None) -> tf.Tensor:
         self.calls += 1
@@ -100,15 +139,8 @@ class LayerDraws:
     def _bits(self, shape: Any, seed: Any) -> tf.Tensor:
         is_fixed = isinstance(seed, int | np.integer)
         pair = self._fixed_seed(seed) if is_fixed else self._next_seed(seed)
-        shape = shape if tf.is_tensor(shape) else list(shape)
-        return tf.raw_ops.StatelessRandomUniformFullIntV2(
-            shape=tf.cast(tf.convert_to_tensor(shape, dtype_hint=tf.int32), tf.int32),
-            key=tf.bitcast(pair[:1], tf.uint64),
-            # The call is the counter's high word; the elements count in its low word.
-            counter=tf.bitcast(pair * tf.constant([0, 1], tf.int64), tf.uint64),
-            alg=tf.random.Algorithm.PHILOX.value,
-            dtype=tf.uint32,
-        )
+        # The call is the counter's high word; the elements count in its low word.
+        return _philox(shape, pair[:1], pair * tf.constant([0, 1], tf.int64))
 
     def _unit(self, shape: Any, dtype: Any, seed: Any) -> tf.Tensor:
         return unit_interval(self._bits(shape, seed), dtype)

@@ -100,14 +100,16 @@ class Group:
     to the first group that matches it. One that matches none follows the run's flags.
 
     Attributes:
-        match: A pattern for the variable's path, such as "logits/kernel", in which * and ? are
-            wildcards; or a function that takes a Keras variable and returns a bool. A pattern that
-            matches no variable left by the earlier groups is a `UsageError`.
+        match: A pattern for the variable's path, such as "logits/kernel", or for part of it, such
+            as a layer's name; or a function that takes a Keras variable and returns a bool. * and ?
+            are wildcards. A pattern that matches no variable left by the earlier groups is tried on
+            their layers' paths, such as "block2/attention", and is then a `UsageError`.
         optimizer: A Keras optimizer class, or a function that makes an optimizer, but not an
             instance. It is called with the keyword `learning_rate`, which it must pass on, and may
             be called many times. None means the run's: --optimizer, or the compiled one.
-        rate_scale: A factor on the scheduled --learning_rate.
-        decay_scale: A factor on --weight_decay. 0 turns the decay off for these variables.
+        rate_scale: A factor on the scheduled rate, also if that comes from `compile`. Records show
+            the rate before this factor.
+        decay_scale: A factor on the weight decay, likewise. 0 turns it off for these variables.
     """
 
     match: str | Callable[[keras.Variable], bool]
@@ -121,7 +123,8 @@ class Phase:
     """One of several updates in a step, such as a GAN's critic's. Return them from `Task.phases`.
 
     Each phase works on the step's global batch, and sees the weights that the one before it left.
-    It has its own optimizer state, count of updates, clipping, loss scale and random draws.
+    It has its own optimizer state, count of updates, clipping, loss scale and random draws. Sample
+    and class weights multiply its loss.
 
     Attributes:
         name: An identifier. The phase's results are recorded as NAME_loss and NAME_METRIC.
@@ -167,7 +170,8 @@ class Task:
     and do not branch on a tensor with `if`. A task never names a device.
 
     Args:
-        model: A Keras model or layer. It must own every variable that is to be trained or saved.
+        model: A Keras model or layer. It must own every variable that is to be trained. Other
+            layers that the task keeps, such as a teacher, are placed and saved, and never trained.
 
     Attributes:
         model: That model.
@@ -256,6 +260,8 @@ class Task:
 
         If this method is not overridden, a compiled model's loss or its `compute_loss` is used in
         its place, and a Keras mask on the outputs makes the mean one over all real positions.
+        --label_smoothing brings the default back. In an override, `super().loss` is always the
+        default, and not the compiled loss.
 
         Args:
             batch: The batch, with its `labels`.
@@ -298,7 +304,9 @@ class Task:
     def summarize(self, values: Mapping[str, np.ndarray], split: str) -> Mapping[str, float]:
         """Turns the values of a whole evaluation into its results, in NumPy.
 
-        Override it for a score that is not a mean over examples, such as F1 or AUC.
+        Override it for a score that is not a mean over examples, such as F1 or AUC. Before the
+        first step it is tried on a sample. What that call does to the weights and to the task's
+        attributes is taken back.
 
         Args:
             values: "loss" and each of `metrics`, with one row for each example of the split.
@@ -320,7 +328,7 @@ class Task:
 
         Returns:
             A tensor, or a dict of them, with one row an example. By default, the model's output
-            with `training=False`.
+            with `training=False`, and not that of `forward`.
         """
         return self.model(inputs, training=False)
 
@@ -375,14 +383,21 @@ class Task:
 
         Args:
             train: The training examples after `encode` and before `prepare`. For generated data,
-                it holds the first batch.
+                it holds the first batch, and for a tf.data pipeline its first pass.
         """
 
     def callbacks(self) -> list[keras.callbacks.Callback]:
         """Gives Keras callbacks, which run as in `fit`. It is called at each start.
 
         They may set the learning rate, assign to weights and stop the run, and checkpoints hold
-        their state. In a cluster they run on the chief, whose decisions all workers follow.
+        their state. In a cluster they run on the chief, whose decisions all workers follow. Only
+        training runs them: `verify`, `audit` and `bench` do not.
+
+        An epoch ends with the step that draws its last example, and then has a record and an
+        evaluation, unless --eval_every=0. `on_train_begin` runs at a resume too. `on_train_end`
+        does not run at --stop_after or a signal. Weights that it sets are evaluated again, and are
+        the run's result. A run that a callback stopped stays stopped when it is resumed. A rate
+        that is set replaces --learning_rate, so warm-up and `rate_scale` still multiply it.
 
         Returns:
             Instances such as `keras.callbacks.EarlyStopping`, or of your own subclass. Those whose

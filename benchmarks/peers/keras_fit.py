@@ -39,7 +39,7 @@ def network(model: str) -> keras.Model:
     )
 
 
-class _Clock(keras.callbacks.Callback):
+class Clock(keras.callbacks.Callback):
     """Times the epoch, and so leaves out what `fit` does before it."""
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -70,7 +70,7 @@ def _batches(model: str) -> tf.data.Dataset:
 
 
 def default(model: str) -> Run:
-    made, (inputs, labels), clock = _compiled(network(model)), serving.floats(model), _Clock()
+    made, (inputs, labels), clock = _compiled(network(model)), serving.floats(model), Clock()
 
     def run(steps: int) -> float:
         done = min(steps, len(labels) // BATCH[model])
@@ -87,7 +87,7 @@ def tuned(model: str, xla: bool, made: keras.Model | None = None) -> Run:
     # XLA's convolutions crawl inside a loop on a CPU, so there each execution is one step.
     each = 1 if xla and model != "mlp" else _STEPS_PER_EXECUTION[model]
     made = _compiled(made or network(model), jit_compile=xla, steps_per_execution=each)
-    batches, clock = _batches(model), _Clock()
+    batches, clock = _batches(model), Clock()
 
     def run(steps: int) -> float:
         done = -(-steps // each) * each

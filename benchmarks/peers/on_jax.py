@@ -1,4 +1,4 @@
-"""Serves JAX: resident data, donated buffers, and for the MLP the whole loop under one `jit`."""
+"""Serves JAX: resident data, donated buffers, and where it pays the whole loop under one `jit`."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks.peers import serving
+from benchmarks.peers import gpt_jax, serving
 from benchmarks.peers.serving import BATCH, Run
 
 _SHAPES: dict[str, list[tuple[int, ...]]] = {
@@ -47,6 +47,8 @@ def _loss(weights: Any, x: Any, labels: Any) -> Any:
 
 
 def loop(model: str) -> Run:
+    if model == "gpt":
+        return gpt_jax.loop()
     random = np.random.default_rng(0)
     data: Any = [jnp.asarray(array) for array in serving.floats(model)]
     order = jnp.asarray(random.permutation(len(data[1])).reshape(-1, BATCH[model]))

@@ -1,5 +1,6 @@
 """Serves the contenders that run on TensorFlow, ours among them."""
 
+import sys
 from functools import partial
 
 from benchmarks.peers.serving import Run, serve
@@ -21,9 +22,12 @@ def _matmul(_: str) -> Run:
 
 def main() -> None:
     load_tensorflow()
-    from benchmarks.peers import bare, keras_fit, ours
+    from benchmarks.peers import bare, gpt_keras, keras_fit, ours
+    from trainer.assembly import threads
     from trainer.devices import setup
 
+    if "--as_command" in sys.argv:
+        threads.set_default(Config(towers=2))
     setup.configure(Config(towers=2))
     with ours.OPEN:
         serve(
@@ -45,7 +49,10 @@ def main() -> None:
                 "tuned fit on our layers": lambda model: keras_fit.tuned(
                     model, False, bare.our_network(model)
                 ),
+                "trainer, stock layers": lambda model: ours.trainer(model, build=gpt_keras.stock),
+                "fit, XLA, our layers": gpt_keras.fit,
                 "stock MirroredStrategy loop": keras_fit.mirrored,
+                "MirroredStrategy loop, our threads": keras_fit.mirrored,
                 "matmul": _matmul,
             }
         )

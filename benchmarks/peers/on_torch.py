@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from benchmarks.peers import serving
+from benchmarks.peers import gpt_torch, serving
 from benchmarks.peers.serving import BATCH, Run
 
 
@@ -24,6 +24,8 @@ def network(model: str) -> nn.Module:
 
 
 def loop(model: str, compiled: bool) -> Run:
+    if model == "gpt":
+        return gpt_torch.loop(compiled)
     inputs, labels = map(torch.from_numpy, serving.floats(model))
     inputs = inputs if model == "mlp" else inputs.permute(0, 3, 1, 2)
     batches = itertools.cycle(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from trainer.models import gpt
 
 from benchmarks.peers import serving
 from benchmarks.peers.serving import Run
@@ -29,12 +30,21 @@ def _texts(rows: int = 20_000) -> tuple[np.ndarray, np.ndarray]:
     ), random.integers(0, 2, rows)
 
 
-def trainer(model: str, **flags: Any) -> Run:
+def _corpus(characters: int = 1_000_000) -> Path:
+    path = Path(OPEN.enter_context(tempfile.TemporaryDirectory()), "corpus.txt")
+    path.write_bytes(np.random.default_rng(0).integers(48, 48 + 65, characters, np.uint8).tobytes())
+    return path
+
+
+def trainer(model: str, build: Any = None, **flags: Any) -> Run:
+    """`build` makes another network for the recipe of `gpt`."""
     console.muted = True
-    data = _texts() if model == "text_classifier" else serving.pixels(model)
+    made_up = {"text_classifier": _texts, "gpt": _corpus}.get(model)
+    data = made_up() if made_up else serving.pixels(model)
     quiet = {"eval_every": 0, "checkpoint_every": 0, "log_every": _RECORD_EVERY.get(model, 100)}
     # A schedule this long keeps a warm-up's rate low, and the weights finite on noise.
-    config = Config(model=model, dataset=data, steps=10**7, **quiet | flags)
+    recipe = gpt.RECIPE if build else {}
+    config = Config(model=build or model, dataset=data, **recipe | quiet | flags | {"steps": 10**7})
     experiment = OPEN.enter_context(open_experiment(config))
     folder, progress = Path(OPEN.enter_context(tempfile.TemporaryDirectory())), Progress()
     opened = open_controller(

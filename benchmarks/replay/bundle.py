@@ -14,6 +14,12 @@ MIXED, FLOAT32 = "mixed_bfloat16", "float32"
 RESIDENT, FED = "resident", "feed"
 
 
+def thinned(weights: Weights, stride: int) -> Weights:
+    if stride == 1:
+        return weights
+    return {path: w.ravel()[::stride] if w.ndim > 1 else w for path, w in weights.items()}
+
+
 @dataclass
 class Program:
     """One step. Its arguments are an input window's tensors, and then `state`."""
@@ -30,13 +36,20 @@ class Program:
 class Bundle:
     description: str
     programs: list[Program]
-    images: np.ndarray
-    labels: np.ndarray
+    inputs: np.ndarray  # images, or the tokens of a corpus
+    labels: np.ndarray | None  # a corpus has none
     ids: np.ndarray  # (steps, batch): the example in each row of each step
     epochs: np.ndarray  # (steps, batch)
     recipe: dict[str, Any]  # what PyTorch needs to take the same steps
     first: Weights
     reached: dict[str, list[Weights]]  # by precision: TensorFlow's after each of the first steps
+    stride: int = 1  # `reached` has only every so many values of a matrix
+
+    def examples(self, ids: np.ndarray) -> list[np.ndarray]:
+        if self.labels is not None:
+            return [self.inputs.take(ids, axis=0), self.labels[ids]]
+        windows = np.lib.stride_tricks.sliding_window_view(self.inputs, self.recipe["context"])
+        return [windows[starts].astype(np.int64) for starts in (ids, ids + 1)]
 
     def save(self, path: Path) -> None:
         """Equal arrays are stored once, as the programs share their weights and data."""

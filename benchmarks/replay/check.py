@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .bundle import Weights
+from .bundle import Bundle, thinned
 from .contender import Contender
 
 # The largest error allowed after each step. The second step uses the momentum and the schedule.
@@ -31,12 +31,14 @@ class Verdict(NamedTuple):
 
 
 def check(
-    contender: Contender, first: Weights, reached: Sequence[Weights], limits: Sequence[float]
+    contender: Contender, bundle: Bundle, precision: str, limits: Sequence[float]
 ) -> Iterator[Verdict]:
+    first, reached = thinned(bundle.first, bundle.stride), bundle.reached[precision]
     for step, (expected, limit) in enumerate(zip(reached, limits, strict=True), 1):
         contender.reset()
         contender.run(step)
-        errors = {p: error(w, expected[p], first[p]) for p, w in contender.weights().items()}
+        found = thinned(contender.weights(), bundle.stride)
+        errors = {path: error(w, expected[path], first[path]) for path, w in found.items()}
         worst = max(errors, key=errors.__getitem__)
         yield Verdict(step, worst, errors[worst], limit)
 

@@ -1,9 +1,11 @@
-"""Writes the step that `trainer` compiles for `cifar94`, with what a replay needs to check it.
+"""Writes the step that `trainer` compiles for a preset, with what a replay needs to check it.
 
 python -m benchmarks.replay.export runs/replay.npz [--data_dir DIR]
+python -m benchmarks.replay.export runs/gpt.npz --config shakespeare_gpu --dataset TEXT
 """
 
 import argparse
+import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +17,7 @@ from trainer import Config, UsageError
 from trainer.devices.startup import load_tensorflow
 
 from . import stablehlo
-from .bundle import FED, FLOAT32, MIXED, RESIDENT, Bundle, Program, Weights
+from .bundle import FED, FLOAT32, MIXED, RESIDENT, Bundle, Program, Weights, thinned
 from .check import CHECK_STEPS
 
 load_tensorflow()
@@ -23,6 +25,7 @@ load_tensorflow()
 import tensorflow as tf  # noqa: E402
 from trainer.input import order  # noqa: E402
 from trainer.input.loading import open_data  # noqa: E402
+from trainer.input.windows import Windows  # noqa: E402
 
 from trainer.assembly.experiment import Experiment, open_experiment  # noqa: E402
 from trainer.audit import hlo  # noqa: E402
@@ -30,7 +33,8 @@ from trainer.data import Split  # noqa: E402
 from trainer.engine import groups as parameter_groups  # noqa: E402
 from trainer.randomness import ExampleDraws  # noqa: E402
 
-PRESET = "cifar94"
+PRESET, GPT_PRESET = "cifar94", "shakespeare_gpu"
+_GPT_STRIDE = 17  # or five copies of its weights would not fit
 LARGEST_BYTES = 64 << 20  # small enough to copy to any host
 
 
@@ -42,21 +46,10 @@ def export(source: Config, count: int, **flags: Any) -> Bundle:
     images, labels = map(np.asarray, train.take(np.arange(count)).arrays())
     config = Config(config=PRESET, dataset=(images, labels), devices="CPU:0", **flags)
 
-    programs = []
-    reached: dict[str, list[Weights]] = {MIXED: [], FLOAT32: []}
-    for precision in reached:
-        for mode in (RESIDENT, FED):
-            with open_experiment(config.replace(precision=precision, input=mode, xla="on")) as made:
-                programs.append(program_of(made))
-        # TensorFlow's own kernels share no code with the replay, and are faster here than XLA's.
-        with open_experiment(config.replace(precision=precision, xla="off")) as made:
-            first = made.network.values()
-            for _ in range(CHECK_STEPS):
-                made.advance(1)
-                reached[precision].append(made.network.values())
-
-    positions = np.arange(made.schedule.steps * config.batch_size).reshape(-1, config.batch_size)
-    ids, epochs = order.examples_at(positions, count, config.seed)
+    programs, reached = _programs(config), {}
+    for precision in (MIXED, FLOAT32):
+        first, reached[precision], made = _steps_in(precision, config)
+    ids, epochs = _order(made, count)
     description = (
         f"{PRESET}, widths {config.model_args['widths']}, batch {config.batch_size}, on the first "
         f"{count} of the {len(train)} training images of {source.dataset}, exported by TensorFlow "
@@ -65,6 +58,62 @@ def export(source: Config, count: int, **flags: Any) -> Bundle:
     recipe = recipe_of(made, ids, epochs)
     recipe["is_preset"] = config.model_args == Config(config=PRESET).model_args
     return Bundle(description, programs, images, labels, ids, epochs, recipe, first, reached)
+
+
+def export_gpt(**flags: Any) -> Bundle:
+    """`flags` name the text, and change the preset.
+
+    PyTorch could not draw our dropout's masks, and adds Adam's epsilon at another point. So there
+    is no dropout, and an epsilon too small to matter.
+    """
+    config = Config(config=GPT_PRESET, devices="CPU:0", warmup_steps=0, adam_epsilon=1e-12, **flags)
+    if Config(model_args=flags.get("model_args")).model_args.get("dropout"):
+        raise UsageError("The replay has no dropout. Remove it from --model_args.")
+    config = config.replace(model_args={**config.model_args, "dropout": 0.0})
+    programs, (first, steps, made) = _programs(config), _steps_in(FLOAT32, config)
+    # At this size bfloat16 is too slow on a CPU that lacks it, so float32's weights serve both.
+    reached = {each: [thinned(step, _GPT_STRIDE) for step in steps] for each in (MIXED, FLOAT32)}
+    train = made.data.dataset.train
+    assert isinstance(train, Windows)
+    ids, epochs = _order(made, len(train))
+    description = (
+        f"{GPT_PRESET}, {config.model_args}, context {config.context}, batch {config.batch_size}, "
+        f"on {config.dataset}, exported by TensorFlow {tf.__version__} on a CPU"
+    )
+    recipe = {"context": train.context, "heads": config.model_args["heads"], "rates": _rates(made)}
+    return Bundle(
+        description, programs, train.tokens, None, ids, epochs, recipe, first, reached, _GPT_STRIDE
+    )
+
+
+def _programs(config: Config) -> list[Program]:
+    programs = []
+    for precision, mode in itertools.product((MIXED, FLOAT32), (RESIDENT, FED)):
+        with open_experiment(config.replace(precision=precision, input=mode, xla="on")) as made:
+            programs.append(program_of(made))
+    return programs
+
+
+def _steps_in(precision: str, config: Config) -> tuple[Weights, list[Weights], Experiment]:
+    """The first weights, those after each step of the check, and the closed experiment."""
+    # TensorFlow's own kernels share no code with the replay, and are faster here than XLA's.
+    with open_experiment(config.replace(precision=precision, xla="off")) as made:
+        first, reached = made.network.values(), []
+        for _ in range(CHECK_STEPS):
+            made.advance(1)
+            reached.append(made.network.values())
+    return first, reached, made
+
+
+def _order(experiment: Experiment, examples: int) -> tuple[np.ndarray, np.ndarray]:
+    steps, config = experiment.schedule.steps, experiment.config
+    positions = np.arange(steps * config.batch_size).reshape(steps, -1)
+    return order.examples_at(positions, examples, config.seed)
+
+
+def _rates(experiment: Experiment) -> np.ndarray:
+    schedule = experiment.schedule
+    return np.array([float(schedule.rate(done)) for done in range(schedule.steps)])
 
 
 def program_of(experiment: Experiment) -> Program:
@@ -104,7 +153,7 @@ def recipe_of(experiment: Experiment, ids: np.ndarray, epochs: np.ndarray) -> di
         "label_smoothing": config.label_smoothing,
         "shift": shift,
         "corners": draws.integers(2 * shift + 1, (2,)).numpy().reshape(*ids.shape, 2),
-        "rates": np.array([float(experiment.schedule.rate(done)) for done in range(len(ids))]),
+        "rates": _rates(experiment),
         "groups": [
             {
                 "paths": [path for path in groups if groups[path] == group],
@@ -118,34 +167,53 @@ def recipe_of(experiment: Experiment, ids: np.ndarray, epochs: np.ndarray) -> di
     }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("bundle", type=Path, help="the file to write")
-    parser.add_argument("--dataset", default="cifar10", help="as in `python -m trainer`")
-    parser.add_argument("--data_dir")
-    parser.add_argument("--images", type=int, default=4096, help="how many go into the bundle")
-    parser.add_argument("--batch_size", type=int, default=1024)
-    parser.add_argument("--widths", type=int, nargs="+", help="default: the preset's")
+    parser.add_argument("--config", choices=(PRESET, GPT_PRESET), default=PRESET)
+    parser.add_argument("--dataset", help="default: the preset's")
+    parser.add_argument("--batch_size", type=int, help=f"default: 1024, or that of {GPT_PRESET}")
     parser.add_argument("--steps", type=int, default=64, help="the length of a timed round")
-    options = parser.parse_args(argv)
-    if options.steps < CHECK_STEPS or min(options.images, *options.widths or [1]) < 1:
-        parser.error(f"--images and --widths must be positive, and --steps at least {CHECK_STEPS}.")
+    cifar, gpt = (parser.add_argument_group(f"for {name}") for name in (PRESET, GPT_PRESET))
+    cifar.add_argument("--data_dir")
+    cifar.add_argument("--images", type=int, help="how many go into the bundle; default: 4096")
+    cifar.add_argument("--widths", type=int, nargs="+", help="default: the preset's")
+    gpt.add_argument("--model_args", help="as in `python -m trainer`")
+    gpt.add_argument("--context", type=int, help="default: the preset's")
+    return parser
+
+
+def _bundle(preset: str, **flags: Any) -> Bundle:
+    """`flags` are those that were typed."""
+    foreign = ("model_args", "context") if preset == PRESET else ("data_dir", "images", "widths")
+    if idle := [name for name in foreign if name in flags]:
+        raise UsageError(f"--{idle[0]} does not apply to --config {preset}. Drop it.")
+    if preset == GPT_PRESET:
+        return export_gpt(**flags)
+    source = {name: flags.pop(name) for name in ("dataset", "data_dir") if name in flags}
+    images, widths = flags.pop("images", 4096), flags.pop("widths", None)
+    if min(images, *widths or [1]) < 1:
+        raise UsageError("--images and --widths must be positive.")
+    flags = {"batch_size": 1024, "model_args": widths and {"widths": tuple(widths)}} | flags
+    return export(Config(config=PRESET, **source), images, **flags)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    flags = {name: v for name, v in vars(parser.parse_args(argv)).items() if v is not None}
+    if flags["steps"] < CHECK_STEPS:
+        parser.error(f"The check needs --steps at least {CHECK_STEPS}.")
+    path = flags.pop("bundle")
     try:
-        bundle = export(
-            Config(config=PRESET, dataset=options.dataset, data_dir=options.data_dir),
-            options.images,
-            batch_size=options.batch_size,
-            steps=options.steps,
-            model_args=options.widths and {"widths": tuple(options.widths)},
-        )
+        bundle = _bundle(flags.pop("config"), **flags)
     except UsageError as error:
         parser.error(str(error))
-    bundle.save(options.bundle)
-    size = options.bundle.stat().st_size
-    print(f"{options.bundle} ({size / 2**20:.1f} MiB): {bundle.description}.")
+    bundle.save(path)
+    size = path.stat().st_size
+    print(f"{path} ({size / 2**20:.1f} MiB): {bundle.description}.")
     print(f"Its {len(bundle.programs)} programs hold no custom call.")
     if size >= LARGEST_BYTES:
-        print(f"That is over {LARGEST_BYTES >> 20} MiB. Lower --images to fit.", file=sys.stderr)
+        print(f"That is over {LARGEST_BYTES >> 20} MiB. Use less data to fit.", file=sys.stderr)
     return 0
 
 

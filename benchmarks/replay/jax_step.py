@@ -56,7 +56,7 @@ class JaxStep:
         steps = np.minimum(first + np.arange(self._program.window_steps), len(bundle.ids) - 1)
         ids, epochs = bundle.ids[steps], bundle.epochs[steps]
         fed = self._program.input == FED
-        examples = [bundle.images.take(ids, axis=0), bundle.labels[ids]] if fed else []
+        examples = bundle.examples(ids) if fed else []
         return self._put([np.array(first, np.int64), *examples, ids, epochs])
 
     def _put(self, arrays: Any) -> Any:

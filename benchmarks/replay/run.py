@@ -42,27 +42,29 @@ def replays(bundle: Bundle, device: Any) -> Iterator[Entry]:
 
 
 def peers(bundle: Bundle, device: str, names: Sequence[str], compile_mode: str) -> Iterator[Entry]:
-    from .torch_step import TorchStep
+    from .torch_cifar import CifarStep
+    from .torch_gpt import GptStep
 
+    step_of = GptStep if bundle.labels is None else CifarStep
     # bfloat16's limits are too wide to show that PyTorch's step is the very same.
-    exact = TorchStep(bundle, device, "float64", None, graph=False)
+    exact = step_of(bundle, device, "float64", None, graph=False)
     yield Entry("PyTorch float64 eager", exact, FLOAT32, check.EXACT, False)
     for name in names:
         mode = compile_mode if "compiled" in name else None
-        step = TorchStep(bundle, device, "bfloat16", mode, graph="graph" in name)
+        step = step_of(bundle, device, "bfloat16", mode, graph="graph" in name)
         yield Entry(f"PyTorch bfloat16 {name}", step, MIXED, check.ROUNDED, True)
 
 
 def passes(entry: Entry, bundle: Bundle) -> bool:
-    reached = bundle.reached[entry.precision]
-    verdicts = list(check.check(entry.contender, bundle.first, reached, entry.limits))
+    verdicts = list(check.check(entry.contender, bundle, entry.precision, entry.limits))
     passed = all(verdict.passed for verdict in verdicts)
     errors = "; ".join(f"step {v.step}: {v.error:.2g} ({v.limit}) {v.path}" for v in verdicts)
     print(f"{'ok' if passed else 'FAILED':7}{entry.name:38}{errors}", flush=True)
     return passed
 
 
-def table(times: Mapping[str, Sequence[float]], target_applies: bool) -> Iterator[str]:
+def table(times: Mapping[str, Sequence[float]], target_applies: bool | None) -> Iterator[str]:
+    """`target_applies` is None for a model that has no target."""
     medians = {name: statistics.median(found) for name, found in times.items()}
     ours = medians[_replay_name(MIXED, RESIDENT)]
     yield f"{'ms a step':34}{'median':>9}{'least':>9}{'most':>9}{'ratio':>8}"
@@ -76,6 +78,8 @@ def table(times: Mapping[str, Sequence[float]], target_applies: bool) -> Iterato
         best = min(others, key=medians.__getitem__)
         place = "ahead" if ours < medians[best] else "behind"
         yield f"best PyTorch / replay: {medians[best] / ours:.2f} ({best}); the replay is {place}"
+    if target_applies is None:
+        return
     verdict = "met" if ours <= TARGET_MS else "missed"
     if not target_applies:
         verdict = f"no verdict: it is for the preset's widths at batch {TARGET_BATCH} on an H100"
@@ -154,11 +158,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     if options.rounds:
         steps, batch = bundle.ids.shape
-        full_size = bundle.recipe["is_preset"] and batch == TARGET_BATCH
+        on_target = batch == TARGET_BATCH and "H100" in device.device_kind
+        applies = None if bundle.labels is None else on_target and bundle.recipe["is_preset"]
         times = timing.interleaved(timed, steps, options.rounds)
         print(f"\n{options.rounds} interleaved rounds of {steps} steps. A replay's figures are the")
         print("exported program's, under JAX's XLA, and not those of TensorFlow's GPU runtime.\n")
-        print(*table(times, full_size and "H100" in device.device_kind), sep="\n")
+        print(*table(times, applies), sep="\n")
     return 0
 
 

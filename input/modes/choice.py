@@ -13,13 +13,16 @@ from trainer.data import Generated
 from trainer.devices import cards
 
 from .. import generators, stored
+from ..windows import Windows
 from .feed import Feed
 from .mode import InputMode, InputPlan
 from .resident import Resident
+from .resident_corpus import ResidentCorpus
 from .stream import Stream
 
 # `auto` leaves half of a device to the model. Forced, the data may take nearly all of it.
 _AUTO_SHARE, _FORCED_SHARE = 0.5, 0.9
+_TAKEN_SHARE = 0.9  # of a card, by TensorFlow
 _SMALLEST_CARD = 4 << 30  # assumed where NVML cannot say
 
 
@@ -32,6 +35,11 @@ class CardLimit(NamedTuple):
 
 def open_mode(asked: str, plan: InputPlan, limit: CardLimit) -> tuple[InputMode, str]:
     """The mode for --input, and why it was chosen."""
+    if isinstance(plan.source, generators.Piped):
+        generators.check_workers(plan.source, plan.feed_workers)
+        mode = Feed(plan)  # the pipeline is the stream, and needs no second one around it
+        mode.name = Feed.name if asked == Feed.name else Stream.name
+        return mode, "the tf.data pipeline runs as it was written"
     if isinstance(plan.source, Generated):
         if asked == "resident" or plan.resident_split:
             raise UsageError("A generator's batches cannot be resident. Use --input=feed.")
@@ -39,6 +47,10 @@ def open_mode(asked: str, plan: InputPlan, limit: CardLimit) -> tuple[InputMode,
         return (Stream if asked == "stream" else Feed)(plan), "the data is generated"
 
     name, why = asked, "as asked"
+    if plan.crops:
+        _check_crops(asked, plan)
+        if asked == "auto":
+            name, why = "stream", "each crop is cut from its image's file"
     if name in ("auto", "resident"):
         forced = name == "resident" or plan.resident_split
         place, need, free = _tightest(plan, len(plan.source), limit)
@@ -53,12 +65,34 @@ def open_mode(asked: str, plan: InputPlan, limit: CardLimit) -> tuple[InputMode,
         name = "resident" if fits else "stream"
     if name != "resident" and plan.storer.encodes:
         next(plan.source.chunks(1))  # encode now, once, and not in each reading thread
+    if name == "resident" and isinstance(plan.source, Windows):
+        return ResidentCorpus(plan), why
     return (Resident if name == "resident" else Stream if name == "stream" else Feed)(plan), why
+
+
+def would_be_resident(data_bytes: float, card_bytes: int) -> bool:
+    """Under --input=auto, on a card that need not be there."""
+    return data_bytes <= _AUTO_SHARE * _TAKEN_SHARE * card_bytes
+
+
+def _check_crops(asked: str, plan: InputPlan) -> None:
+    if asked == "resident" or plan.resident_split:
+        raise UsageError(
+            "--augment=crop cuts from the full-size images, which cannot be resident. Use "
+            "--input=stream, or --augment=shift."
+        )
+    if plan.storer.encodes:
+        raise UsageError(
+            "--augment=crop changes each image in each epoch, and the task's `encode` sees it only "
+            "once. Move that work to `prepare`, or drop the crop."
+        )
 
 
 def _tightest(plan: InputPlan, examples: int, limit: CardLimit) -> tuple[str, float, int | None]:
     """The memory that resident data would fill most: its name, the bytes needed, and those free."""
     copy = stored.bytes_per_example(plan.sample) * examples
+    if isinstance(plan.source, Windows):
+        copy = plan.source.tokens.nbytes
     devices = list(plan.devices.values())
     if plan.resident_split:
         copy /= plan.split.replicas
@@ -78,7 +112,7 @@ def free_bytes(place: str, limit: CardLimit) -> int | None:
     if limit.megabytes:
         return limit.megabytes << 20
     card = cards.behind(place)  # TensorFlow already holds what NVML would call free
-    return int((card.total_mb << 20) * (limit.fraction or 0.9)) if card else None
+    return int((card.total_mb << 20) * (limit.fraction or _TAKEN_SHARE)) if card else None
 
 
 def _container_room() -> int:

@@ -14,6 +14,7 @@ from .mode import Cursor, InputMode, InputPlan, Window, home_of
 from .reading import Block, Reader
 
 _QUEUED_WINDOWS = 2
+WINDOWS_HELD = _QUEUED_WINDOWS + 2  # with the one in use, and one that waits for room
 _POLL_SECONDS = 0.1
 
 

@@ -12,6 +12,7 @@ from trainer.base.device_names import HOST
 from trainer.batching import BatchSplit, Rows
 from trainer.data import Examples, Generated, Split
 
+from ..crops import RandomCrops
 from ..length_buckets import LengthBuckets
 from ..stored import Storer
 
@@ -58,6 +59,7 @@ class InputPlan:
     resident_split: bool
     feed_workers: int
     length_buckets: LengthBuckets | None = None
+    crops: RandomCrops | None = None  # read in place of `source`, and still raw
 
 
 class InputMode(ABC):

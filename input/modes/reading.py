@@ -54,9 +54,11 @@ class Reader:
             positions = self._positions(done, count)
             ids, epochs = order.examples_at(positions, len(split), self._plan.seed)
         with self.clock.timing() as reading:
-            examples = split.take(ids.ravel()).map(
-                lambda array: array.reshape(*ids.shape, *array.shape[1:])
-            )
+            if crops := self._plan.crops:
+                examples = self._plan.storer(crops.take(ids.ravel(), epochs.ravel()))
+            else:
+                examples = split.take(ids.ravel())
+            examples = examples.map(lambda array: array.reshape(*ids.shape, *array.shape[1:]))
             reading.steps = count
         return self._padded(Rows(examples, ids, epochs))
 
@@ -81,8 +83,8 @@ class Reader:
                 except Exception as error:
                     failure = error
                 if batches:  # the steps before a failure still run
-                    ids = self._positions(done, len(batches))
-                    yield self._padded(Rows(_stacked(batches), ids, np.zeros_like(ids)))
+                    places = generators.examples_at(self._positions(done, len(batches)), source)
+                    yield self._padded(Rows(_stacked(batches), *places))
                     done += len(batches)
                 if failure:
                     raise failure

@@ -7,10 +7,18 @@ from trainer.data import Dataset, Generated, Split
 
 from . import assemble, functions, holdout, labels, ragged
 from .detect import is_reference, read
+from .given_splits import part_of
 from .parts import ColumnSplit, Part, RawDataset
 from .request import DoesNotApply, Layout, Request, Unavailable, notify
 
-__all__ = ["DoesNotApply", "Request", "Unavailable", "layout", "open_dataset", "open_inputs"]
+__all__ = [
+    "DoesNotApply",
+    "Request",
+    "Unavailable",
+    "layout",
+    "open_dataset",
+    "open_inputs",
+]
 
 _MAX_IMAGE_SIZE = 8192
 
@@ -19,11 +27,7 @@ def open_dataset(request: Request, given: object = None) -> Dataset:
     """The splits that the flags ask for, of `given` if Python code passed its own data set."""
     holdout.check(request)
     _check_image_size(request)
-    if given is None:
-        source = read(request, None, "--dataset")
-    else:
-        request.accept("data passed from Python")
-        source = functions.adopt(given, request)
+    source = read(request, None, "--dataset") if given is None else functions.passed(given, request)
     dataset = assemble.dataset_of(source, request) if isinstance(source, RawDataset) else source
     if request.test_dataset:
         dataset = _with_test(dataset, request, request.test_dataset)
@@ -53,12 +57,10 @@ def _with_test(dataset: Dataset, request: Request, name: str) -> Dataset:
     if is_reference(request.dataset) != is_reference(name) or isinstance(dataset.train, Generated):
         request = replace(request, dataset_args={})  # They were meant for the training data.
     if "labels" not in like:  # A generator says nothing of its data, so the test set does.
-        own = open_dataset(Request(name))
-        if isinstance(own.train, Generated):
-            raise UsageError(
-                f"--test_dataset={name} is a generator, which has no end to evaluate at."
-            )
+        own = read(Request(name), {} if is_reference(name) else None, "--test_dataset")
+        own = assemble.dataset_of(own, Request(name)) if isinstance(own, RawDataset) else own
         test = own.train if own.test is None else own.test
+        assert isinstance(test, Split)
         return replace(dataset, test=test, class_names=own.class_names)
     source = read(replace(request, dataset=name), like, "--test_dataset")
     part = ragged.widened(_held_out(source, name), like)
@@ -71,7 +73,7 @@ def _held_out(source: RawDataset | Dataset, name: str) -> Part:
     if isinstance(source, RawDataset):
         return next(source.parts[split] for split in order if split in source.parts)
     splits = (getattr(source, split) for split in order)
-    return functions.part_of(next(split for split in splits if split is not None), name)
+    return part_of(next(split for split in splits if split is not None), name)
 
 
 def _check_image_size(request: Request) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trainer.base.errors import UsageError
-from trainer.data import Dataset, Examples, Split
+from trainer.data import Arrays, Dataset, Examples, Split
 
 from . import labels
 from .columns import Mapped
@@ -89,17 +89,20 @@ def layout_of(dataset: Dataset) -> Layout:
     layout: Layout = {}
     if splits:
         first: Examples = splits[0].take(np.arange(1))
-        layout = {"inputs": describe(first.inputs)}
-        if isinstance(first.labels, dict):
-            layout |= labels.named(first.labels)
-        elif several_integers(first.labels):
-            layout["labels"] = "integers"
-        else:
-            layout["labels"] = "none" if first.labels is None else "regression"
+        layout = {"inputs": describe(first.inputs)} | by_type(first.labels)
     if dataset.class_names and layout.get("labels") != "none":
         kind = "indices" if layout.get("labels") == "integers" else "index"
         layout |= {"labels": kind, "class_names": list(dataset.class_names)}
     return layout
+
+
+def by_type(targets: Arrays) -> Layout:
+    """What labels from a user's code are, unless they are one class an example."""
+    if isinstance(targets, dict):
+        return labels.named(targets)
+    if several_integers(targets):
+        return {"labels": "integers"}
+    return {"labels": "none" if targets is None else "regression"}
 
 
 def _cast(column: Any, wanted: dict[str, Any]) -> Any:

@@ -1,6 +1,5 @@
 """Work done once for a file: kept in a folder that appears whole or not at all."""
 
-import contextlib
 import errno
 import hashlib
 import json
@@ -15,8 +14,7 @@ from trainer.base.errors import UsageError
 
 from . import locks
 
-_FORMAT = 1  # Raise it when a reader changes what it writes.
-_BUILT_ON = "built_on"  # The file in an entry that tells which machine built it.
+_FORMAT = 2  # Raise it when a reader changes what it writes.
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
@@ -32,16 +30,36 @@ def cached(
     """The folder that `build` filled for these files and options, and the JSON that it returned."""
     slot = f"{kind}-{_digest([_FORMAT, options, os.path.abspath(files[0]), len(files)])}"
     folder = root() / "data" / f"{slot}-{_stamp(files)}"
-    if not (folder / "entry.json").is_file():
-        with contextlib.ExitStack() as stack:
-            lock = locks.exclusive(folder.with_name(f"{slot}.lock"), f"reading {files[0]}")
-            try:
-                stack.enter_context(lock)
-            except OSError as error:
-                raise _unwritable(error) from None
-            if not (folder / "entry.json").is_file():  # Else it was built during the wait.
-                _fill(folder, slot, build)
-    return folder, json.loads((folder / "entry.json").read_text())
+    if not (entry := _entry(folder)):
+        with locks.exclusive(folder.with_name(f"{slot}.lock"), f"reading {files[0]}", _unwritable):
+            entry = _entry(folder) or _fill(folder, slot, build)  # The wait may have brought it.
+    return folder, entry["result"]
+
+
+def cached_file(
+    kind: str, files: Sequence[Path], options: Any, pieces: Iterator[Any], size: int | None = None
+) -> Path:
+    """A file of the bytes that a generator gives. It is run only if the file is not there."""
+
+    def build(folder: Path) -> dict[str, Any]:
+        with progress(None, f"Unpacking {files[0].name}", total=size, unit="B") as bar:
+            write(folder / "content", pieces, size or 0, files[0], bar)
+        return {}
+
+    return cached(kind, files, options, build)[0] / "content"
+
+
+def write(target: Path, pieces: Iterable[Any], size: int, source: Path, bar: Any) -> None:
+    """Writes a file of an entry, if there is room for the `size` bytes that `source` has for it."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if size > (free := shutil.disk_usage(target.parent).free):
+        raise UsageError(
+            f"{source} needs {size / 1e9:.1f} GB more to unpack, and the cache has "
+            f"{free / 1e9:.1f} GB free. Set TRAINER_CACHE to a folder on a larger disk."
+        )
+    with target.open("wb") as out:
+        for piece in pieces:
+            bar.update(out.write(piece))
 
 
 def progress(items: Iterable[Any] | None, what: str, **options: Any) -> Any:
@@ -51,41 +69,37 @@ def progress(items: Iterable[Any] | None, what: str, **options: Any) -> Any:
     return tqdm(items, what, disable=None, leave=False, delay=0.5, unit_scale=True, **options)
 
 
-def _fill(folder: Path, slot: str, build: Callable[[Path], dict[str, Any]]) -> None:
+def _entry(folder: Path) -> dict[str, Any]:
+    """Which machine built an entry, and with what result. It is empty if missing or damaged."""
+    try:
+        entry = json.loads((folder / "entry.json").read_bytes())
+        return {key: entry[key] for key in ("machine", "result")}
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def _fill(folder: Path, slot: str, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
     """Builds in a folder of this machine's own, as some file systems lock within a machine only."""
     machine = _digest(socket.gethostname())
     partial = folder.with_name(f"{slot}.partial-{machine}")
     try:
-        for stale in [partial, *_outdated(folder, slot, machine)]:
-            shutil.rmtree(stale, ignore_errors=True)
+        for old in folder.parent.glob(f"{slot}-*"):
+            # Another machine may have its own copy at the same path, and be reading its entry now.
+            if not (entry := _entry(old)) or (entry["machine"] == machine and old != folder):
+                shutil.rmtree(old, ignore_errors=True)
+        shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
-        (partial / "entry.json").write_text(json.dumps(build(partial)))
-        (partial / _BUILT_ON).write_text(machine)
-        try:
-            partial.rename(folder)
-        except OSError:
-            if not (folder / "entry.json").is_file():  # Else another machine finished first.
-                raise
+        entry = {"machine": machine, "result": build(partial)}
+        (partial / "entry.json").write_text(json.dumps(entry))
+        partial.rename(folder)
     except OSError as error:
-        if error.errno in _CANNOT_WRITE:
-            raise _unwritable(error) from None
-        raise
+        if not _entry(folder):  # Else another machine finished first.
+            if error.errno in _CANNOT_WRITE:
+                raise _unwritable(error) from None
+            raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def _outdated(folder: Path, slot: str, machine: str) -> Iterator[Path]:
-    """The slot's entries that are damaged, or that this machine built from older files.
-
-    Another machine may have a copy of its own at the same path, and be reading its entry now.
-    """
-    for entry in folder.parent.glob(f"{slot}-*"):
-        try:
-            is_own = (entry / _BUILT_ON).read_text() == machine
-        except OSError:
-            is_own = True
-        if not (entry / "entry.json").is_file() or (is_own and entry != folder):
-            yield entry
+    return _entry(folder)
 
 
 def _unwritable(error: OSError) -> UsageError:
@@ -99,10 +113,7 @@ def _stamp(files: Sequence[Path]) -> str:
     digest = hashlib.sha256()
     for path in files:
         stat = path.stat()
-        times = (
-            stat.st_mtime_ns,
-            stat.st_ctime_ns,
-        )  # Copies keep the first; nothing sets the second.
+        times = stat.st_mtime_ns, stat.st_ctime_ns  # Copies keep the first; none sets the second.
         digest.update(repr((os.path.abspath(path), stat.st_size, times)).encode())
     # File clocks tick every few milliseconds at best, which a quick rewrite can beat.
     for path in files[:8]:

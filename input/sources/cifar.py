@@ -1,15 +1,17 @@
 """CIFAR's binary layout: each record is its label and then 32x32 red, green and blue planes."""
 
+import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from trainer.base.encoding import encoding_of
 from trainer.base.errors import UsageError
 
 from . import packed
-from .arrays import channels_last
+from .array_parts import channels_last
 from .columns import FileArray, Joined, Mapped, blocks
 from .naming import by_split, split_of
 from .parts import Part, RawDataset
@@ -73,6 +75,9 @@ def _images(records: np.ndarray) -> np.ndarray:
 
 
 def _names(path: Path, count: int) -> tuple[str, ...]:
-    lines = path.read_text("utf-8-sig", "replace").splitlines() if path.is_file() else []
-    names = tuple(line.strip() for line in lines if line.strip())
+    content = path.read_bytes() if path.is_file() else b""
+    text = content.decode(
+        encoding_of(io.BytesIO(content), path, remedy="Save it as UTF-8."), "replace"
+    )
+    names = tuple(line.strip() for line in text.lstrip("\ufeff").splitlines() if line.strip())
     return names or tuple(str(number) for number in range(count))

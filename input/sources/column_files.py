@@ -1,6 +1,5 @@
 """Writes columns into a cache folder, a few rows at a time, and opens them again."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -24,14 +23,20 @@ class ColumnWriter(ExitStack):
         self._file(column["file"]).write(rows.tobytes())
         column["shape"][0] += len(rows)
 
-    def add_texts(self, name: str, texts: Sequence[str]) -> None:
+    def add_texts(self, name: str, texts: Any) -> None:
+        """`texts` is a sequence of `str`, or an Arrow array of strings."""
+        import pyarrow as pa
+
+        if not isinstance(texts, pa.Array):
+            texts = pa.array([text.encode(errors="backslashreplace") for text in texts], "binary")
         column = self._column(name, (), "text")
         file, offsets = self._file(column["file"]), self._file(column["file"] + ".offsets")
         if not offsets.tell():
             offsets.write(bytes(8))
-        encoded = [text.encode(errors="backslashreplace") for text in texts]
-        offsets.write((file.tell() + np.cumsum([*map(len, encoded)], dtype=np.int64)).tobytes())
-        file.write(b"".join(encoded))
+        _, edges, data = texts.buffers()
+        edges = np.frombuffer(edges, np.int32)[texts.offset :][: len(texts) + 1].astype(np.int64)
+        offsets.write((edges[1:] - edges[0] + file.tell()).tobytes())
+        file.write(memoryview(data or b"")[edges[0] : edges[-1]])
         column["shape"][0] += len(texts)
 
     def _column(self, name: str, shape: tuple[int, ...], dtype: str) -> dict[str, Any]:

@@ -65,6 +65,8 @@ class FileArray:
         self._row_bytes = math.prod(self.shape[1:]) * self._stored.itemsize
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        if (span := _span(rows, self.shape[0])) is not None and len(span) > len(rows):
+            return self[span][rows - span[0]]
         size, done = self._row_bytes, 0
         data = np.empty(len(rows) * size, np.uint8)
         view = data.data
@@ -85,6 +87,14 @@ class FileTexts:
         self.shape = (rows,)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        if (span := _span(rows, self.shape[0])) is not None:
+            import pyarrow as pa
+
+            ends = np.frombuffer(self._offsets.read(8 * span[0], 8 * len(span) + 8), np.int64)
+            content = self._texts.read(ends[0], ends[-1] - ends[0])
+            buffers = pa.py_buffer(ends - ends[0]), pa.py_buffer(content)
+            every = pa.LargeStringArray.from_buffers(len(span), *buffers)
+            return every.take(rows - span[0]).to_numpy(zero_copy_only=False, writable=True)
         texts: list[str] = []
         for start, count in _runs(rows, self.shape[0]):
             edges = memoryview(self._offsets.read(8 * start, 8 * count + 8)).cast("q").tolist()
@@ -140,6 +150,13 @@ def blocks(column: Column, block_bytes: int = 8 << 20) -> Iterator[tuple[int, np
 def whole(column: Column) -> np.ndarray:
     """A column that is known to be small, in memory."""
     return column[np.arange(column.shape[0])]
+
+
+def _span(rows: np.ndarray, length: int) -> np.ndarray | None:
+    """All rows from the lowest to the highest, if many lie so close that one read is quicker."""
+    if len(rows) < 256 or rows.min() < 0 or rows.max() >= min(length, rows.min() + 2 * len(rows)):
+        return None
+    return np.arange(rows.min(), rows.max() + 1)
 
 
 def _runs(rows: np.ndarray, length: int) -> Iterator[tuple[int, int]]:

@@ -1,18 +1,20 @@
 """Finds the reader for a name, a reference, a path or a pattern. Content counts before suffix."""
 
-import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from trainer.base import wildcards
+from trainer.base.encoding import is_wide
 from trainer.base.errors import UsageError, suggest
 from trainer.data import Dataset
 
 from . import (
     arrays,
     cifar,
+    corpus,
     fashion_sample,
     formats,
     functions,
@@ -21,7 +23,6 @@ from . import (
     packed,
     public,
     tables,
-    text_files,
     tfds,
     tfrecords,
 )
@@ -68,15 +69,10 @@ def _read(request: Request, like: Layout | None, flag: str) -> RawDataset | Data
     if flag != "--dataset" and not path.exists() and Path(name).exists():
         path = Path(name)  # --data_dir may be there for the training set alone.
     if is_reference(name) and not path.exists():
-        return functions.read(request, flag)
-    is_name = (
-        tfds.NAME.fullmatch(name) and not formats.by_suffix(path) and formats.suffix(path) != "txt"
-    )
-    if (
-        is_name
-        and not path.exists()
-        and ("/" not in name or not path.parent.is_dir() or request.data_dir)
-    ):
+        return functions.read(request, like, flag)
+    has_suffix = formats.by_suffix(path) or formats.suffix(path) == "txt"
+    is_in_folder = "/" in name and path.parent.is_dir() and not request.data_dir
+    if tfds.NAME.fullmatch(name) and not (has_suffix or is_in_folder or path.exists()):
         return tfds.read_named(request, like)
     if flag == "--dataset" and request.data_dir and Path(name).expanduser().is_absolute():
         raise UsageError(f"--data_dir does not apply to the absolute path {name}. Leave it out.")
@@ -87,31 +83,32 @@ def _read(request: Request, like: Layout | None, flag: str) -> RawDataset | Data
         return _read_file(path, request, like)
     if path.exists():
         raise UsageError(f"{flag}={name} is a pipe or a device. Save its content to a file.")
-    matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
-    matches = [match for match in matches if not naming.is_litter(match.name)]
+    matches = [match for match in wildcards.matching(path) if not naming.is_litter(match.name)]
     if not matches:
         beside = sorted(os.listdir(path.parent)) if path.parent.is_dir() else []
         beside = [other for other in beside if not naming.is_litter(other)]
         hint = suggest(path.name, beside, 8) if beside else "Check the path."
         raise UsageError(f"{flag}={name}: no file matches {path}. {hint}")
     files = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
-    fixed = next(parent for parent in path.parents if not re.search(r"[*?[]", str(parent)))
-    return _read_files(fixed, sorted(files, key=_order), request, like)
+    return _read_files(wildcards.fixed_folder(path), files, request, like)
 
 
-def _read_file(path: Path, request: Request, like: Layout | None) -> RawDataset:
+def _read_file(path: Path, request: Request, like: Layout | None) -> RawDataset | Dataset:
     if path.suffix == ".py":
         raise UsageError(f"Name the function too: --dataset={path}:NAME.")
     if not path.stat().st_size:
         raise UsageError(f"{path} is empty. Copy or download it again.")
     start = packed.head(path, 4096)
-    formats.refuse_others(path, start)
-    kind = formats.by_content(path, start) or formats.by_suffix(path)
+    if not (kind := formats.by_content(path, start)):
+        formats.refuse_known(path, start)
+        kind = formats.by_suffix(path)
     if kind == "archive":
         return _read_folder(packed.extracted(path), request, like)
     if kind == "image":
         return image_folders.read(path.parent, [path], request, like)
-    if kind is None and b"\0" in start and not text_files.marked_encoding(start):
+    if kind is None and corpus.is_asked_for(request, like):
+        return corpus.read([path], request, like)
+    if kind is None and b"\0" in start and not is_wide(start):
         raise UsageError(
             f"{path} is in no format that is known here: a table, TFRecord, .npz, .npy, IDX, "
             "CIFAR, an image, or a zip or tar archive. Read it in a function of your own: "
@@ -120,24 +117,23 @@ def _read_file(path: Path, request: Request, like: Layout | None) -> RawDataset:
     return _READERS[kind or "table"]([path], request, like)
 
 
-def _read_folder(top: Path, request: Request, like: Layout | None) -> RawDataset:
-    if prepared := tfds.newest(top):
+def _read_folder(top: Path, request: Request, like: Layout | None) -> RawDataset | Dataset:
+    prepared = tfds.newest(top)
+    configs = sorted({info.parent.parent.name for info in top.glob(f"*/*.*.*/{tfds.INFO}")})
+    if not prepared and len(configs) > 1:
+        raise UsageError(f"{top} holds several prepared data sets. Name one: {listed(configs)}.")
+    if prepared := prepared or (tfds.newest(top / configs[0]) if configs else None):
         return tfds.read(prepared, request, like)
-    if configs := sorted({info.parent.parent.name for info in top.glob(f"*/*.*.*/{tfds.INFO}")}):
-        if len(configs) > 1:
-            raise UsageError(
-                f"{top} holds several prepared data sets. Name one: {listed(configs)}."
-            )
-        if prepared := tfds.newest(top / configs[0]):
-            return tfds.read(prepared, request, like)
     inside = [path for path in top.iterdir() if not naming.is_litter(path.name)]
     if len(inside) == 1 and inside[0].is_dir() and tfds.newest(inside[0]):
         return _read_folder(inside[0], request, like)
-    return _read_files(top, sorted(_walk(top), key=_order), request, like)
+    return _read_files(top, _walk(top), request, like)
 
 
-def _read_files(top: Path, files: list[Path], request: Request, like: Layout | None) -> RawDataset:
-    if not files:
+def _read_files(
+    top: Path, found: Iterable[Path], request: Request, like: Layout | None
+) -> RawDataset | Dataset:
+    if not (files := sorted(found, key=lambda path: natural(str(path)))):
         raise UsageError(f"{top} has no files. Check the path.")
     kinds: dict[str | None, list[Path]] = {}
     for path in files:
@@ -153,7 +149,7 @@ def _read_files(top: Path, files: list[Path], request: Request, like: Layout | N
             return _read_file(plain[0], request, like)
         if not plain or len({path.parent for path in plain}) > 1:
             raise UsageError(f"{top} has no data in a known format, only {_names(top, files)}.")
-        formats.refuse_others(plain[0], packed.head(plain[0], 512))
+        formats.refuse_known(plain[0], packed.head(plain[0], 512))
         known, kinds = ["table"], {"table": plain}
     kind = max(known, key=lambda kind: (len(kinds[kind]), kind != "image"))
     chosen = kinds[kind]
@@ -164,6 +160,8 @@ def _read_files(top: Path, files: list[Path], request: Request, like: Layout | N
         )
     if kind != "CIFAR" and (skipped := sorted(set(files) - set(chosen))):
         notify(f"{top}: skipped, as not {kind} files: {_names(top, skipped)}.")
+    if kind == "table" and not formats.by_suffix(chosen[0]) and corpus.is_asked_for(request, like):
+        return corpus.read(chosen, request, like)
     if kind != "image":
         return _READERS[kind](chosen, request, like)
     return image_folders.read(_above_classes(top, chosen), chosen, request, like)
@@ -191,10 +189,6 @@ def _walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
             yield from _walk(folder / entry.name, (*above, real))
         elif entry.is_file() or entry.is_symlink():  # A broken link is reported when it is read.
             yield folder / entry.name
-
-
-def _order(path: Path) -> tuple[list[object], str]:
-    return natural(str(path))
 
 
 def _names(top: Path, files: list[Path]) -> str:

@@ -11,7 +11,7 @@ from . import array_files, packed, pictures, record_files
 _SUFFIXES = {
     **dict.fromkeys(("png", "jpg", "jpeg", "jfif", "bmp", "gif", "webp", "tif", "tiff"), "image"),
     **dict.fromkeys(("ppm", "pgm", "pbm"), "image"),
-    **dict.fromkeys(("csv", "tsv", "tab"), "table"),
+    **dict.fromkeys(("csv", "tsv", "tab", "parquet", "jsonl", "ndjson", "xlsx"), "table"),
     **dict.fromkeys(("tfrecord", "tfrecords", "tfrec"), "TFRecord"),
     "npy": "array",
     "npz": "npz",
@@ -19,9 +19,8 @@ _SUFFIXES = {
 }
 _TO_CSV = "Save it as CSV, or read it in a function of your own: --dataset=FILE.py:NAME."
 _REFUSED = {
-    b"PAR1": f"is a Parquet file. {_TO_CSV}",
     b"\x89HDF": f"is an HDF5 file. {_TO_CSV}",
-    b"\xd0\xcf\x11\xe0": f"is an Excel workbook. {_TO_CSV}",
+    b"\xd0\xcf\x11\xe0": "is an old or locked Excel workbook. Save it as .xlsx, with no password.",
     b"SQLite format": f"is an SQLite database. {_TO_CSV}",
     b"version https://git-lfs": "is a Git LFS pointer. Fetch the data with `git lfs pull`.",
     **dict.fromkeys((b'{"', b"[{", b"[\n", b"{\n", b"[\r", b"{\r"), f"is JSON. {_TO_CSV}"),
@@ -43,9 +42,22 @@ def by_suffix(path: Path) -> str | None:
     return _SUFFIXES.get(suffix(path))
 
 
+def of_table(path: Path, start: bytes) -> str | None:
+    """The format of a table that is not delimited text."""
+    if start.startswith(b"PAR1\x15"):
+        return "Parquet"
+    if start.startswith(b"PK\x03\x04"):
+        with packed.reporting_damage(path), zipfile.ZipFile(path) as archive:
+            return "Excel" if "xl/workbook.xml" in archive.namelist() else None
+    is_json = re.match(rb'\s*\{ *"', start) and suffix(path) not in ("csv", "tsv")
+    return "JSON Lines" if is_json or suffix(path) in ("jsonl", "ndjson") else None
+
+
 def by_content(path: Path, start: bytes) -> str | None:
     if record_files.is_record(start):
         return "TFRecord"
+    if of_table(path, start):
+        return "table"
     if suffix(path) == "bin" and not start.startswith(b"\0\0\x08"):
         return None  # Raw pixels can look like anything.
     if start.startswith(array_files.NPY_MAGIC) or array_files.is_idx(start):
@@ -63,9 +75,8 @@ def by_content(path: Path, start: bytes) -> str | None:
     return None
 
 
-def refuse_others(path: Path, start: bytes) -> None:
-    if record_files.is_record(start) or suffix(path) == "bin":  # These can start with anything.
-        return
+def refuse_known(path: Path, start: bytes) -> None:
+    """For a file that `by_content` does not know, gives the remedy if it is of a common kind."""
     for magic, problem in _REFUSED.items():
-        if start.startswith(magic):
+        if start.startswith(magic) and suffix(path) != "bin":
             raise UsageError(f"{path} {problem}")

@@ -6,17 +6,31 @@ from typing import Any
 import numpy as np
 
 from trainer.base.errors import UsageError
-from trainer.data import Arrays
+from trainer.data import Arrays, Examples
 
 
-def arrays_of(value: Any, name: str, rows: int | None) -> Arrays:
+def arrays_of(value: Any, name: str, rows: int | None, convert: Any = None) -> Arrays:
     """An array, a dict of them or None. `rows` is the number of examples, if that is known."""
+    convert = convert or _array
     if not isinstance(value, Mapping):
-        refuse_several(value, name, rows)
-        return None if value is None else _array(value, name)
+        _refuse_several(value, name, rows)
+        return None if value is None else convert(value, name)
     if not value:
         raise UsageError(f"{name} is an empty dict. Give it at least one array.")
-    return {str(key): _array(one, f"{name} ({key})") for key, one in value.items()}
+    return {str(key): convert(one, f"{name} ({key})") for key, one in value.items()}
+
+
+def examples_of(batch: Any, name: str, rows: int | None) -> Examples:
+    """A copy of what a generator or a pipeline gave as one batch, of `rows` examples if known."""
+    is_set = isinstance(batch, tuple) and len(batch) in (1, 2, 3)
+    if isinstance(batch, list) and len(batch) in (2, 3):  # unless it is that many rows
+        is_set = len(batch) != rows or len({getattr(item, "shape", 0) for item in batch}) > 1
+    given = Examples(*batch) if is_set else Examples(batch)
+    if given.inputs is None:
+        raise UsageError(f"{name} has None for its inputs. Yield (inputs, labels).")
+    rows = count_rows(given.labels) if rows is None else rows
+    fields = given._asdict().items()
+    return Examples(*(arrays_of(v, f"{name}: `{key}`", rows, _copied) for key, v in fields))
 
 
 def count_rows(value: Any) -> int | None:
@@ -26,7 +40,7 @@ def count_rows(value: Any) -> int | None:
     return len(value) if has_rows else None
 
 
-def refuse_several(value: Any, name: str, rows: int | None) -> None:
+def _refuse_several(value: Any, name: str, rows: int | None) -> None:
     """Refuses a list of whole arrays, as Keras takes for several inputs or outputs.
 
     A list with an array for each of `rows` examples is one array, if their shapes agree.
@@ -43,42 +57,38 @@ def refuse_several(value: Any, name: str, rows: int | None) -> None:
         )
 
 
-def check_named_labels(labels: Arrays, name: str) -> None:
-    for key, array in labels.items() if isinstance(labels, dict) else ():
-        if array.dtype.kind not in "biuf":
-            raise UsageError(
-                f"{name} ({key}) is not numbers, and the labels in a dict stay as they are. "
-                "Number the classes from 0."
-            )
-
-
-def _array(value: Any, name: str) -> np.ndarray:
-    if isinstance(value, list | tuple) and value and isinstance(value[0], str):
-        array = np.array(value, object)  # NumPy would pad each text to the longest.
-    else:
-        try:
-            array = np.asarray(value)
-        except ValueError:
-            raise _ragged(name) from None
-    if array.ndim == 0 or array.dtype.kind not in "biufUSO":
-        raise UsageError(f"{name} is a {type(value).__name__}, not an array with a row an example.")
-    if array.dtype.kind == "O":
-        for index, item in enumerate(array.flat):
-            if isinstance(item, list | np.ndarray) and _differ(array):
-                raise _ragged(name)
-            if not isinstance(item, str):
-                raise UsageError(
-                    f"{name}[{index}] is {item!r:.40}, in an array of objects that must all be "
-                    "text. Convert numbers with .astype('float32'), and fill in missing text."
-                )
+def _copied(value: Any, name: str) -> np.ndarray:
+    """A generator may reuse its buffer. It may also give bytes, for a task's `encode`."""
+    try:
+        array = np.array(value)
+    except ValueError:
+        array = np.array(None)
+    is_text = array.dtype == object and all(isinstance(item, str | bytes) for item in array.flat)
+    if array.dtype.kind in "OmM" and not is_text:
+        raise UsageError(
+            f"{name} is a {type(value).__name__} that makes no array of numbers or of text. Give "
+            "rows of one shape, and several arrays as a flat dict."
+        )
     return array
 
 
-def _differ(rows: np.ndarray) -> bool:
-    return len({len(row) for row in rows.flat if isinstance(row, list | np.ndarray)}) > 1
-
-
-def _ragged(name: str) -> UsageError:
-    return UsageError(
-        f"{name} has rows of different lengths. Pad them to one, or pass --length_buckets."
-    )
+def _array(value: Any, name: str) -> np.ndarray:
+    ragged = f"{name} has rows of different lengths. Pad them to one, or pass --length_buckets."
+    is_text = isinstance(value, list | tuple) and value and isinstance(value[0], str)
+    try:
+        array = np.asarray(value, object if is_text else None)  # or each text would be padded
+    except ValueError:
+        raise UsageError(ragged) from None
+    if array.ndim == 0 or array.dtype.kind not in "biufUSO":
+        raise UsageError(f"{name} is a {type(value).__name__}, not an array with a row an example.")
+    for index, item in enumerate(array.flat if array.dtype.kind == "O" else ()):
+        if isinstance(item, str):
+            continue
+        lengths = {len(row) for row in array.flat if isinstance(row, list | np.ndarray)}
+        if isinstance(item, list | np.ndarray) and len(lengths) > 1:
+            raise UsageError(ragged)
+        raise UsageError(
+            f"{name}[{index}] is {item!r:.40}, in an array of objects that must all be text. "
+            "Convert numbers with .astype('float32'), and fill in missing text."
+        )
+    return array

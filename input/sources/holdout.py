@@ -7,6 +7,7 @@ import numpy as np
 from trainer.base.errors import UsageError
 from trainer.data import Dataset, Generated
 
+from .. import windows
 from .parts import Subset
 from .request import Request
 
@@ -25,6 +26,8 @@ def check(request: Request) -> None:
 
 def hold_out(dataset: Dataset, request: Request) -> Dataset:
     """Cuts the test set and then the validation set, so the second never moves the first."""
+    if isinstance(dataset.train, windows.Windows):
+        return windows.hold_out(dataset, request.test_split, request.validation_split)
     for stream, name in enumerate(("test", "validation")):
         share, train = getattr(request, f"{name}_split"), dataset.train
         flag = f"--{name}_split={share}"

@@ -13,9 +13,12 @@ from trainer.data import Arrays
 from .columns import Column, Mapped, blocks, whole
 from .parts import Part, as_floats, is_integer
 from .request import Layout, Request, listed, notify
+from .table_numbers import MISSING, is_missing
 
 ARGS = ("labels", "num_classes")
 MAX_CLASSES = 1_000_000
+GAPS = {"?", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+_ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f"}
 _IGNORED = (
     "If it marks places to ignore, put 0 there and give them a sample weight of 0; or declare no "
     "classes, and compile the model with a loss that has `ignore_class`."
@@ -41,7 +44,13 @@ def decide(part: Part, request: Request, declared: tuple[str, ...], by_value: bo
     if isinstance(part.labels, dict):
         if declared:
             raise named_with_classes(part.where(0))
-        return named(part.labels)
+        if part.words is None:
+            return named(part.labels)
+        each = {
+            name: decide(_column(part, name), request, (), by_value) | {"label_words": bool(words)}
+            for name, words in part.words.items()
+        }
+        return named(part.labels) | {"label_columns": each}
     if asked == "regression":
         if count:
             raise UsageError("--dataset_args: num_classes contradicts labels=regression.")
@@ -52,7 +61,6 @@ def decide(part: Part, request: Request, declared: tuple[str, ...], by_value: bo
         several = len(_one_a_row(part).labels.shape) > 1
         return {"labels": "indices" if several else "index", "class_names": list(declared)}
     part = _one_a_row(part)
-    assert part.labels is not None
     if part.words is not None:
         if count not in (None, len(part.words)):
             raise UsageError(
@@ -70,6 +78,27 @@ def decide(part: Part, request: Request, declared: tuple[str, ...], by_value: bo
     if isinstance(part.labels, _OneHot):
         return numbered(part.labels.width)
     return _decide_numbers(part, bool(asked), by_value)
+
+
+def _column(part: Part, name: str) -> Part:
+    """A part with one of its several label columns."""
+    return replace(part, labels=part.labels[name], words=part.words[name])
+
+
+def of_column(layout: Layout | None, name: str) -> Layout:
+    """What a layout says of one label column."""
+    layout = layout or {}
+    return layout.get("label_columns", {}).get(name, layout)
+
+
+def words_for_gaps(cells: list[str]) -> set[str]:
+    """The words that mean "not known" among these labels. `none` or `NA` may be a class."""
+    others = {cell for cell in cells if not is_missing(cell)}
+    if others and {cell.lower() for cell in others} <= _ANSWERS:
+        return {spell(word) for word in MISSING for spell in (str, str.upper, str.title)} | GAPS
+    is_codes = len(others) > 2 and all(len(cell) == 2 and cell.isupper() for cell in others)
+    is_signs = len(others) > 2 and not any(cell.isalnum() or len(cell) > 1 for cell in others)
+    return GAPS - {"NA" * is_codes, "?" * is_signs}
 
 
 def numbered(count: int) -> Layout:
@@ -106,6 +135,9 @@ def convert(part: Part, layout: Layout) -> Arrays:
     """The labels as the engine takes them: int64 classes, other integers, floats, or a dict."""
     if part.labels is None or layout["labels"] == "none":
         return None
+    if isinstance(part.words, dict) and "label_columns" in layout:
+        pairs = zip(part.words, layout["label_columns"].items(), strict=True)
+        return {name: convert(_column(part, own), one) for own, (name, one) in pairs}
     if isinstance(part.labels, dict) or layout["labels"] == "named":
         return _named_alike(part, layout)
     if layout["labels"] == "indices":
@@ -118,9 +150,11 @@ def convert(part: Part, layout: Layout) -> Arrays:
         as_given = layout["labels"] == "integers" or part.labels.dtype.kind == "f"
         return part.labels if as_given else Mapped(part.labels, as_floats)
     part, names = _one_a_row(part), layout["class_names"]
-    assert part.labels is not None
     if len(part.labels.shape) > 1:
-        raise _not_classes(part)
+        raise UsageError(
+            f"{part.where(0)}: labels of shape {part.labels.shape} are not classes as in the "
+            "training set, which has one number or word an example, or one-hot rows."
+        )
     values = whole(part.labels)
     if part.words is None and layout["labels"] == "index":
         wrong = (values < 0) | (values >= len(names)) | (values != np.round(values * 1.0))
@@ -134,10 +168,12 @@ def convert(part: Part, layout: Layout) -> Arrays:
         return values.astype(np.int64)
     words = part.words
     if words is None:
-        distinct, values = np.unique(values, return_inverse=True)
+        distinct = np.unique(values)
+        values = np.searchsorted(distinct, values)
         words = [_name(value) for value in distinct]
     # macOS stores the accents in a folder's name apart from their letters.
     positions = {_composed(name): position for position, name in enumerate(names)}
+    positions = {f"{name}.": position for name, position in positions.items()} | positions
     classes = np.array([positions.get(_composed(word), -1) for word in words], np.int64)[values]
     if (classes < 0).any():
         row = int(classes.argmin())
@@ -203,9 +239,8 @@ def _class_numbers(part: Part, count: int) -> Column:
 
 
 def _decide_numbers(part: Part, asked: bool, by_value: bool) -> Layout:
-    assert part.labels is not None
     values = whole(part.labels)
-    distinct = np.unique(values)
+    distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) > MAX_CLASSES and asked:
         raise UsageError(
             f"{part.where(0)}: the labels have over {MAX_CLASSES:,} classes, the limit."
@@ -225,6 +260,10 @@ def _decide_numbers(part: Part, asked: bool, by_value: bool) -> Layout:
         return numbered(high + 1)
     if plausible or asked or distinct.tolist() in ([-1, 1], [-1, 0, 1]):
         return {"labels": "value", "class_names": [_name(value) for value in distinct]}
+    # Classes recur, whereas many a price occurs only once.
+    if by_value and len(distinct) >= 20 and (counts == 1).sum() >= max(3, len(distinct) / 20):
+        notify(f"the labels, from {low:,} to {high:,}, are taken as quantities, for a regression.")
+        return {"labels": "regression"}
     row = int(values.argmin() if low < 0 else values.argmax())
     raise UsageError(
         f"{part.where(row)}: the label {_name(values[row])} is out of range for class numbers "
@@ -235,7 +274,6 @@ def _decide_numbers(part: Part, asked: bool, by_value: bool) -> Layout:
 
 
 def _check_words(part: Part) -> None:
-    assert part.labels is not None and part.words is not None
     codes = whole(part.labels)
     seen: dict[str, str] = {}
     for code, word in enumerate(part.words):
@@ -275,10 +313,9 @@ class _OneHot(Mapped):
 def _one_a_row(part: Part) -> Part:
     """The part with (N, 1) labels flattened, one-hot rows as numbers and text as `words`."""
     labels = part.labels
-    assert labels is not None
     if labels.shape[1:] == (1,):
         labels = whole(labels)[:, 0]
-    elif _may_be_one_hot(part) and _is_one_hot(labels):
+    elif _is_one_hot(part):
         labels = _OneHot(labels)
     if labels.dtype.kind != "O" or len(labels.shape) > 1:
         return replace(part, labels=labels)
@@ -295,25 +332,15 @@ def _one_a_row(part: Part) -> Part:
     return replace(part, labels=coded, words=list(codes))
 
 
-def _may_be_one_hot(part: Part) -> bool:
+def _is_one_hot(part: Part) -> bool:
     """Rows with a weight for each of their numbers are tags, however few of them are 1."""
-    shape = part.labels.shape
-    is_tags = getattr(part.weights, "shape", None) == shape
-    return len(shape) == 2 and part.labels.dtype.kind != "O" and not is_tags
-
-
-def _is_one_hot(labels: Column) -> bool:
+    labels = part.labels
+    is_tags = getattr(part.weights, "shape", None) == labels.shape
+    if len(labels.shape) != 2 or labels.dtype.kind == "O" or is_tags:
+        return False
     return all(
         ((rows == 0) | (rows == 1)).all() and (rows.sum(axis=1) == 1).all()
         for _, rows in blocks(labels)
-    )
-
-
-def _not_classes(part: Part) -> UsageError:
-    assert part.labels is not None
-    return UsageError(
-        f"{part.where(0)}: labels of shape {part.labels.shape} are not classes as in the "
-        "training set, which has one number or word an example, or one-hot rows."
     )
 
 

@@ -3,18 +3,17 @@
 import bz2
 import gzip
 import lzma
-import shutil
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from trainer.base.errors import UsageError
 
-from .cache import cached, progress
+from .cache import cached, cached_file, progress, write
 
 _OPENERS: dict[bytes, Any] = {
     b"\x1f\x8b\x08": gzip.open,
@@ -53,48 +52,33 @@ def plain(path: Path) -> Path:
     """The file itself or, if it is compressed, its content in the cache."""
     if _opener(path) is None:
         return path
-
-    def build(folder: Path) -> dict[str, Any]:
-        with reading(path) as file:
-            copy(file, folder / "content", path.name)
-        return {}
-
-    return cached("plain", [path], None, build)[0] / "content"
+    return cached_file("plain", [path], None, _pieces(reading(path)))
 
 
-def copy(source: IO[bytes], target: Path, name: str, size: int | None = None) -> None:
-    with target.open("wb") as out, progress(None, f"Unpacking {name}", total=size, unit="B") as bar:
-        while block := source.read(1 << 20):
-            bar.update(out.write(block))
+def unzipped(path: Path, member: zipfile.ZipInfo) -> Path:
+    """One member of a zip archive, in the cache."""
+
+    def pieces() -> Iterator[bytes]:
+        with reporting_damage(path), zipfile.ZipFile(path) as archive:
+            yield from _pieces(open_member(archive, member))
+
+    return cached_file("member", [path], member.filename, pieces(), member.file_size)
 
 
 def extracted(path: Path) -> Path:
     """A folder in the cache with the regular files of a zip or tar archive."""
 
-    def build(folder: Path) -> dict[str, Any]:
-        (folder / path.name).mkdir()
+    def build(top: Path) -> dict[str, Any]:
+        (top / path.name).mkdir()
         with reporting_damage(path), progress(None, f"Unpacking {path.name}", unit="B") as bar:
             for name, size, source in _members(path):
                 inner = PurePosixPath(name.replace("\\", "/"))
                 if inner.is_absolute() or ".." in inner.parts:
                     raise UsageError(f"{path} has {name}, outside its own folder. Pack it again.")
-                check_room(path, size, folder)
-                target = folder / path.name / inner
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with target.open("wb") as out:
-                    while block := source.read(1 << 20):
-                        bar.update(out.write(block))
+                write(top / path.name / inner, _pieces(source), size, path, bar)
         return {}
 
     return cached("archive", [path], None, build)[0] / path.name
-
-
-def check_room(path: Path, size: int, folder: Path) -> None:
-    if size > (free := shutil.disk_usage(folder).free):
-        raise UsageError(
-            f"{path} needs {size / 1e9:.1f} GB more to unpack, and the cache has "
-            f"{free / 1e9:.1f} GB free. Set TRAINER_CACHE to a folder on a larger disk."
-        )
 
 
 def open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
@@ -112,8 +96,7 @@ def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
                 if not member.is_dir():
-                    with open_member(archive, member) as file:
-                        yield member.filename, member.file_size, file
+                    yield member.filename, member.file_size, open_member(archive, member)
         return
     with tarfile.open(path) as tar:
         for entry in tar:
@@ -128,6 +111,12 @@ def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
                     f"{path}: {entry.name} is not a file. Unpack the archive yourself."
                 )
             yield entry.name, entry.size, content
+
+
+def _pieces(source: AbstractContextManager[IO[bytes]]) -> Iterator[bytes]:
+    with source as file:
+        while piece := file.read(1 << 20):
+            yield piece
 
 
 def _opener(path: Path) -> Any:

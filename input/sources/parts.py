@@ -17,15 +17,20 @@ class Part:
     """One split as its files have it, before the labels are understood.
 
     `where` names the file and position of a row, for messages. With `words`, the labels are
-    positions in that list. The labels and the weights are each a column, a dict of them or None.
+    positions in that list; a table's several label columns have a dict of lists or Nones. The
+    labels and the weights are each a column, a dict of them or None.
     """
 
     inputs: Column | dict[str, Column]
     labels: Arrays
     where: Callable[[int], str]
-    words: list[str] | None = None
+    words: Any = None
     names: Column | None = None
     weights: Arrays = None
+
+    @property
+    def columns(self) -> Examples:
+        return Examples(self.inputs, self.labels, self.weights)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,10 @@ class ColumnSplit(Split):
     def all_labels(self) -> Arrays:
         return map_arrays(whole, self._columns.labels)
 
+    @property
+    def columns(self) -> Examples:
+        return self._columns
+
     def names(self) -> list[str]:
         """Each example's file name or, failing that, its number counted from 1."""
         if self._names is None:
@@ -69,16 +78,16 @@ class Subset(Split):
     """Some rows of another split."""
 
     def __init__(self, split: Split, rows: np.ndarray) -> None:
-        self._split, self._rows = split, rows
+        self.split, self.rows = split, rows
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def take(self, rows: np.ndarray) -> Examples:
-        return self._split.take(self._rows[rows])
+        return self.split.take(self.rows[rows])
 
     def all_labels(self) -> Arrays:
-        return map_arrays(lambda labels: labels[self._rows], self._split.all_labels())
+        return map_arrays(lambda labels: labels[self.rows], self.split.all_labels())
 
 
 class FloatTargets(Split):

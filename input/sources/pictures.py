@@ -1,7 +1,9 @@
-"""Encoded images as uint8 arrays of one shape."""
+"""Decodes one encoded image with Pillow: upright, on white, and as uint8 of a given shape."""
 
 import io
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,40 +11,37 @@ from PIL import Image, ImageOps
 
 from trainer.base.errors import UsageError
 
-from .request import Layout, Request, notify
+# From a picture's width and height to the left, top, right and bottom of the part to use.
+Crop = Callable[[int, int], tuple[int, int, int, int]]
+# JSON about some images. `sizes` has the first two heights and widths, `colour` tells if any has
+# it, and `least` and `most` are of those with over 8 bits. Sizes and values end in a file's name.
+Survey = dict[str, Any]
 
-ARGS = ("channels",)
 # Pillow has readers for dozens more, and one of them runs Ghostscript.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+_MAGIC = re.compile(
+    rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|BM.{4}\0{4}|RIFF.{4}WEBP", re.S
+)
 _GREY = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 _ORIENTATION = 0x0112
+# Of 16-bit colours Pillow keeps the high bytes. Told of the other byte order, it keeps the low.
+_LOW_BYTES = {"LA;16B": "RGBA"} | {
+    f"{bands};16{order}": f"{bands};16{other}"
+    for bands in ("RGB", "RGBA", "RGBX")
+    for order, other in ("BL", "LB", "NB")
+}
 
 
-class Pictures:
-    """A column of images, decoded when they are read."""
-
-    dtype = np.dtype(np.uint8)
-
-    def __init__(
-        self, rows: int, shape: Sequence[int], fetch: Callable[[int], tuple[bytes, str]]
-    ) -> None:
-        """`fetch` gives a row's bytes and a name for it."""
-        self.shape, self._fetch = (rows, *shape), fetch
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        out = np.empty((len(rows), *self.shape[1:]), np.uint8)
-        for index, row in enumerate(rows.tolist()):
-            out[index] = decode(*self._fetch(row), self.shape[1:])
-        return out
+def is_picture(start: bytes) -> bool:
+    return bool(_MAGIC.match(start))
 
 
-def inspect(data: bytes, name: str) -> tuple[int, int, bool]:
-    """An image's height, width and whether it has colour. Decoding it finds any damage early."""
-    try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+def survey(data: bytes, name: str) -> Survey:
+    """Decodes the whole image, which finds any damage early."""
+    with _opened(data, name) as image:
         width, height = image.size
         image.draft(None, (1, 1))  # A JPEG then decodes at an eighth of its size.
+        values = _deep_values(image, data)
         image.load()
         if image.format == "TIFF":  # Pillow turns these upright as it loads them.
             width, height = image.size
@@ -50,77 +49,81 @@ def inspect(data: bytes, name: str) -> tuple[int, int, bool]:
             width, height = height, width
         if image.mode == "F":
             raise ValueError("its pixels are floats")
+        has_colour = image.mode not in _GREY
         if image.mode == "P":
             pixels = np.asarray(image.convert("RGBA"))
-            return height, width, bool((pixels[..., :3] != pixels[..., :1]).any())
-        return height, width, image.mode not in _GREY
-    except _DAMAGE as error:
-        raise _unreadable(name, error) from None
+            has_colour = bool((pixels[..., :3] != pixels[..., :1]).any())
+        found = {"sizes": [[height, width, name]], "colour": has_colour}
+        if values is None:
+            return found
+        return found | {"least": [int(values.min()), name], "most": [int(values.max()), name]}
 
 
-def decode(data: bytes, name: str, shape: Sequence[int]) -> np.ndarray:
-    """An image upright, on white, and scaled and cropped about its centre to `shape`."""
+def extend(seen: Survey, one: Survey) -> None:
+    """Adds the survey of one image to that of others."""
+    sizes: Any = seen.setdefault("sizes", one["sizes"])
+    if len(sizes) == 1 and sizes[0][:2] != one["sizes"][0][:2]:
+        sizes += one["sizes"]
+    for key, keep in (("colour", max), ("least", min), ("most", max)):
+        if key in one:
+            seen[key] = keep(seen[key], one[key]) if key in seen else one[key]
+
+
+def decode(
+    data: bytes, name: str, shape: Sequence[int], bits: int, centre: float, crop: Crop | None
+) -> np.ndarray:
+    """The part that `crop` chooses or else the share `centre` of the middle, scaled to `shape`.
+
+    An image of more than 8 bits is taken to use `bits` of them.
+    """
     height, width, channels = shape
-    try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        image.draft(None, (2 * max(height, width),) * 2)
+    with _opened(data, name) as image:
+        if crop is None:
+            image.draft(None, (2 * max(height, width),) * 2)
+        values = _deep_values(image, data)
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        if values is not None:
+            pixels = (values.clip(0, 2**bits - 1) >> (bits - 8)).astype(np.uint8)
+            if image.mode == "RGBA":
+                pixels = np.dstack([pixels, np.asarray(image)[..., 3]])
+            image = Image.fromarray(pixels)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         image = image.convert("L" if channels == 1 else "RGB")
-        if image.size != (width, height):
-            image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+        if crop:
+            image = image.crop(crop(*image.size)).resize((width, height), Image.Resampling.BILINEAR)
+        elif image.size != (width, height) or centre < 1:
+            image = ImageOps.fit(
+                image, (width, height), Image.Resampling.BILINEAR, (1 - centre) / 2
+            )
         return np.asarray(image).reshape(shape)
-    except _DAMAGE as error:
-        raise _unreadable(name, error) from None
 
 
-def is_picture(start: bytes) -> bool:
-    if start.startswith(
-        (b"\x89PNG\r\n", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
-    ):
-        return True
-    is_bmp = start[:2] == b"BM" and start[6:10] == bytes(4)
-    return is_bmp or (start[:4] == b"RIFF" and start[8:12] == b"WEBP")
+def _deep_values(image: Any, data: bytes) -> np.ndarray | None:
+    """The upright values, less any alpha, of an unloaded image that has more than 8 bits."""
+    if image.mode.startswith("I"):
+        return np.asarray(ImageOps.exif_transpose(image), np.int32)
+    if image.format not in ("PNG", "TIFF") or not image.tile:
+        return None
+    args = image.tile[0].args
+    packing = args if image.format == "PNG" else args[0]
+    if not (other := _LOW_BYTES.get(packing)):
+        return None
+    again: Any = Image.open(io.BytesIO(data))
+    args = other if image.format == "PNG" else (other, *args[1:])
+    again.tile = [tile._replace(args=args) for tile in again.tile]
+    high, low = (np.asarray(ImageOps.exif_transpose(one), np.int32) for one in (image, again))
+    return high[..., :3] << 8 | (low[..., 1:2] if packing == "LA;16B" else low[..., :3])
 
 
-def survey(seen: dict[str, Any], facts: tuple[int, int, bool], name: str) -> None:
-    """Adds what `inspect` found to `seen`, which keeps one image each of the first two sizes."""
-    sizes = seen.setdefault("sizes", [])
-    if len(sizes) < 2 and not any(size[:2] == [*facts[:2]] for size in sizes):
-        sizes.append([*facts[:2], name])
-    seen["colour"] = seen.get("colour", False) or facts[2]
-
-
-def shape_for(seen: dict[str, Any], request: Request, like: Layout | None) -> tuple[int, ...]:
-    """The shape to decode to: that of the training images, else the flags', else their own."""
-    trained = (like or {}).get("shape", ())
-    asked = request.choice("channels", ("1", "3"))
-    channels = int(asked) if asked else 3 if seen["colour"] else 1
-    sizes = seen["sizes"]
-    if len(trained) == 3 and trained[2] in (1, 3):
-        channels = int(asked or trained[2])
-        if seen["colour"] and channels == 1 and not asked:
-            notify("colour images are made grey, as the training images are.")
-        if not request.image_size:
-            if other := next((size for size in sizes if size[:2] != list(trained[:2])), None):
-                notify(
-                    f"images such as {other[2]} are scaled and cropped to the training images' "
-                    f"{trained[1]}x{trained[0]}."
-                )
-            return (*trained[:2], channels)
-    if request.image_size:
-        return request.image_size, request.image_size, channels
-    if len(sizes) > 1:
-        told = " and ".join(f"{name} is {width}x{height}" for height, width, name in sizes)
-        raise UsageError(f"The images differ in size: {told}. Choose one with --image_size=N.")
-    return (*sizes[0][:2], channels)
-
-
-def _unreadable(name: str, error: Exception) -> UsageError:
-    unknown = isinstance(error, Image.UnidentifiedImageError)
-    cause = f"it is not {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}" if unknown else error
-    return UsageError(f"{name} cannot be read as an image: {cause}. Replace or remove it.")
+@contextmanager
+def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
+    try:
+        yield Image.open(io.BytesIO(data), formats=_FORMATS)
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        cause = f"it is not {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}" if unknown else error
+        raise UsageError(
+            f"{name} cannot be read as an image: {cause}. Replace or remove it."
+        ) from None

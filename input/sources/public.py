@@ -1,14 +1,13 @@
 """CIFAR-10, MNIST and Fashion-MNIST by name: their official files, else tensorflow-datasets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from . import arrays, cifar, fashion_sample, packed, tfds
+from .columns import whole
 from .parts import RawDataset
-from .request import Request, Unavailable, listed
+from .request import Layout, Request, Unavailable, listed
 
 CLASS_NAMES = {
     "cifar10": cifar.CIFAR10,
@@ -31,60 +30,47 @@ _FIRST_LABELS = {"mnist": [5, 0, 4, 1, 9, 2, 1, 3], "fashion_mnist": [9, 0, 0, 3
 def read(request: Request) -> RawDataset:
     name = request.dataset
     request.accept(name, ("data_dir",))
-    for folder in _folders(request):
-        if raw := _cifar(folder) if name == "cifar10" else _idx(folder, name):
-            break
+    if name == "cifar10":
+        needed, reader = _CIFAR_FILES, cifar.read
+        told = f"{_CIFAR_ARCHIVE} or cifar-10-batches-bin (not the pickled Python version)"
     else:
-        if name == "cifar10":
-            files = f"{_CIFAR_ARCHIVE} or cifar-10-batches-bin (not the pickled Python version)"
-        else:
-            files = "train-images-idx3-ubyte.gz and its three companions"
-        remedy = f"Pass --data_dir with the folder that holds {files}."
-        raw = tfds.read_named(request, None, remedy)
+        needed, reader = _IDX_FILES, _read_idx
+        told = "train-images-idx3-ubyte.gz and its three companions"
+    if files := _official_files(request, needed):
+        raw = reader(files, Request(name), None)
+    else:
+        raw = tfds.read_named(request, None, f"Pass --data_dir with the folder that holds {told}.")
     return replace(raw, layout={}, class_names=CLASS_NAMES[name])
+
+
+def _official_files(request: Request, needed: list[str]) -> list[Path]:
+    for folder in filter(Path.is_dir, _folders(request)):
+        files = [path for path in folder.iterdir() if "idx" in path.name or path.suffix == ".bin"]
+        present = {arrays.stem(path.name): path for path in sorted(files) if path.is_file()}
+        if not (missing := [name for name in needed if name not in present]):
+            return [present[name] for name in needed]
+        if missing != needed:
+            raise Unavailable(f"{folder} lacks {listed(missing)}. Copy or download the data again.")
+    return []
 
 
 def _folders(request: Request) -> Iterator[Path]:
     if request.data_dir is None:
         return
     top = Path(request.data_dir).expanduser()
-    if top.is_file() and request.dataset == "cifar10" and top.name == _CIFAR_ARCHIVE:
-        yield packed.extracted(top) / "cifar-10-batches-bin"
-    if not top.is_dir():
-        raise tfds.no_such_folder(request)
-    yield from (top / inner for inner in _SUBFOLDERS[request.dataset] if (top / inner).is_dir())
-    yield top
-    if request.dataset == "cifar10" and (top / _CIFAR_ARCHIVE).is_file():
-        yield packed.extracted(top / _CIFAR_ARCHIVE) / "cifar-10-batches-bin"
+    archive = top if top.name == _CIFAR_ARCHIVE and top.is_file() else top / _CIFAR_ARCHIVE
+    yield from (top / inner for inner in (*_SUBFOLDERS[request.dataset], "."))
+    if request.dataset == "cifar10" and archive.is_file():
+        yield packed.extracted(archive) / "cifar-10-batches-bin"
 
 
-def _cifar(folder: Path) -> RawDataset | None:
-    present = {name: folder / name for name in _CIFAR_FILES if (folder / name).is_file()}
-    if not _complete(folder, present, _CIFAR_FILES):
-        return None
-    return cifar.read(list(present.values()), Request("cifar10"), None)
-
-
-def _idx(folder: Path, name: str) -> RawDataset | None:
-    files = [path for path in sorted(folder.iterdir()) if path.is_file() and "idx" in path.name]
-    present = {arrays.stem(path.name): path for path in files}
-    if not _complete(folder, present, _IDX_FILES):
-        return None
-    raw = arrays.read_files([present[stem] for stem in _IDX_FILES], Request(name), None)
-    labels = raw.parts["train"].labels
-    assert labels is not None
-    first = labels[np.arange(min(8, labels.shape[0]))].tolist()
+def _read_idx(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
+    raw = arrays.read_files(files, request, like)
+    first = whole(raw.parts["train"].labels)[:8].tolist()
     for other, known in _FIRST_LABELS.items():
-        if other != name and first == known:
+        if other != request.dataset and first == known:
             raise Unavailable(
-                f"{folder} holds {other}, whose files are named as those of {name} are. Pass "
-                f"--dataset={other}, or another --data_dir."
+                f"{files[0].parent} holds {other}, whose files are named as those of "
+                f"{request.dataset} are. Pass --dataset={other}, or another --data_dir."
             )
     return raw
-
-
-def _complete(folder: Path, present: dict[str, Path], needed: list[str]) -> bool:
-    missing = [name for name in needed if name not in present]
-    if 0 < len(missing) < len(needed):
-        raise Unavailable(f"{folder} lacks {listed(missing)}. Copy or download the data again.")
-    return not missing

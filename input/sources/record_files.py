@@ -1,52 +1,120 @@
-"""TFRecord framing and `tf.train.Example`, without the seconds that importing TensorFlow takes."""
+"""Makes columns of TFRecord files, in one pass. TensorFlow's own reader tells no offsets.
 
-import functools
+Numbers and text go into the cache. Encoded images stay where they are: it has only their offsets.
+"""
+
+import bisect
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import google_crc32c
+import numpy as np
 
 from trainer.base.errors import UsageError
+from trainer.devices.startup import load_tensorflow
 
-_KINDS = {"bytes_list": "TYPE_BYTES", "float_list": "TYPE_FLOAT", "int64_list": "TYPE_INT64"}
+from . import packed, pictures
+from .cache import cached, progress
+from .column_files import ColumnWriter, open_columns
+from .columns import Column, OpenFile
+from .picture_columns import Decoding, Pictures
+from .request import listed
+
+# Each feature's kind (`bytes_list`, `float_list` or `int64_list`) and values.
+Features = dict[str, tuple[str, Any]]
+# From a record and its place to its values by name: arrays, texts, and bytes for encoded images.
+Parse = Callable[[bytes, str], dict[str, Any]]
+
+
+class Records:
+    """The records of some files. `key` is JSON that stands for what `parse` does."""
+
+    def __init__(self, files: Sequence[Path], key: Any, parse: Parse) -> None:
+        self._files, self._contents = files, [packed.plain(path).absolute() for path in files]
+        folder, entry = cached("records", files, key, lambda folder: self._scan(parse, folder))
+        self._columns, self._starts = open_columns(folder, entry["columns"]), entry["starts"]
+        self.seen: dict[str, pictures.Survey] = entry["seen"]  # for the features that are images
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def where(self, row: int) -> str:
+        file = bisect.bisect(self._starts, row) - 1
+        return f"{self._files[file]}, record {row - self._starts[file] + 1:,}"
+
+    def column(self, name: str, decoding: Decoding, is_only: bool) -> Column:
+        def fetch(row: int) -> tuple[bytes, str]:
+            file, offset, size = self._columns[name][np.array([row])][0].tolist()
+            # Opened for each image: a set may have more shards than a process has descriptors.
+            return OpenFile(self._contents[file]).read(offset, size), self.where(row)
+
+        if name not in self.seen:
+            return self._columns[name]
+        return Pictures(len(self), fetch, decoding.of("" if is_only else name, self.seen[name]))
+
+    def _scan(self, parse: Parse, folder: Path) -> dict[str, Any]:
+        counts = [0] * len(self._files)
+        seen: dict[str, pictures.Survey] = {}
+        with ColumnWriter(folder) as writer:
+            for record, where, file, offset in records(self._files):
+                counts[file] += 1
+                for name, value in parse(record, where).items():
+                    if isinstance(value, bytes):
+                        pictures.extend(seen.setdefault(name, {}), pictures.survey(value, where))
+                        value = np.array([file, offset + record.index(value), len(value)])
+                    _add(writer, name, value, where)
+        return {"columns": writer.written, "starts": [0, *accumulate(counts)], "seen": seen}
 
 
 def is_record(start: bytes) -> bool:
     return len(start) >= 12 and _checksum(start[:8]) == start[8:12]
 
 
-def records(content: Path, name: Path) -> Iterator[tuple[int, bytes]]:
-    """Each record of an uncompressed file, with its offset. Messages call the file `name`."""
-    size, offset, number = content.stat().st_size, 0, 0
-    with content.open("rb") as file:
-        while header := file.read(12):
-            number += 1
-            length = int.from_bytes(header[:8], "little")
-            if len(header) == 12 and not is_record(header):
-                raise _broken(name, number, offset, "damaged")
-            if offset + length + 16 > size:
-                raise _broken(name, number, offset, "cut short")
-            data = file.read(length)
-            if _checksum(data) != file.read(4):
-                raise _broken(name, number, offset, "damaged")
-            yield offset + 12, data
-            offset += length + 16
+def records(files: Sequence[Path]) -> Iterator[tuple[bytes, str, int, int]]:
+    """Each record, its place for messages, its file's number, and its offset once uncompressed."""
+    contents, where = [packed.plain(path) for path in files], ""
+    sizes = [path.stat().st_size for path in contents]
+    with progress(None, "Checking records", total=sum(sizes), unit="B") as bar:
+        for index, path in enumerate(files):
+            offset, number = 0, 0
+            with contents[index].open("rb") as file:
+                while header := file.read(12):
+                    number += 1
+                    where = f"{path}, record {number:,}"
+                    length = int.from_bytes(header[:8], "little")
+                    if len(header) == 12 and not is_record(header):
+                        raise _broken(where, offset, "damaged")
+                    if offset + length + 16 > sizes[index]:
+                        raise _broken(where, offset, "cut short")
+                    if _checksum(record := file.read(length)) != file.read(4):
+                        raise _broken(where, offset, "damaged")
+                    yield record, where, index, offset + 12
+                    offset += length + 16
+                    bar.update(length + 16)
+    if not where:
+        raise UsageError(f"{listed(files)}: there are no records. Write the files again.")
 
 
-def features(record: bytes, where: str) -> dict[str, tuple[str, Any]]:
-    """Each feature's kind (`bytes_list`, `float_list` or `int64_list`) and values."""
+def examples(files: Sequence[Path]) -> Iterator[tuple[Features, str]]:
+    return ((features(record, where), where) for record, where, _, _ in records(files))
+
+
+def features(record: bytes, where: str) -> Features:
+    load_tensorflow()
+    import tensorflow as tf
     from google.protobuf.message import DecodeError
 
     try:
-        entries = _example().FromString(record).features.feature
+        features = tf.train.Example.FromString(record).features.feature
     except DecodeError:
-        entries = []
+        features = {}
     found = {
-        entry.key: (kind, getattr(entry.value, kind).value)
-        for entry in entries
-        if (kind := entry.value.WhichOneof("kind"))
+        name: (kind, getattr(feature, kind).value)
+        for name, feature in features.items()
+        if (kind := feature.WhichOneof("kind"))
     }
     if not found:
         raise UsageError(
@@ -56,37 +124,27 @@ def features(record: bytes, where: str) -> dict[str, tuple[str, Any]]:
     return found
 
 
-def _broken(name: Path, number: int, offset: int, how: str) -> UsageError:
-    return UsageError(
-        f"{name}, record {number:,} (byte {offset:,}) is {how}. Copy or write the file again."
-    )
+def framed(data: bytes) -> bytes:
+    length = struct.pack("<Q", len(data))
+    return length + _checksum(length) + data + _checksum(data)
+
+
+def _add(writer: ColumnWriter, name: str, value: Any, where: str) -> None:
+    if isinstance(value, str):
+        writer.add_texts(name, [value])
+        return
+    if name in writer.written and (first := writer.written[name]["shape"][1:]) != [*value.shape]:
+        raise UsageError(
+            f"{where}: {name} has shape {value.shape}, and the first example's is {tuple(first)}. "
+            "Pad them in a function of your own: --dataset=FILE.py:NAME."
+        )
+    writer.add_rows(name, value[None])
+
+
+def _broken(where: str, offset: int, how: str) -> UsageError:
+    return UsageError(f"{where} (byte {offset:,}) is {how}. Copy or write the file again.")
 
 
 def _checksum(data: bytes) -> bytes:
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-@functools.cache
-def _example() -> Any:
-    """A message class with the wire format of `tf.train.Example`."""
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    one, many = {"label": "LABEL_OPTIONAL"}, {"label": "LABEL_REPEATED"}
-    messages: dict[str, dict[str, dict[str, Any]]] = {
-        **{kind: {"value": {"type": type_, **many}} for kind, type_ in _KINDS.items()},
-        "Feature": {kind: {"type_name": f".{kind}", "oneof_index": 0, **one} for kind in _KINDS},
-        "Entry": {"key": {"type": "TYPE_STRING", **one}, "value": {"type_name": ".Feature", **one}},
-        "Features": {"feature": {"type_name": ".Entry", **many}},
-        "Example": {"features": {"type_name": ".Features", **one}},
-    }
-    for name, fields in messages.items():
-        message = file.message_type.add(name=name)
-        if name == "Feature":
-            message.oneof_decl.add(name="kind")
-        for number, (field, options) in enumerate(fields.items(), 1):
-            message.field.add(name=field, number=number, **options)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

@@ -10,7 +10,10 @@ from trainer.base.errors import UsageError, suggest
 # How a training set was read. It is JSON, and lets later files be read in the same way.
 Layout = dict[str, Any]
 
-_FIELDS_OF_SOME_SOURCES = ("data_dir", "input_columns", "label_column", "image_size")
+_FIELDS_OF_SOME_SOURCES = (
+    *("data_dir", "input_columns", "label_column", "image_size"),
+    *("context", "tokenizer"),
+)
 
 
 class Unavailable(UsageError):
@@ -43,10 +46,26 @@ class Request:
     test_split: float = 0
     split_seed: int = 0
     length_buckets: tuple[int, ...] = ()
+    augment: tuple[str, ...] = ()
+    table_inputs: str = "raw"
+    # No flag: the layout of a run of the first release that goes on, with the columns it chose.
+    began: Layout = field(default_factory=dict)
+    labels_apart: bool = False  # No flag: none of a table's columns is a label.
+    context: int | None = None
+    tokenizer: str | None = None
+    # For a tf.data pipeline, which these have read in advance or counted.
+    input: str = "auto"
+    resident_split: bool = False
+    steps: int | None = None
+    lr_decay_epochs: float | None = None
 
     @property
     def unlabelled(self) -> bool:
         return self.label_column is not None and self.label_column.lower() == "none"
+
+    def began_with(self, names: list[str]) -> Layout:
+        """`began`, if it is of a table with these columns."""
+        return self.began if self.began.get("names") == names else {}
 
     def accept(
         self, source: str, fields: Collection[str] = (), args: Collection[str] | None = ()
@@ -76,6 +95,11 @@ class Request:
         if word not in valid:
             raise UsageError(f"--dataset_args: {key}={word} is not known. {suggest(word, valid)}")
         return word
+
+    def names(self, key: str) -> list[str]:
+        """One of the `dataset_args` that is a list, or names joined by `+`."""
+        given = self.dataset_args.get(key, ())
+        return [*map(str, given)] if isinstance(given, list | tuple) else str(given).split("+")
 
     def integer(self, key: str, least: int, most: int) -> int | None:
         """One of the `dataset_args` that is a whole number."""

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 
 from trainer.base.errors import UsageError
 
-from . import naming
+from . import naming, table_numbers
 from .request import Layout, Request, listed
-from .table_header import TEXT_NAMES, Head, is_categorical, is_numeric
+from .table_header import TEXT_NAMES, Head, is_categorical
 from .table_numbers import is_missing
 
 
@@ -19,89 +19,119 @@ class Columns:
     names: list[str]
     inputs: list[int]
     texts: list[int]  # The inputs that are not numbers.
-    label: int | None
+    labels: list[int]
     blank: list[int]  # Columns with no name and, so far, no content.
+    as_features: bool
+
+    @cached_property
+    def numbers(self) -> list[int]:
+        texts = set(self.texts)
+        return [i for i in self.inputs if i not in texts]
 
 
-def choose(path: Path, head: Head, request: Request, like: Layout | None) -> Columns:
+def choose(head: Head, request: Request, like: Layout | None) -> Columns:
     given = [cell.strip() for cell in head.header[1][: head.width]] if head.header else []
     given = [given[0].lstrip("# "), *given[1:]] if given else [""] * head.width
     before = like if like and like.get("format") == "table" else {}
-    if head.header and not before.get("header"):
+    if head.header and not before.get("header") and not set(before.get("columns", "?")) <= {*given}:
         before = {}  # The training file had no names to look for.
-    names = _names(path, given, head, before)
+    names = _names(given, head, before)
+    positions = {name: i for i, name in enumerate(names)}
     blank = [i for i, name in enumerate(given) if not name and not any(head.cells(i))]
 
     def position(wanted: str, flag: str) -> int:
-        if wanted not in names and wanted.isdecimal() and 1 <= int(wanted) <= head.width:
+        if wanted not in positions and wanted.isdecimal() and 1 <= int(wanted) <= head.width:
             return int(wanted) - 1
-        if not head.header and not before and wanted not in names:
+        if not head.header and not before and wanted not in positions:
             raise UsageError(
-                f"{flag}={wanted}: {path} seems to have no header. Count its columns from 1 to "
-                f"{head.width}, or add --dataset_args=header=true."
+                f"{flag}={wanted}: {head.name} seems to have no header. Count its columns from 1 "
+                f"to {head.width}, or add --dataset_args=header=true."
             )
-        return names.index(naming.find(wanted, names, flag, path))
+        return positions[naming.find(wanted, positions, flag, head.name)]
 
-    inputs = [position(name, "--input_columns") for name in request.input_columns]
+    began = request.began_with(names) if like is None else {}
+    asked = request.input_columns or began.get("columns", ())
+    inputs = [position(name, "--input_columns") for name in asked]
     if len(set(inputs)) < len(inputs):
         raise UsageError(f"--input_columns={','.join(request.input_columns)} names a column twice.")
-    if before and (not inputs or {names[i] for i in inputs} == set(before["columns"])):
+    if before and (not inputs or {names[i] for i in inputs} >= set(before["columns"])):
         alone = head.width == len(before["columns"]) == 1
         inputs = [0] if alone else [position(n, "The model's inputs") for n in before["columns"]]
-    others = [
-        i
-        for i in range(head.width)
-        if i not in inputs and i not in blank and not _is_id(names[i], given[i], head, i)
-    ]
-    if like is not None:
-        label = _label_of_new_file(head, names, others, request, like)
-    elif request.unlabelled:
-        label = _named_label(names, others)  # Looked up only to keep it out of the inputs.
-    elif request.label_column:
-        label = position(request.label_column, "--label_column")
-        if label in inputs:
-            raise UsageError(f"--label_column={request.label_column} is in --input_columns too.")
+    taken = {*inputs, *blank}
+    others = [i for i, n in enumerate(names) if i not in taken and not _is_id(n, given[i], head, i)]
+    if request.labels_apart:
+        labels = []
+    elif like is not None:
+        labels = _labels_of_new_file(names, others, request, like)
+    elif request.unlabelled:  # Looked up only to keep it out of the inputs.
+        labels = _named_label(head, names, others)
+    elif wanted := request.label_column or began.get("label"):
+        several = [wanted] if wanted in positions else wanted.split(",")
+        labels = list(dict.fromkeys(position(name.strip(), "--label_column") for name in several))
+        if set(labels) & set(inputs):
+            raise UsageError(f"--label_column={wanted} is in --input_columns too.")
     else:
-        label = _obvious_label(path, head, names, others)
-    inputs = inputs or _obvious_inputs(
-        path, head, names, [i for i in others if i != label], request
-    )
-    if like is None and (empty := [i for i in inputs if not any(head.cells(i))]):
+        labels = _named_label(head, names, others) or [_obvious_label(head, names, others)]
+    if not inputs and not (others := [i for i in others if i not in labels]):
         raise UsageError(
-            f"{path}: the column {names[empty[0]]} is empty. Choose others with --input_columns."
+            f"{head.name} has only {_shown(head, names)}: no column is left as an input."
         )
-    if request.unlabelled or (like and label is not None and _is_unfilled(head, label, like)):
-        label = None
-    return Columns(names, inputs, _texts(head, names, inputs, request, like), label, blank)
+    categories = {position(n, "--dataset_args=categories") for n in request.names("categories")}
+    if like is not None:
+        as_features = bool(like.get("as_features"))
+    else:
+        as_features = request.table_inputs == "features" or bool(categories)
+    if not inputs and not as_features:
+        inputs = _raw_inputs(head, names, others, request, like)
+    inputs, as_features = inputs or others, as_features or not inputs
+    if stray := categories - set(inputs) if like is None else ():
+        raise UsageError(f"--dataset_args=categories: {names[min(stray)]} is not among the inputs.")
+    empty = [i for i in inputs if not any(head.cells(i))]
+    if empty and like is None and not as_features:
+        raise UsageError(
+            f"{head.name}: the column {names[empty[0]]} is empty. Choose others with "
+            "--input_columns."
+        )
+    if request.unlabelled or (like and any(_is_unfilled(head, i, like) for i in labels)):
+        labels = []
+    texts = _texts(head, names, inputs, request, like, categories if as_features else None)
+    return Columns(names, inputs, texts, labels, blank, as_features)
 
 
-def _names(path: Path, given: list[str], head: Head, before: Layout) -> list[str]:
+def _names(given: list[str], head: Head, before: Layout) -> list[str]:
     if before and not head.header:
-        without_label = [name for name in before["names"] if name != before["label"]]
+        labels = _label_names(before)
+        without_label = [name for name in before["names"] if name not in labels]
         for names in (before["names"], before["columns"], without_label):
             if len(names) == head.width:
                 return names
         raise UsageError(
-            f"{path} has {head.width} columns and no header; the training file had "
+            f"{head.name} has {head.width} columns and no header; the training file had "
             f"{len(before['names'])} ({listed(before['names'])}). Give it the same ones."
         )
     names = [name or (f"column {i}" if head.header else str(i)) for i, name in enumerate(given, 1)]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise UsageError(f"{path} has two columns called {twice[0]!r}. Rename one.")
+        raise UsageError(f"{head.name} has two columns called {twice[0]!r}. Rename one.")
     return names
 
 
-def _label_of_new_file(
-    head: Head, names: list[str], among: list[int], request: Request, like: Layout
-) -> int | None:
-    wanted = {naming.key(name) for name in (request.label_column, like.get("label")) if name}
-    if hits := [i for i in among if naming.key(names[i]) in wanted]:
-        return hits[0]
-    if (label := _named_label(names, among)) is not None:
-        return label
-    if like.get("header") is False and len(among) == len(like["names"]) and like["label"]:
-        return like["names"].index(like["label"])
-    return None
+def _label_names(layout: Layout) -> list[str]:
+    label = layout.get("label")
+    return label if isinstance(label, list) else [label] if label else []
+
+
+def _labels_of_new_file(
+    names: list[str], among: list[int], request: Request, like: Layout
+) -> list[int]:
+    trained, keys = _label_names(like), {naming.key(names[i]): i for i in reversed(among)}
+    for wanted in ([request.label_column or ""], trained):
+        if wanted and all(name and naming.key(name) in keys for name in wanted):
+            return [keys[naming.key(name)] for name in wanted]
+    if len(trained) < 2 and (name := naming.obvious(keys, naming.LABEL_NAMES)):
+        return [keys[name]]
+    if like.get("header") is False and len(among) == len(like["names"]):
+        return [like["names"].index(name) for name in trained]
+    return []
 
 
 def _is_unfilled(head: Head, label: int, like: Layout) -> bool:
@@ -117,15 +147,24 @@ def _is_id(name: str, given: str, head: Head, column: int) -> bool:
     return len(set(head.cells(column))) == len(head.body)
 
 
-def _named_label(names: list[str], among: list[int]) -> int | None:
-    name = naming.obvious([names[i] for i in among], naming.LABEL_NAMES)
-    return None if name is None else names.index(name)
+def _named_label(head: Head, names: list[str], among: list[int]) -> list[int]:
+    """Inputs are called `y` or `category` too, so such a name counts only if nothing rivals it."""
+    keys = {i: naming.key(names[i]) for i in among}
+    words = {i for i in among if i in head.words}
+    has_text = any(keys[i] in tier for i in words for tier in TEXT_NAMES)
+
+    def is_rivalled(i: int) -> bool:
+        is_coordinate = keys[i] == "y" and keys.get(i - 1) == "x"
+        return i != among[-1] and (is_coordinate or (len(words) > (i in words) and not has_text))
+
+    doubtful = [i for i in among if keys[i] in naming.LABEL_NAMES[1]]
+    rivalled = {i for i in doubtful if len(among) > 2 and is_rivalled(i)}
+    name = naming.obvious([names[i] for i in among if i not in rivalled], naming.LABEL_NAMES)
+    return [] if name is None else [names.index(name)]
 
 
-def _obvious_label(path: Path, head: Head, names: list[str], among: list[int]) -> int:
-    if (label := _named_label(names, among)) is not None:
-        return label
-    words = [i for i in among if not is_numeric(head.cells(i))]
+def _obvious_label(head: Head, names: list[str], among: list[int]) -> int:
+    words = [i for i in among if i in head.words]
     few = [i for i in among if is_categorical(head.cells(i))]
     text = naming.obvious([names[i] for i in words], TEXT_NAMES)
     if len(among) == 2 and text:
@@ -137,41 +176,60 @@ def _obvious_label(path: Path, head: Head, names: list[str], among: list[int]) -
     if len(words) == 1 and words[0] in few and words[0] in (among[0], among[-1]) and len(among) > 2:
         return words[0]  # Measurements, and the name of what was measured.
     raise UsageError(
-        f"{path} has the columns {_shown(head, names)}. Name the labels with --label_column, or "
-        "pass --label_column=none."
+        f"{head.name} has the columns {_shown(head, names)}. Name the labels with --label_column, "
+        "or pass --label_column=none."
     )
 
 
-def _obvious_inputs(
-    path: Path, head: Head, names: list[str], among: list[int], request: Request
+def _raw_inputs(
+    head: Head, names: list[str], among: list[int], request: Request, like: Layout | None
 ) -> list[int]:
-    words = [i for i in among if not is_numeric(head.cells(i))]
-    if len(among) == 1 or (among and (not words or request.dataset_args.get("inputs"))):
+    """The columns that a model can take as they are; none if they have to become features."""
+    words = [i for i in among if i in head.words]
+    if len(among) == 1 or not words or request.dataset_args.get("inputs"):
         return among
     if text := naming.obvious([names[i] for i in words], TEXT_NAMES):
-        return [names.index(text)]
-    if not words:
-        raise UsageError(f"{path} has only {_shown(head, names)}: no column is left as an input.")
-    raise UsageError(
-        f"{path} has the columns {_shown(head, names)}, of which {names[words[0]]} is not numbers "
-        f"(line {head.body[0][0]} has {head.cells(words[0])[0][:40]!r}). Choose the inputs with "
-        "--input_columns."
-    )
+        cells = head.cells(names.index(text))
+        if 2 * sum(map(is_missing, cells)) < len(cells) and not (
+            len(cells) > 20 and is_categorical(cells) and len(words) < len(among)
+        ):  # Else it holds remarks on the other columns.
+            return [names.index(text)]
+    if request.table_inputs == "raw" or like is not None:
+        raise UsageError(
+            f"{head.name} has the columns {_shown(head, names)}, of which {names[words[0]]} is "
+            f"not numbers ({head.unit} {head.body[0][0]} has {head.cells(words[0])[0][:40]!r}). "
+            "Choose the inputs with --input_columns, or train with --table_inputs=features."
+        )
+    return []
 
 
 def _texts(
-    head: Head, names: list[str], inputs: list[int], request: Request, like: Layout | None
+    head: Head,
+    names: list[str],
+    inputs: list[int],
+    request: Request,
+    like: Layout | None,
+    categories: set[int] | None,
 ) -> list[int]:
+    """`categories` are the columns that were declared so, or None if the inputs stay raw."""
     if asked := request.choice("inputs", ("text", "numbers")):
         return inputs if asked == "text" else []
-    spec = (like or {}).get("inputs")
+    spec, trained = (like or {}).get("inputs"), (like or {}).get("columns", ())
+    if like and "texts" in like and len(trained) == len(inputs):
+        texts = set(like["texts"])
+        return [i for i, name in zip(inputs, trained, strict=True) if name in texts]
     if spec and "named" not in spec:
         return inputs if spec["dtype"] == "text" else []
-    if spec and like and len(like.get("columns", ())) == len(inputs):
-        kinds = [spec["named"][name]["dtype"] for name in like["columns"]]
+    if spec and len(trained) == len(inputs):
+        kinds = [spec["named"][name]["dtype"] for name in trained]
         return [i for i, kind in zip(inputs, kinds, strict=True) if kind == "text"]
+    if categories is not None:
+        categories |= {i for i, kind in enumerate(head.types) if kind.startswith("dictionary")}
+        return [
+            i for i in inputs if i in categories or not table_numbers.are_numbers(head.cells(i))
+        ]
     named = [i for i in inputs if naming.key(names[i]) in TEXT_NAMES[0] and len(inputs) == 1]
-    return named or [i for i in inputs if not is_numeric(head.cells(i))]
+    return named or [i for i in inputs if i in head.words]
 
 
 def _shown(head: Head, names: list[str]) -> str:

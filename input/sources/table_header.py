@@ -1,14 +1,14 @@
 """Finds where a table starts, and whether its first row names its columns."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from trainer.base.errors import UsageError
 
 from . import naming
-from .request import listed
+from .request import Layout, Request, listed
 from .table_numbers import is_missing, is_number
 from .table_rows import Row
 
@@ -18,29 +18,47 @@ TEXT_NAMES = (
 )
 _USUAL = {name for tier in (*naming.LABEL_NAMES, *TEXT_NAMES, naming.ID_NAMES) for name in tier}
 _MOST_TITLE_ROWS = 30
+_YES = ("true", "yes", "1")
 
 
 @dataclass(frozen=True)
 class Head:
-    """`titles` lie above the table. `body` is the first rows of data, cut or padded to `width`."""
+    """How a table starts. `body` is the first rows of data, cut or padded to `width`."""
 
-    titles: list[Row]
+    name: str  # What messages call the table.
     header: Row | None
     body: list[Row]
     width: int
     padded_width: int  # With the unnamed columns at the end.
+    notes: list[str] = field(default_factory=list)
+    separator: str = ","
+    types: Sequence[str] = ()  # Of the columns, in a format that has them.
+
+    @property
+    def unit(self) -> str:
+        return "row" if self.types else "line"
+
+    def place(self, line: int) -> str:
+        return f"{self.name}, {self.unit} {line:,}"
+
+    @cached_property
+    def words(self) -> set[int]:
+        """The columns that are not meant as numbers."""
+        return {i for i in range(self.width) if not is_numeric(self.cells(i))}
 
     def cells(self, column: int) -> list[str]:
         return [cells[column].strip() for _, cells in self.body]
 
 
-def find(
-    path: Path, sample: list[Row], asked: bool | None, names: Collection[str], lenient: bool
-) -> Head:
-    """`names` are those that a header is expected to have. `lenient` settles doubt as no header."""
+def find(path: str, sample: list[Row], request: Request, like: Layout | None) -> Head:
+    said = request.choice("header", (*_YES, "false", "no", "0"))
+    asked = None if said is None else said in _YES
+    lenient = like is not None  # Doubt about a file of new rows is settled as no header.
     if not sample:
         raise UsageError(f"{path} has no rows. Check the path and the file.")
-    expected = _USUAL | {naming.key(name) for name in names if not name.isdecimal()}
+    names = [*request.input_columns, *(like or {}).get("names", ())]
+    names += [] if request.unlabelled else (request.label_column or "").split(",")
+    expected = _USUAL | {naming.key(name) for name in names if name and not name.isdecimal()}
     usual = Counter(len(cells) for _, cells in reversed(sample)).most_common(1)[0][0]
     start = None if asked is False else _named_row(sample, expected, usual)
     has_header = start is not None
@@ -48,7 +66,7 @@ def find(
         top = range(min(len(sample) - 1, _MOST_TITLE_ROWS))
         start = next((i for i in top if not _is_title(sample, i, usual)), len(top))
         has_header = _is_header(path, sample[start:], lenient) if asked is None else asked
-    if lenient and not has_header:
+    if lenient and not has_header and (usual < 3 or len(sample) < 10):
         start = 0  # A few new rows say too little to tell a title from an example.
     header = sample[start] if has_header else None
     body = [row for row in sample[start + has_header :] if not header or row[1] != header[1]]
@@ -61,7 +79,8 @@ def find(
             break
         width -= 1
     body = [(line, (cells + [""] * width)[:width]) for line, cells in body]
-    return Head(sample[:start], header, body, width, padded_width)
+    notes = [f"the text above line {(header or body[0])[0]} is skipped as a title"] * (start > 0)
+    return Head(path, header, body, width, padded_width, notes)
 
 
 def is_numeric(cells: Sequence[str]) -> bool:
@@ -107,7 +126,7 @@ def _is_title(sample: list[Row], index: int, usual: int) -> bool:
     return lone or not _fits(sample[first][1], [other for _, other in sample[first + 1 :]])
 
 
-def _is_header(path: Path, rows: list[Row], lenient: bool) -> bool:
+def _is_header(path: str, rows: list[Row], lenient: bool) -> bool:
     (line, cells), body = rows[0], [other for _, other in rows[1:] if other != rows[0][1]]
     words, numbers, recurring, novel = _votes(cells, body)
     counted = [cell.strip() for cell in cells if is_number(cell)]

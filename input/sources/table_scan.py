@@ -1,200 +1,351 @@
 """The one pass over a table's rows, which checks them and writes its columns to the cache."""
 
+import contextlib
 import unicodedata
-from collections.abc import Iterator
-from operator import itemgetter
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainer.base.errors import UsageError
 
-from . import naming, table_numbers, table_rows
+from . import labels, naming, table_columns, table_numbers
 from .cache import progress
 from .column_files import ColumnWriter
-from .labels import MAX_CLASSES
-from .request import Layout, Request, listed
-from .table_columns import Columns
+from .request import Layout, Request, listed, notify
+from .table_formats import Opened, rows_of
 from .table_header import Head, is_numeric
-from .table_rows import Dialect, Row
+from .table_rows import Batch, Row
 
-_CELLS_A_BATCH, _CHARACTERS_A_BATCH = 1 << 15, 4 << 20
 _SUMS = ("total", "totals", "grand_total", "subtotal", "sum", "average", "mean")
+_FLOAT32_WHOLE = 2**24  # Above it, float32 lacks some whole numbers.
 
 
-class Scan:
-    """Writes `line`, `label`, and either `numbers` or a column for each input's position."""
+def scan(
+    sources: Sequence[Any],
+    opened: Callable[[Any, Layout | None], Opened],
+    request: Request,
+    like: Layout | None,
+    folder: Path,
+) -> dict[str, Any]:
+    """Writes the tables of a split end to end. Gives, as JSON, what is needed to open them.
+
+    The columns are `line`, the float64 matrix `numbers`, `text:NAME` and `label:POSITION`.
+    """
+    entry: dict[str, Any] = {"notes": [], "places": [], "ends": [], "gap": ""}
+    codes: dict[int, dict[str, int]] = defaultdict(dict)
+    first = None
+    with ColumnWriter(folder) as writer:
+        for source in sources:
+            head, pieces = opened(source, like)
+            table = _Scan(head, request, like, codes)
+            table.write(progress(pieces, f"Reading {head.name}", unit=" blocks"), writer)
+            entry["notes"] += table.notes()
+            entry["places"].append(f"{head.name}, {head.unit}")
+            entry["ends"].append(writer.written["line"]["shape"][0])
+            entry["gap"] = entry["gap"] or table.gap
+            first = first or table
+            like = first.layout() if like is None else like
+            if table.kinds() != first.kinds():
+                for note in entry["notes"]:  # They say what differs.
+                    notify(note)
+                raise UsageError(
+                    f"{head.place(head.body[0][0])}: the columns are not of the same kinds as in "
+                    f"{first.head.name}. Narrow the pattern, or make the files alike."
+                )
+    (folder / "sheet").unlink(missing_ok=True)
+    assert first
+    names, used = first.columns.names, [] if first.label_gap else first.columns.labels
+    entry["words"] = {names[i]: list(first.words[i]) if i in first.words else None for i in used}
+    entry["inputs"] = list(first.inputs.values())
+    return entry | {"columns": writer.written, "layout": first.layout()}
+
+
+class _Scan:
+    """One table. `codes` numbers the words of each label column, across the tables of a split."""
 
     def __init__(
-        self,
-        path: Path,
-        dialect: Dialect,
-        head: Head,
-        columns: Columns,
-        request: Request,
-        like: Layout | None,
+        self, head: Head, request: Request, like: Layout | None, codes: dict[int, dict[str, int]]
     ) -> None:
-        self.path, self.dialect, self.head, self.columns = path, dialect, head, columns
-        self.dtype = request.choice("dtype", ("float32", "float64")) or "float32"
-        if like and like.get("number_type"):
-            self.dtype = like["number_type"]
-        self.words: dict[str, int] | None = None
+        self.head, self._like = head, like
+        self.columns = columns = table_columns.choose(head, request, like)
+        trained = (like or {}).get("columns", ())
+        if len(trained) != len(columns.inputs):
+            trained = [columns.names[i] for i in columns.inputs]
+        self.inputs = dict(zip(columns.inputs, trained, strict=True))  # Named as in training.
+        self.asked_type = (like or request.began_with(columns.names)).get("number_type")
+        self.asked_type = self.asked_type or request.choice("dtype", ("float32", "float64"))
+        self._skips = request.choice("unlabelled", ("skip", "refuse")) == "skip"
+        self.counts: Counter[str] = Counter()
         self.spilled: list[int] = []
-        self.repeated_headers = 0
-        numeric = [i for i in columns.inputs if i not in columns.texts]
-        if columns.label is not None:
-            cells = head.cells(columns.label)
-            if like and like.get("labels") == "value" and like.get("label_words"):
-                self.words = {}
-            elif request.choice("labels", ("classes", "regression")) == "classes":
-                self.words = None if all(map(table_numbers.is_number, cells)) else {}
-            elif not is_numeric(cells):
-                self.words = {}
-            numeric += [columns.label] * (self.words is None)
+        self.gap = self.label_gap = self.rounded = ""  # The first of each, with its place.
+        self.words: dict[int, dict[str, int]] = {}
+        self._no_label: dict[int, set[str]] = {}
+        for order, column in enumerate(columns.labels):
+            cells, own = head.cells(column), labels.of_column(like, columns.names[column])
+            declared = request.choice("labels", ("classes", "regression")) == "classes"
+            is_words = not all(map(table_numbers.is_number, cells)) and declared
+            if is_words or not is_numeric(cells) or own.get("label_words"):
+                self.words[column] = codes[order]
+            known = own or labels.of_column(request.began, columns.names[column])
+            gaps = set() if declared else labels.words_for_gaps(cells)
+            self._no_label[column] = {"", *gaps} - set(known.get("class_names", ()))
         marked = (
             (self._place(line, i), cells[i])
             for line, cells in head.body
-            for i in numeric
+            for i in (*columns.numbers, *(i for i in columns.labels if i not in self.words))
             if "," in cells[i] or "." in cells[i]
         )
         self.decimal = request.choice("decimal", ("dot", "comma")) or table_numbers.decimal_mark(
-            marked, dialect.separator
+            marked, head.separator
         )
 
-    def write(self, writer: ColumnWriter) -> None:
+    def write(self, pieces: Iterable[Batch | list[Row]], writer: ColumnWriter) -> None:
+        columns, last, count = self.columns, None, 0
+        for last in filter(None, map(self._examples, pieces)):
+            lines, cells = last
+            targets = {i: self._labels(lines, cells, i) for i in columns.labels}
+            if self._skips and targets:
+                keep = ~np.isnan([*targets.values()]).any(axis=0)
+                self.counts["rows without a label"] += int((~keep).sum())
+                targets = {i: values[keep] for i, values in targets.items()}
+                lines, cells = lines[keep], [column.filter(keep) for column in cells]
+            count += len(lines)
+            writer.add_rows("line", lines.astype(np.int64))
+            if columns.numbers:
+                writer.add_rows("numbers", self._inputs(lines, cells))
+            for i in columns.texts:
+                writer.add_texts(f"text:{self.inputs[i]}", self._text(cells, i))
+            for order, (i, values) in enumerate(targets.items()):
+                coded = np.nan_to_num(values).astype(np.int64) if i in self.words else values
+                writer.add_rows(f"label:{order}", coded)
+        if last is None or not count:
+            raise UsageError(f"{self.head.name} has no examples. Check the file.")
+        self._check_last(int(last[0][-1]), [str(column[-1].as_py() or "") for column in last[1]])
+
+    def kinds(self) -> Any:
+        """What the tables of one split must have in common."""
         columns = self.columns
-        for batch in self._batches():
-            writer.add_rows("line", np.array([line for line, _ in batch], np.int64))
-            if not columns.texts:
-                writer.add_rows("numbers", self._numbers(batch, columns.inputs, self.dtype))
-            for order, i in enumerate(columns.inputs if columns.texts else ()):
-                if i in columns.texts:
-                    writer.add_texts(str(order), [cells[i] for _, cells in batch])
-                else:
-                    writer.add_rows(str(order), self._numbers(batch, [i], self.dtype))
-            if columns.label is not None:
-                writer.add_rows("label", self._labels(batch, columns.label))
+        are_words = [] if self.label_gap else [i in self.words for i in columns.labels]
+        return [self.inputs[i] for i in columns.texts], len(columns.numbers), are_words
 
-    def _batches(self) -> Iterator[list[Row]]:
-        head, width, blank = self.head, self.head.width, self.columns.blank
-        header, first = head.header and head.header[1], head.body[0][0]
-        longest = max(sum(map(len, cells)) for _, cells in head.body)
-        size = max(1, min(_CELLS_A_BATCH // width, _CHARACTERS_A_BATCH // (longest + 1)))
-        batch: list[Row] = []
-        every = table_rows.rows(self.path, self.dialect)
-        for line, cells in progress(every, f"Reading {self.path.name}", unit=" rows"):
-            if line < first:
-                continue
-            if cells == header:
-                self.repeated_headers += 1
-                continue
-            if len(cells) != width:
-                cells = self._fitted(line, cells)
-            if blank and any(cells[i].strip() for i in blank):
-                raise UsageError(
-                    f"{self.path}, line {line:,} has a value in a column that is otherwise empty "
-                    "and has no name. Move or remove it."
-                )
-            batch.append(last := (line, cells))
-            if len(batch) == size:
-                yield batch
-                batch = []
-        if batch:
-            yield batch
-        self._check_last(*last)
+    def layout(self) -> Layout:
+        columns, names = self.columns, self.columns.names
+        targets = {names[i]: {"label_words": i in self.words} for i in columns.labels}
+        return {
+            "format": "table",
+            "header": self.head.header is not None,
+            "names": names,
+            "columns": [names[i] for i in columns.inputs],
+            "texts": [names[i] for i in columns.texts],
+            "as_features": columns.as_features,
+            "label": list(targets) if len(targets) > 1 else next(iter(targets), None),
+            "label_words": bool(self.words),
+            "number_type": self.asked_type or ("float64" if self.rounded else "float32"),
+        } | ({"label_columns": targets} if len(targets) > 1 else {})
 
-    def _check_last(self, line: int, cells: list[str]) -> None:
-        word = next(cell for cell in cells if cell.strip()).strip()
-        usual = any(word in row for number, row in self.head.body if number != line)
-        if naming.key(word) in _SUMS and self.head.width > 1 and not usual:
-            raise UsageError(
-                f"{self.path}, line {line:,}: the last row, {word!r}, seems to sum up the others. "
-                "Remove it or, if it is an example, move it up."
+    def notes(self) -> list[str]:
+        """What was chosen, left out or changed."""
+        head, columns, like, names = self.head, self.columns, self._like, self.columns.names
+        notes = [f"{what} are skipped ({count:,})" for what, count in self.counts.items() if count]
+        header = f"header on line {head.header[0]}; " if head.header else "no header; "
+        chosen = f"{'' if head.types else header}inputs: {listed([names[i] for i in self.inputs])}"
+        if like is None:
+            unused = [
+                n for i, n in enumerate(names) if not (i in self.inputs or i in columns.labels)
+            ]
+            chosen += f"; label: {', '.join(names[i] for i in columns.labels) or 'none'}"
+            chosen += f"; not used: {listed(unused)}" * bool(unused)
+        if like is None or (head.header and not like.get("header")):
+            notes.insert(0, chosen)
+        if self.spilled:
+            notes.append(
+                f"{len(self.spilled):,} rows run on into unnamed columns, and are joined again "
+                f"(lines {listed(self.spilled, 3)})"
             )
+        notes = [f"{head.name}: {note}." for note in (*notes, *head.notes)]
+        if self.rounded and not (columns.as_features or self.gap) and like is None:
+            notes.append(
+                f"{self.rounded}, so the model gets it rounded unless the run has "
+                "--precision=float64 or --table_inputs=features."
+            )
+        return notes + [f"{self.label_gap}, so the labels are not used."] * bool(self.label_gap)
 
-    def _fitted(self, line: int, cells: list[str]) -> list[str]:
-        """A row less its padding. Text that a spreadsheet cut at its separators is joined again."""
-        width, count = self.head.width, len(cells)
+    def _examples(self, piece: Batch | list[Row]) -> Batch | None:
+        """A delimited file's rows, less the padding, the empty ones and repeats of the header."""
+        head = self.head
+        if isinstance(piece, tuple):
+            if head.types:
+                return piece
+            unnamed = [*(piece[1][i] for i in self.columns.blank), *piece[1][head.width :]]
+            if any(_are_blank(column).false_count for column in unnamed):
+                piece = rows_of(piece)
+        if not piece:
+            return None
+        if isinstance(piece, list):
+            fitted = zip(*(self._fit(*row) for row in piece), strict=True)
+            piece = np.array([line for line, _ in piece]), [pa.array(column) for column in fitted]
+        lines, cells = piece
+        header = head.header[1][: head.width] if head.header else []
+        repeats = _rows_where(map(pc.equal, cells, header))
+        self.counts["repeats of the header"] += len(repeats)
+        if dropped := [*repeats, *_rows_where(map(_are_blank, cells))]:
+            keep = np.delete(np.arange(len(lines)), dropped)
+            lines, cells = lines[keep], [column.take(keep) for column in cells]
+        return (lines, cells) if len(lines) else None
+
+    def _fit(self, line: int, cells: list[str]) -> list[str]:
+        """A row less its padding. Text that was cut at separators is joined again."""
+        head, width, count = self.head, self.head.width, len(cells)
         while len(cells) > width and not cells[-1].strip():
             cells.pop()
-        if len(cells) == width:
-            return cells
-        if width < len(cells) <= self.head.padded_width and width - 1 in self.columns.texts:
+        if width < len(cells) <= head.padded_width and width - 1 in self.columns.texts:
             self.spilled.append(line)
-            return [*cells[: width - 1], self.dialect.separator.join(cells[width - 1 :])]
+            cells[width - 1 :] = [head.separator.join(cells[width - 1 :])]
+        if len(cells) == width:
+            if any(cells[i].strip() for i in self.columns.blank):
+                raise UsageError(
+                    f"{head.place(line)} has a value in a column that is otherwise empty and has "
+                    "no name. Move or remove it."
+                )
+            return cells
         if count > width:
-            remedy = f"Put quotes around cells that contain {self.dialect.separator!r}."
+            remedy = f"Put quotes around cells that contain {head.separator!r}."
         else:
             remedy = "Complete or remove the line; a cell with a line break needs quotes."
         raise UsageError(
-            f"{self.path}, line {line:,} has {count} cell{'s' * (count != 1)} "
+            f"{head.place(line)} has {count} cell{'s' * (count != 1)} "
             f"({listed([repr(cell[:24]) for cell in cells], 4)}), and the table has {width} "
             f"columns. {remedy}"
         )
 
-    def _labels(self, batch: list[Row], column: int) -> np.ndarray:
-        if self.words is None:
-            values = self._numbers(batch, [column], "float64")[:, 0]
+    def _check_last(self, line: int, cells: list[str]) -> None:
+        word = next((cell for cell in cells if cell.strip()), "").strip()
+        usual = any(word in row for number, row in self.head.body if number != line)
+        if naming.key(word) in _SUMS and self.head.width > 1 and not usual:
+            raise UsageError(
+                f"{self.head.place(line)}: the last row, {word!r}, seems to sum up "
+                "the others. Remove it or, if it is an example, move it up."
+            )
+
+    def _inputs(self, lines: np.ndarray, cells: list[Any]) -> np.ndarray:
+        columns = self.columns.numbers
+        values = self._numbers(lines, cells, columns)
+
+        def first(mask: np.ndarray) -> tuple[str, str]:
+            row, column = np.unravel_index(mask.argmax(), mask.shape)
+            cell = self._text(cells, columns[column])[row].as_py().strip()
+            return self._place(lines[row], columns[column]), cell
+
+        if not self.gap and (gaps := np.isnan(values)).any():
+            self.gap = "{}: the value is missing ({!r})".format(*first(gaps))
+        sizes = np.abs(values)
+        if self.asked_type != "float64" and (sizes > _FLOAT32_WHOLE).any():
+            if (huge := sizes > np.finfo(np.float32).max).any():
+                raise UsageError(
+                    "{}: {!r} is too large for its type. Scale the column down, or add "
+                    "--dataset_args=dtype=float64.".format(*first(huge))
+                )
+            changed = (values % 1 == 0) & (sizes < 2**53) & (values.astype(np.float32) != values)
+            if changed.any() and not self.rounded:
+                self.rounded = "{}: float32 cannot hold {}".format(*first(changed))
+        return values
+
+    def _labels(self, lines: np.ndarray, cells: list[Any], column: int) -> np.ndarray:
+        """Numbers, or positions among the column's words. A gap is NaN."""
+        if (words := self.words.get(column)) is None:
+            values = self._numbers(lines, cells, [column])[:, 0]
             if (huge := (np.abs(values) >= 2**53) & (np.abs(values) < 1e20)).any():
                 raise UsageError(
-                    f"{self._place(batch[huge.argmax()][0], column)}: the label has more digits "
+                    f"{self._place(lines[huge.argmax()], column)}: the label has more digits "
                     "than a float holds. Shorten it, or start it with a letter."
                 )
-            return values
-        words = self.words
-        cells = (unicodedata.normalize("NFC", row[column].strip()) for _, row in batch)
-        codes = np.array([words.setdefault(cell, len(words)) for cell in cells])
-        if "" in words:
-            place = self._place(batch[(codes == words[""]).argmax()][0], column)
-            raise UsageError(f"{place}: the label is empty. Fill it in or remove the row.")
-        if len(words) > MAX_CLASSES:
-            raise UsageError(
-                f"{self._place(batch[-1][0], column)}: the labels have over {MAX_CLASSES:,} "
-                "classes, the limit. Name the right column with --label_column."
-            )
-        return codes
+        else:
+            coded, gaps = self._text(cells, column).dictionary_encode(), self._no_label[column]
+            found = (unicodedata.normalize("NFC", w.strip()) for w in coded.dictionary.to_pylist())
+            codes = [np.nan if w in gaps else words.setdefault(w, len(words)) for w in found]
+            values = np.array(codes, np.float64)[coded.indices.to_numpy()]
+            if len(words) > labels.MAX_CLASSES:
+                raise UsageError(
+                    f"{self._place(lines[-1], column)}: the labels have over {labels.MAX_CLASSES:,}"
+                    " classes, the limit. Name the right column with --label_column."
+                )
+        if np.isnan(values).any() and not (self._skips or self.label_gap):
+            row = int(np.isnan(values).argmax())
+            cell = self._text(cells, column)[row].as_py().strip()
+            self.label_gap = f"{self._place(lines[row], column)}: the value is missing ({cell!r})"
+            if self._like is None:
+                raise UsageError(
+                    f"{self.label_gap}. Fill it in, or leave such rows out with "
+                    "--dataset_args=unlabelled=skip."
+                    + " If it is a class, add --dataset_args=labels=classes."
+                    * bool(cell and words)
+                )
+        return values
 
-    def _numbers(self, batch: list[Row], columns: list[int], dtype: str) -> np.ndarray:
-        pick = itemgetter(*columns)
-        with np.errstate(over="ignore"):
-            try:
-                if self.decimal != "comma":
-                    values = np.array([pick(cells) for _, cells in batch], np.float64).astype(dtype)
-                    if np.isfinite(values).all():
-                        return values.reshape(len(batch), len(columns))
-            except ValueError:
-                pass
-        most = float(np.finfo(dtype).max)
-        rows = [[self._number(line, cells[i], i, most) for i in columns] for line, cells in batch]
-        return np.array(rows, dtype)
+    def _numbers(self, lines: np.ndarray, cells: list[Any], columns: list[int]) -> np.ndarray:
+        """A row for each line, with NaN for a gap. All columns of text are converted at once."""
+        values = np.empty((len(columns), len(lines)))
+        written = []
+        for order, i in enumerate(columns):
+            if pa.types.is_integer(cells[i].type) or pa.types.is_floating(cells[i].type):
+                values[order] = cells[i].to_numpy(zero_copy_only=False)
+            else:
+                written.append(order)
+        if written:
+            texts = pa.concat_arrays([self._text(cells, columns[order]) for order in written])
+            values[written] = self._parsed(texts).reshape(len(written), len(lines))
+        if (wrong := np.isinf(values.T)).any():
+            row, order = divmod(int(wrong.argmax()), len(columns))
+            cell = self._text(cells, columns[order])[row].as_py()
+            place = self._place(lines[row], columns[order])
+            remedy = f"categories={self.columns.names[columns[order]]}"
+            remedy = "labels=classes" if columns[order] in self.columns.labels else remedy
+            raise table_numbers.not_a_number(place, cell, self.decimal, remedy)
+        return values.T
 
-    def _number(self, line: int, cell: str, column: int, most: float) -> float:
-        value = table_numbers.parse(cell, self.decimal or "dot")
-        doubtful = self.decimal is None and "," in cell
-        if value is not None and abs(value) <= most and not doubtful:
-            return value
-        place, shown = self._place(line, column), repr(cell.strip()[:40])
-        if doubtful and table_numbers.is_number(cell):
-            raise table_numbers.ambiguous(place, cell)
-        if table_numbers.is_missing(cell):
+    def _parsed(self, texts: Any) -> np.ndarray:
+        """What is no number comes out infinite."""
+        if self.decimal != "comma":
+            with contextlib.suppress(pa.ArrowInvalid):
+                return texts.cast(pa.float64()).to_numpy()
+            texts = pc.ascii_trim_whitespace(texts)
+            gaps = pc.is_in(pc.ascii_lower(texts), pa.array(table_numbers.MISSING))
+            with contextlib.suppress(pa.ArrowInvalid):
+                return pc.if_else(gaps, "nan", texts).cast(pa.float64()).to_numpy()
+        coded = texts.dictionary_encode()
+        values = [table_numbers.value(cell, self.decimal) for cell in coded.dictionary.to_pylist()]
+        return np.array(values, np.float64)[coded.indices.to_numpy()]
+
+    def _text(self, cells: list[Any], column: int) -> Any:
+        if cells[column].type == pa.string() and not cells[column].null_count:
+            return cells[column]
+        try:
+            return cells[column].cast(pa.string()).fill_null("")
+        except pa.ArrowException:
             raise UsageError(
-                f"{place}: the value is missing ({shown}). Fill it in or remove the row."
-            )
-        if value is not None:
-            raise UsageError(
-                f"{place}: {shown} is too large for its type. Scale the column down, or add "
-                "--dataset_args=dtype=float64."
-            )
-        if table_numbers.is_number(cell):
-            raise UsageError(
-                f"{place}: {shown} does not have the decimal {self.decimal} of the numbers before "
-                "it. Write them all in one way."
-            )
-        other = "labels=classes" if column == self.columns.label else "inputs=text"
-        raise UsageError(
-            f"{place}: {shown} is not a finite number. Correct it or, if the column is words, add "
-            f"--dataset_args={other}."
-        )
+                f"{self.head.name}: the column {self.columns.names[column]} holds "
+                f"{cells[column].type}, not one number, date or text a row. Name the others with "
+                "--input_columns."
+            ) from None
 
     def _place(self, line: int, column: int) -> str:
-        return f"{self.path}, line {line:,}, column {self.columns.names[column]}"
+        return f"{self.head.place(line)}, column {self.columns.names[column]}"
+
+
+def _are_blank(column: Any) -> Any:
+    return pc.equal(pc.utf8_trim_whitespace(column), "")
+
+
+def _rows_where(masks: Iterable[Any]) -> list[int]:
+    """The rows in which every column's mask holds. The first few columns rule out nearly all."""
+    found = None
+    for found in accumulate(masks, pc.and_):
+        if not found.true_count:
+            break
+    return [] if found is None else pc.indices_nonzero(found).to_pylist()

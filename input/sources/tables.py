@@ -1,7 +1,14 @@
-"""CSV and TSV files, of text or of numbers."""
+"""Tables: delimited text, Parquet, JSON Lines, Excel workbooks, and Arrow data in memory.
 
-from collections.abc import Sequence
-from dataclasses import replace
+A part's inputs are the table's own values: a matrix, a column of text, or a dict by column name.
+Where they are to become features, they are a dict of the matrix `numbers` and a `text:NAME` for
+each other column, and the layout has `as_features`. `input/table_features.py` does the rest.
+"""
+
+import bisect
+import itertools
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,148 +16,125 @@ import numpy as np
 
 from trainer.base.errors import UsageError
 
-from . import labels, naming, table_columns, table_header, table_rows
+from . import formats, labels, naming, packed
 from .assemble import describe
 from .cache import cached
-from .column_files import ColumnWriter, open_columns
-from .columns import Column, Joined, whole
+from .column_files import open_columns
+from .columns import Column, Mapped
 from .parts import Part, RawDataset
-from .request import Layout, Request, listed, notify
-from .table_scan import Scan
+from .request import Layout, Request, notify
 
-_ARGS = ("separator", "encoding", "header", "quotes", "decimal", "inputs", "dtype", *labels.ARGS)
-_YES, _NO = ("true", "yes", "1"), ("false", "no", "0")
+_ARGS = ("inputs", "dtype", "decimal", "categories", "dates", "unlabelled", *labels.ARGS)
+_OWN_ARGS = {
+    "delimited": ("separator", "encoding", "header", "quotes"),
+    "JSON Lines": ("encoding",),
+    "Excel": ("sheet", "header"),
+    "Parquet": (),
+}
+Scanned = tuple[dict[str, Column], dict[str, Any]]  # The columns, and what `table_scan` found.
 
 
 def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
+    kinds = {path: formats.of_table(path, packed.head(path, 512)) for path in files}
+    own = [key for kind in kinds.values() for key in _OWN_ARGS[kind or "delimited"]]
+    request.accept("a table", ("input_columns", "label_column"), (*_ARGS, *own))
+
+    def scan(paths: Sequence[Path], like: Layout | None) -> Scanned:
+        def build(folder: Path) -> dict[str, Any]:
+            from . import table_formats, table_scan
+
+            def opened(path: Path, like: Layout | None) -> table_formats.Opened:
+                return table_formats.of_file(path, kinds[path], request, like, folder)
+
+            return table_scan.scan(paths, opened, request, like, folder)
+
+        flags = [paths, request.input_columns, request.label_column, dict(request.dataset_args)]
+        options = [*flags, request.table_inputs, request.began, like]
+        folder, entry = cached("columns", paths, options, build)
+        return open_columns(folder, entry["columns"]), entry
+
+    return _dataset(naming.by_split(files, request), scan, request, like)
+
+
+def from_arrow(
+    tables: Mapping[str, Any], name: str, request: Request, like: Layout | None
+) -> RawDataset:
+    """Reads Arrow data as a CSV file with the same columns would be read.
+
+    Args:
+        tables: Under "train" and perhaps "validation" and "test", a `pyarrow.Table`, or an iterable
+            of `pyarrow.RecordBatch` for data that should not be in memory at once. A column holds
+            one number, bool, date, string or UTF-8 binary a row, and null where there is none.
+        name: What messages call the data. They count its rows from 1.
+        request: Chooses the columns, the labels and whether the inputs become features. A flag
+            that tables have no use for is refused.
+        like: None for training data, and else the layout of the training data.
+
+    Returns:
+        A data set whose layout has the format "table", so that `predict` takes any kind of table.
+    """
+    from . import table_formats, table_scan
+
     request.accept("a table", ("input_columns", "label_column"), _ARGS)
-    groups, parts = naming.by_split(files), {}
+
+    def opened(split: str, _: Layout | None) -> table_formats.Opened:
+        place = f"{name} ({split})" if len(tables) > 1 else name
+        return table_formats.of_arrow(place, tables[split])
+
+    def scan(split: str, like: Layout | None) -> Scanned:
+        with tempfile.TemporaryDirectory() as folder:  # Its files stay open.
+            entry = table_scan.scan([split], opened, request, like, Path(folder))
+            return open_columns(Path(folder), entry["columns"]), entry
+
+    return _dataset({split: split for split in tables}, scan, request, like)
+
+
+def _dataset(
+    sources: Mapping[str, Any], scan: Callable[..., Scanned], request: Request, like: Layout | None
+) -> RawDataset:
+    scanned: dict[str, Scanned] = {}
     layout: Layout = {}
-    for split in sorted(groups, key=lambda split: split != "train"):
-        pieces = []
-        for path in groups[split]:
-            piece, own = _read_file(path, request, like if like is not None else layout or None)
-            layout = layout or own
-            pieces.append(piece)
-        parts[split] = _joined(pieces)
-    return RawDataset(parts, layout)
-
-
-def _read_file(path: Path, request: Request, like: Layout | None) -> tuple[Part, Layout]:
-    flags = [str(path), request.input_columns, request.label_column, dict(request.dataset_args)]
-    folder, entry = cached(
-        "table", [path], [flags, like], lambda to: _scan(path, request, like, to)
+    for split in sorted(sources, key=lambda split: split != "train"):
+        _, entry = scanned[split] = scan(sources[split], layout or None if like is None else like)
+        layout = layout or entry["layout"]
+        for note in entry["notes"]:
+            notify(note)
+    gap = next((entry["gap"] for _, entry in scanned.values() if entry["gap"]), None)
+    if gap and not layout["as_features"]:
+        if like is not None or request.table_inputs == "raw":
+            raise UsageError(f"{gap}. Fill it in, or train with --table_inputs=features.")
+        layout["as_features"] = True
+    if not layout["as_features"] and "dates" in request.dataset_args:
+        raise UsageError("--dataset_args=dates is for --table_inputs=features. Add that.")
+    args = request.dataset_args
+    layout["feature_args"] = {"categories": request.names("categories")} | (
+        {"dates": request.choice("dates", ("dmy", "mdy"))} if "dates" in args else {}
     )
-    for note in entry["notes"]:
-        notify(f"{path}: {note}.")
-    columns, layout = open_columns(folder, entry["columns"]), entry["layout"]
-    inputs: Any = columns.get("numbers")
-    if inputs is None:
-        trained = (like or {}).get("columns", ())
-        names = trained if len(trained) == len(layout["columns"]) else layout["columns"]
-        inputs = {name: columns[str(order)] for order, name in enumerate(names)}
-        inputs = inputs if len(inputs) > 1 else columns["0"]
+    parts = {split: _part(*one, layout) for split, one in scanned.items()}
+    return RawDataset(parts, layout | {"inputs": describe(next(iter(parts.values())).inputs)})
+
+
+def _part(columns: dict[str, Column], entry: dict[str, Any], layout: Layout) -> Part:
+    def numbers(which: Any) -> Column:
+        return Mapped(columns["numbers"], lambda rows: rows[:, which].astype(layout["number_type"]))
 
     def where(row: int) -> str:
-        return f"{path}, line {columns['line'][np.array([row])][0]:,}"
+        place = entry["places"][bisect.bisect(entry["ends"], row)]
+        return f"{place} {columns['line'][np.array([row])][0]:,}"
 
-    part = Part(inputs, columns.get("label"), where, entry["words"])
-    return part, {**layout, "inputs": describe(inputs)}
-
-
-def _scan(path: Path, request: Request, like: Layout | None, folder: Path) -> dict[str, Any]:
-    dialect = table_rows.sniff(path, request)
-    if like and _is_bare_text(path, dialect, request, like):
-        dialect = replace(dialect, separator=table_rows.NONE)
-    asked = request.choice("header", (*_YES, *_NO))
-    expected = [*request.input_columns, *(like or {}).get("names", ())]
-    expected += [request.label_column] if request.label_column and not request.unlabelled else []
-    sample = table_rows.sample(path, dialect)
-    header = None if asked is None else asked in _YES
-    head = table_header.find(path, sample, header, expected, lenient=like is not None)
-    columns = table_columns.choose(path, head, request, like)
-    scan = Scan(path, dialect, head, columns, request, like)
-    with ColumnWriter(folder) as writer:
-        scan.write(writer)
-    inputs = [columns.names[i] for i in columns.inputs]
-    label = None if columns.label is None else columns.names[columns.label]
-    notes = []
-    if like is None:
-        unused = [name for name in columns.names if name not in {label, *inputs}]
-        rest = f"; not used: {listed(unused)}" if unused else ""
-        kind = f"header on line {head.header[0]}" if head.header else "no header"
-        notes.append(f"{kind}; inputs: {listed(inputs)}; label: {label or 'none'}{rest}")
-    elif head.header and not like.get("header"):
-        notes.append(f"header on line {head.header[0]}; inputs: {listed(inputs)}")
-    if dialect.encoding == "cp1252" and "encoding" not in request.dataset_args:
-        notes.append("it is not UTF-8, and is read as Windows-1252 (Latin-1)")
-    if head.titles:
-        notes.append(
-            f"the text above line {(head.header or head.body[0])[0]} is skipped as a title"
-        )
-    if scan.spilled:
-        notes.append(
-            f"{len(scan.spilled):,} rows run on into unnamed columns, and are joined again "
-            f"(lines {listed(scan.spilled, 3)})"
-        )
-    if scan.repeated_headers:
-        notes.append(f"repeats of the header are skipped ({scan.repeated_headers:,})")
-    layout = {
-        "format": "table",
-        "header": head.header is not None,
-        "names": columns.names,
-        "columns": inputs,
-        "label": label,
-        "label_words": scan.words is not None,
-        "number_type": scan.dtype,
-    }
-    words = None if scan.words is None else list(scan.words)
-    return {"columns": writer.written, "layout": layout, "words": words, "notes": notes}
-
-
-def _is_bare_text(path: Path, dialect: table_rows.Dialect, request: Request, like: Layout) -> bool:
-    """Whether new data for a model of text is a text a line, with its commas and quotes."""
-    if like.get("inputs") != {"shape": [], "dtype": "text"} or "separator" in request.dataset_args:
-        return False
-    if {".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes}:
-        return False
-    rows = [cells for _, cells in table_rows.sample(path, replace(dialect, quotes="plain"))]
-    cut = [{cell.strip(' "') for cell in cells} for cells in rows if len(cells) > 1]
-    names = {*request.input_columns, *like.get("columns", ())} if like.get("header") else set()
-    labelled = sum(not cells.isdisjoint(like.get("class_names", ())) for cells in cut)
-    tabbed = dialect.separator == "\t" and len(cut) == len(rows)
-    return not (tabbed or 2 * labelled > len(rows) or any(names & cells for cells in cut[:30]))
-
-
-def _joined(parts: list[Part]) -> Part:
-    if len(parts) == 1:
-        return parts[0]
-    first = parts[0]
-    for part in parts:
-        alike = (part.labels is None, part.words is None) == (
-            first.labels is None,
-            first.words is None,
-        )
-        if not alike or describe(part.inputs) != describe(first.inputs):
-            raise UsageError(
-                f"{part.where(0)}: the columns are not of the same kinds as in {first.where(0)}. "
-                "Narrow the pattern, or make the files alike."
-            )
-    every: list[Any] = [part.inputs for part in parts]
-    if isinstance(first.inputs, dict):
-        inputs: Any = {name: Joined([one[name] for one in every]) for name in first.inputs}
-        rows = next(iter(inputs.values()))
+    names = entry["inputs"]
+    texts = {name: columns[f"text:{name}"] for name in names if f"text:{name}" in columns}
+    inputs: Any
+    if layout["as_features"]:
+        inputs = {f"text:{name}": column for name, column in texts.items()}
+        inputs |= {"numbers": columns["numbers"]} if "numbers" in columns else {}
+    elif texts:
+        order = itertools.count()
+        inputs = {name: texts[name] if name in texts else numbers([next(order)]) for name in names}
+        inputs = inputs if len(names) > 1 else inputs[names[0]]
     else:
-        inputs = rows = Joined(every)
-    codes: dict[str, int] = {}
-    targets: list[Column] = []
-    for part in parts:
-        if part.labels is not None:
-            own = np.array([codes.setdefault(word, len(codes)) for word in part.words or ()])
-            targets.append(own[whole(part.labels)] if part.words else part.labels)
-
-    def where(row: int) -> str:
-        file, own_row = rows.locate(row)
-        return parts[file].where(own_row)
-
-    return Part(inputs, Joined(targets) if targets else None, where, list(codes) or None)
+        inputs = numbers(slice(None))
+    targets = {name: columns[f"label:{order}"] for order, name in enumerate(entry["words"])}
+    if len(targets) > 1:
+        return Part(inputs, targets, where, entry["words"])
+    return Part(inputs, next(iter(targets.values()), None), where, *entry["words"].values())

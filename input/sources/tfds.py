@@ -3,7 +3,9 @@
 They are decoded with NumPy: tf.data would start TensorFlow's runtime, which fixes its devices.
 """
 
+import functools
 import json
+import operator
 import os
 import re
 from collections.abc import Iterator
@@ -13,14 +15,16 @@ from typing import Any
 import numpy as np
 
 from trainer.base.errors import UsageError
+from trainer.data import Examples
 
-from . import labels, naming, packed, pictures, tfds_download
-from .arrays import make_part
-from .cache import cached, progress
-from .column_files import ColumnWriter, open_columns
+from . import labels, naming, picture_columns, tfds_download
+from .array_files import in_cache
+from .array_parts import make_part
+from .cache import cached
 from .columns import whole
 from .parts import RawDataset
-from .record_files import records
+from .picture_columns import Decoding, Pictures
+from .record_files import Records, framed
 from .request import Layout, Request, Unavailable, listed, notify
 
 NAME = re.compile(r"(?P<name>\w+)(/(?P<config>[\w.-]+))?(:(?P<version>[\d*]+(\.[\d*]+){2}))?")
@@ -33,29 +37,22 @@ def read_named(request: Request, like: Layout | None, otherwise: str = "") -> Ra
     default = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
     top = Path(request.data_dir or default).expanduser()
     if request.data_dir and not top.is_dir():
-        raise no_such_folder(request)
-    if (folder := prepared(top, request.dataset)) is None:
-        _accept(request, request.dataset)
-        tfds_download.download(
-            request.dataset, top, otherwise, lambda: prepared(top, request.dataset)
+        raise Unavailable(
+            f"--data_dir={request.data_dir}: there is no such folder. Name the one that holds "
+            f"{request.dataset}, or create it to download into."
         )
-        if (folder := prepared(top, request.dataset)) is None:
-            raise Unavailable(f"{request.dataset} is not in {top} after its download.")
-    return read(folder, request, like)
-
-
-def no_such_folder(request: Request) -> Unavailable:
-    return Unavailable(
-        f"--data_dir={request.data_dir}: there is no such folder. Name the one that holds "
-        f"{request.dataset}, or create it to download into."
-    )
-
-
-def prepared(top: Path, dataset: str) -> Path | None:
-    """The folder of the newest prepared version of `name[/config][:version]`."""
-    parsed = NAME.fullmatch(dataset)
+    parsed = NAME.fullmatch(request.dataset)
     assert parsed is not None
-    return newest(top / parsed["name"] / (parsed["config"] or ""), parsed["version"] or "*.*.*")
+
+    def prepared() -> Path | None:
+        return newest(top / parsed["name"] / (parsed["config"] or ""), parsed["version"] or "*.*.*")
+
+    if not prepared():
+        _accept(request, request.dataset)
+        tfds_download.download(request.dataset, top, otherwise, prepared)
+    if not (folder := prepared()):
+        raise Unavailable(f"{request.dataset} is not in {top} after its download.")
+    return read(folder, request, like)
 
 
 def newest(folder: Path, version: str = "*.*.*") -> Path | None:
@@ -72,6 +69,51 @@ def newest(folder: Path, version: str = "*.*.*") -> Path | None:
 def read(folder: Path, request: Request, like: Layout | None) -> RawDataset:
     _accept(request, str(folder))
     before = like if like and like.get("format") == "tfds" else {}
+    splits, library = _splits(folder, request, like), _Library(folder)
+    asked = (
+        request.input_columns or before.get("columns"),
+        request.label_column or before.get("label"),
+    )
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+    cache, about = cached(
+        "tfds", files, [splits, asked], lambda to: library.about(splits, *asked, to)
+    )
+    inputs, label, class_names = about["columns"], about["label"], tuple(about["class_names"])
+    if not about["has_colour"]:
+        _accept(request, f"{folder}, which has no images", has_images=False)
+    keys, decoding, parts = [*inputs, *filter(None, [label])], Decoding(request, like), {}
+    for split, name in splits.items():
+        count, shards = about["splits"][split]
+        shards = [folder / shard for shard in shards] or [cache / split]
+        records = Records(shards, ["tfds", keys], functools.partial(library.parse, keys))
+        if len(records) != count:
+            raise UsageError(f"{folder}: {name} lacks some of its examples. Prepare it again.")
+        for key, has_colour in about["has_colour"].items():
+            records.seen[key]["colour"] = has_colour
+        columns = {key: records.column(key, decoding, [key] == inputs) for key in keys}
+        for key, column in columns.items():
+            # Decoding many small images at each start would take longer than a short run.
+            if isinstance(column, Pictures) and "crop" not in request.augment:
+                columns[key] = in_cache(column, shards, [key, column.how])
+        targets = columns[label] if label else None
+        if class_names and targets is not None and (whole(targets) == -1).all():
+            if like is None:
+                notify(f"the split {name} has no labels, so it is not used.")
+                continue
+            targets = None
+        only = {key: columns[key] for key in inputs} if len(inputs) > 1 else columns[inputs[0]]
+        parts[split] = make_part(Examples(only, targets), [f"{folder}: {name}"] * 3, files)
+    layout = {"format": "tfds", "columns": inputs, "label": label, **decoding.layout}
+    return RawDataset(parts, layout, class_names)
+
+
+def _accept(request: Request, source: str, has_images: bool = True) -> None:
+    fields = ("data_dir", "input_columns", "label_column", *["image_size"] * has_images)
+    request.accept(source, fields, (*labels.ARGS, *picture_columns.ARGS * has_images, *_SPLITS))
+
+
+def _splits(folder: Path, request: Request, like: Layout | None) -> dict[str, str]:
+    """The set's own name for each of our splits."""
     present = [split["name"] for split in _json(folder / INFO).get("splits", [])]
     splits = {}
     for split in _SPLITS:
@@ -86,88 +128,62 @@ def read(folder: Path, request: Request, like: Layout | None) -> RawDataset:
             f"{folder} has the splits {listed(present)}. Name the one to train on with "
             "--dataset_args=train=NAME."
         )
-    options = {
-        "splits": splits,
-        "columns": request.input_columns or before.get("columns"),
-        "label": request.label_column or before.get("label"),
-        "images": [request.image_size, request.dataset_args.get("channels")],
-        "like": (like or {}).get("inputs"),
-    }
-    files = sorted(path for path in folder.iterdir() if path.is_file())
-    cache, entry = cached("tfds", files, options, lambda to: _unpack(folder, options, request, to))
-    columns, parts = open_columns(cache, entry["columns"]), {}
-    inputs, label = entry["layout"]["columns"], entry["layout"]["label"]
-    for split, name in splits.items():
-        own_inputs = {key: columns[f"{split}/{key}"] for key in inputs}
-        targets = columns[f"{split}/{label}"] if label else None
-        if entry["class_names"] and targets is not None and (whole(targets) == -1).all():
-            if like is None:
-                notify(f"the split {name} has no labels, so it is not used.")
-                continue
-            targets = None
-        only = own_inputs if len(inputs) > 1 else own_inputs[inputs[0]]
-        parts[split] = make_part(only, targets, f"{folder}: {name}", f"{folder}: {name}", files)
-    return RawDataset(parts, entry["layout"], tuple(entry["class_names"]))
+    return splits
 
 
-def _accept(request: Request, source: str) -> None:
-    fields = ("data_dir", "input_columns", "label_column", "image_size")
-    request.accept(source, fields, (*labels.ARGS, *pictures.ARGS, *_SPLITS))
+class _Library:
+    """What tensorflow-datasets makes of a folder. It is imported only if the cache lacks that."""
 
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
 
-def _unpack(folder: Path, options: dict[str, Any], request: Request, to: Path) -> dict[str, Any]:
-    tfds = tfds_download.library()
-    try:
-        builder = tfds.builder_from_directory(folder)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"{folder} cannot be read: {error}. Prepare it again.") from None
-    info = builder.info
-    leaves = dict(_leaves(info.features, tfds))
-    inputs, label = _choose(info.supervised_keys, list(leaves), options, folder)
-    chosen = {name: leaves[name] for name in [*inputs, *([label] if label else [])]}
-    images = [name for name, leaf in chosen.items() if _is_picture(leaf, tfds)]
-    if not images:
-        request.accept(
-            f"{folder}, which has no images",
-            ("data_dir", "input_columns", "label_column"),
-            (*labels.ARGS, *_SPLITS),
-        )
-    parser = tfds.core.example_parser.ExampleParserNp(info.features.get_serialized_info())
-    like, shapes = options["like"] or {}, {}
-    with ColumnWriter(to) as writer:
-        for split, name in options["splits"].items():
-            count, number = info.splits[name].num_examples, 0
-            for number, record in enumerate(
-                progress(_records(builder, name), name, total=count), 1
-            ):
-                example, where = parser.parse_example(record), f"{folder}: {name}[{number - 1}]"
-                for key, leaf in chosen.items():
-                    value = _at(example, key)
-                    if key not in images:
-                        value = _decoded(leaf, value, f"{where}: {key}")
-                    else:
-                        if key not in shapes:
-                            own = like.get("named", {}).get(key, like)
-                            shapes[key] = _image_shape(leaf, value, where, request, own)
-                        if not (request.image_size or like or None not in leaf.shape):
-                            _check_size(value, shapes[key], where)
-                        value = pictures.decode(value, where, shapes[key])
-                    if number == 1 and not isinstance(value, str):
-                        packed.check_room(folder, count * value.nbytes, to)
-                    _add(writer, f"{split}/{key}", value, f"{where}: {key}")
-            if number != count or not count:
-                raise UsageError(
-                    f"{folder}: {name} has {number:,} of its {count:,} examples. Prepare it again."
-                )
-    return {
-        "columns": writer.written,
-        "layout": {"format": "tfds", "columns": inputs, "label": label},
-        "class_names": list(getattr(chosen.get(label or ""), "names", None) or ()),
-    }
+    def about(
+        self, splits: dict[str, str], columns: Any, label: str | None, to: Path
+    ) -> dict[str, Any]:
+        """Splits in another format than TFRecord are copied into `to`, and have no shards."""
+        tfds, info = tfds_download.library(), self._builder.info
+        inputs, label = _choose(info.supervised_keys, [*self._leaves], columns, label, self._folder)
+        sizes = {}
+        for split, name in splits.items():
+            shards = info.splits[name].filenames
+            if info.file_format and info.file_format.value != "tfrecord":
+                raw, shards = tfds.decode.DeserializeMethod.RAW_BYTES, []
+                source = self._builder.as_data_source(name, deserialize_method=raw)
+                with (to / split).open("wb") as file:
+                    file.writelines(map(framed, source))
+            sizes[split] = info.splits[name].num_examples, shards
+        chosen = {key: self._leaves[key][1] for key in filter(None, [*inputs, label])}
+        return {
+            "columns": inputs,
+            "label": label,
+            "class_names": list(getattr(chosen.get(label or ""), "names", None) or ()),
+            "has_colour": {k: one.shape[-1] != 1 for k, one in chosen.items() if _is_picture(one)},
+            "splits": sizes,
+        }
+
+    def parse(self, keys: list[str], record: bytes, where: str) -> dict[str, Any]:
+        example = self._parser.parse_example(record)
+        return {key: _decoded(*self._leaves[key], example, f"{where}: {key}") for key in keys}
+
+    @functools.cached_property
+    def _builder(self) -> Any:
+        try:
+            return tfds_download.library().builder_from_directory(self._folder)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{self._folder} cannot be read: {error}. Prepare it again.") from None
+
+    @functools.cached_property
+    def _leaves(self) -> dict[str, tuple[tuple[str, ...], Any]]:
+        return {"/".join(path): (path, leaf) for path, leaf in _leaves(self._builder.info.features)}
+
+    @functools.cached_property
+    def _parser(self) -> Any:
+        serialized = self._builder.info.features.get_serialized_info()
+        return tfds_download.library().core.example_parser.ExampleParserNp(serialized)
 
 
 def _choose(
-    supervised: Any, names: list[str], options: dict[str, Any], folder: Path
+    supervised: Any, names: list[str], columns: Any, label: str | None, folder: Path
 ) -> tuple[list[str], str | None]:
     def under(keys: Any) -> list[str]:
         if isinstance(keys, str):
@@ -176,11 +192,11 @@ def _choose(
         return [name for key in keys for name in under(key)]
 
     inputs, targets = (under(keys) for keys in (supervised or ((), ()))[:2])
-    if options["columns"]:
-        inputs = [naming.find(key, names, "--input_columns", folder) for key in options["columns"]]
-    unlabelled = (options["label"] or "").lower() == "none"
-    if options["label"] and not unlabelled:
-        targets = [naming.find(options["label"], names, "--label_column", folder)]
+    if columns:
+        inputs = [naming.find(key, names, "--input_columns", folder) for key in columns]
+    unlabelled = (label or "").lower() == "none"
+    if label and not unlabelled:
+        targets = [naming.find(label, names, "--label_column", folder)]
     if not inputs or not (unlabelled or len(targets) == 1):
         raise UsageError(
             f"{folder} does not say which of {listed(names)} are the inputs and the label. Name "
@@ -189,52 +205,20 @@ def _choose(
     return inputs, None if unlabelled else targets[0]
 
 
-def _leaves(feature: Any, tfds: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(feature: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     for name, inner in feature.items():
-        if isinstance(inner, tfds.features.FeaturesDict):
-            yield from _leaves(inner, tfds, f"{prefix}{name}/")
-        else:
-            yield prefix + name, inner
+        is_dict = isinstance(inner, tfds_download.library().features.FeaturesDict)
+        yield from _leaves(inner, (*path, name)) if is_dict else [((*path, name), inner)]
 
 
-def _at(example: dict[str, Any], key: str) -> Any:
-    if key in example:
-        return example[key]
-    outer = next(name for name in example if key.startswith(f"{name}/"))
-    return _at(example[outer], key[len(outer) + 1 :])
+def _is_picture(leaf: Any) -> bool:
+    return isinstance(leaf, tfds_download.library().features.Image) and leaf.np_dtype == np.uint8
 
 
-def _records(builder: Any, split: str) -> Iterator[bytes]:
-    if builder.info.file_format is None or builder.info.file_format.value == "tfrecord":
-        for shard in map(Path, builder.info.splits[split].filepaths):
-            yield from (record for _, record in records(shard, shard))
-    else:
-        raw = tfds_download.library().decode.DeserializeMethod.RAW_BYTES
-        yield from builder.as_data_source(split, deserialize_method=raw)
-
-
-def _is_picture(leaf: Any, tfds: Any) -> bool:
-    is_image = isinstance(leaf, tfds.features.Image)
-    return is_image and leaf.np_dtype == np.uint8
-
-
-def _image_shape(leaf: Any, data: bytes, where: str, request: Request, like: Layout) -> Any:
-    seen: dict[str, Any] = {}
-    height, width, _ = pictures.inspect(data, where)
-    pictures.survey(seen, (height, width, leaf.shape[-1] != 1), where)
-    return pictures.shape_for(seen, request, like)
-
-
-def _check_size(data: bytes, shape: tuple[int, ...], where: str) -> None:
-    height, width, _ = pictures.inspect(data, where)
-    if (height, width) != shape[:2]:
-        raise UsageError(
-            f"The images differ in size: the first is {shape[1]}x{shape[0]} and {where} is "
-            f"{width}x{height}. Choose one with --image_size=N."
-        )
-
-
-def _decoded(leaf: Any, value: Any, where: str) -> Any:
+def _decoded(path: tuple[str, ...], leaf: Any, example: Any, where: str) -> Any:
+    value = functools.reduce(operator.getitem, path, example)
+    if _is_picture(leaf):
+        return bytes(value)
     try:
         value = leaf.decode_example_np(value)
         if isinstance(value, bytes | str):
@@ -248,18 +232,6 @@ def _decoded(leaf: Any, value: Any, where: str) -> Any:
         f"{where} is not an image, a text or an array of numbers. Choose other --input_columns, "
         "or convert it in a function of your own: --dataset=FILE.py:NAME."
     )
-
-
-def _add(writer: ColumnWriter, name: str, value: Any, where: str) -> None:
-    if isinstance(value, str):
-        writer.add_texts(name, [value])
-        return
-    if name in writer.written and (first := writer.written[name]["shape"][1:]) != [*value.shape]:
-        raise UsageError(
-            f"{where} has shape {value.shape}, and the first example's is {tuple(first)}. Pad "
-            "them in a function of your own: --dataset=FILE.py:NAME."
-        )
-    writer.add_rows(name, value[None])
 
 
 def _json(path: Path) -> dict[str, Any]:

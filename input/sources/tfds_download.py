@@ -1,6 +1,9 @@
-"""Downloads a data set through tensorflow-datasets, or says quickly why it cannot."""
+"""Downloads a data set through tensorflow-datasets, or says quickly why it cannot.
 
-import contextlib
+One process downloads while the others wait. Between machines, that needs a shared file system with
+working `flock` locks.
+"""
+
 import os
 import subprocess
 import sys
@@ -49,15 +52,14 @@ def download(dataset: str, top: Path, otherwise: str, is_there: Callable[[], obj
             f"{dataset} is not in {top}, and {urlsplit(url).hostname} cannot be reached "
             f"({problem}). {remedy}"
         )
+
+    def unwritable(error: OSError) -> Unavailable:
+        return Unavailable(
+            f"{dataset} is not in {top}, which cannot be written ({error.strerror}). {remedy}"
+        )
+
     # One lock for all of a set's configs and versions, which share their downloaded files.
-    lock = locks.exclusive(top / f".{_name(dataset)}.lock", f"downloading {dataset} into {top}")
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(lock)
-        except OSError as error:
-            raise Unavailable(
-                f"{dataset} is not in {top}, which cannot be written ({error.strerror}). {remedy}"
-            ) from None
+    with locks.exclusive(top / f".{_name(dataset)}.lock", f"downloading {dataset}", unwritable):
         if is_there():
             return
         notify(f"downloading {dataset} into {top}.")

@@ -1,9 +1,11 @@
 """TFRecord files of `tf.train.Example`.
 
-One pass checks every record and caches its numbers and text. Encoded images stay where they are:
-the cache has only their offsets.
+Every checksum is verified. The label is found by its name. The inputs are the images if there are
+any, and else all other features but identifiers. Raw pixels take their shape from the features
+`height`, `width` and `depth`, or from --dataset_args=shape. Other bytes are UTF-8 text.
 """
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -14,23 +16,22 @@ import numpy as np
 
 from trainer.base.errors import UsageError
 
-from . import labels, naming, packed, pictures
-from .arrays import as_images
-from .assemble import describe
-from .cache import cached, progress
-from .column_files import ColumnWriter, open_columns
-from .columns import Column, Mapped, OpenFile
+from . import labels, naming, picture_columns, pictures, record_tables
+from .array_parts import as_images
+from .columns import Column, Mapped, blocks
 from .parts import Part, RawDataset
-from .record_files import features, records
+from .picture_columns import Decoding, Pictures
+from .record_files import Features, Records, examples, features
 from .request import Layout, Request, listed, notify
 
-Features = dict[str, tuple[str, Any]]
 _SIDES = (("height", "rows"), ("width", "cols"), ("depth", "channels"))
 
 
 def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
-    groups = naming.by_split(files)
-    first, where = _first_example(groups["train"])
+    groups = naming.by_split(files, request)
+    first, where = next(examples(groups["train"]))
+    if _is_table(groups["train"], first, request, like):
+        return record_tables.read(groups, request, like)
     before = like if like and like.get("format") == "tfrecord" else {}
     inputs, label = _choose(first, where, request, like, before)
     kinds = {name: _kind(name, first, where, request, before) for name in inputs}
@@ -39,25 +40,46 @@ def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDat
     request.accept(
         f"the features of {where}",
         ("input_columns", "label_column", *["image_size"] * pictured),
-        (*labels.ARGS, *pictures.ARGS * pictured, *["shape"] * shaped),
+        (*labels.ARGS, *picture_columns.ARGS * pictured, *["shape"] * shaped),
     )
     layout = {"format": "tfrecord", "columns": inputs, "label": label, "features": dict(kinds)}
     if label:
         kind, values = first[label]
         size = [] if len(values) == 1 else [len(values)]
         kinds[label] = ["text" if kind == "bytes_list" else kind, size]
-    parts, spec = {}, (like or {}).get("inputs")
+    parts, decoding = {}, Decoding(request, like)
     for split in sorted(groups, key=lambda split: split != "train"):
-        parts[split] = _part(groups[split], kinds, label, request, spec)
-        spec = spec or describe(parts[split].inputs)
-    return RawDataset(parts, layout)
+        own = Records(groups[split], kinds, functools.partial(_values, kinds))
+        columns = {name: _as_input(own.column(name, decoding, len(inputs) == 1)) for name in inputs}
+        targets = own.column(label, decoding, False) if label else None
+        parts[split] = Part(columns if len(inputs) > 1 else columns[inputs[0]], targets, own.where)
+    return RawDataset(parts, layout | decoding.layout)
 
 
-def _first_example(files: Sequence[Path]) -> tuple[Features, str]:
-    for path in files:
-        for _, record in records(packed.plain(path), path):
-            return features(record, f"{path}, record 1"), f"{path}, record 1"
-    raise UsageError(f"{listed(files)}: there are no records. Write the files again.")
+def _is_table(
+    files: Sequence[Path], first: Features, request: Request, like: Layout | None
+) -> bool:
+    """Whether the records are rows of single values, which have gaps or are to become features."""
+
+    def is_used(name: str) -> bool:
+        if request.input_columns:
+            return naming.key(name) in map(naming.key, request.input_columns)
+        return naming.key(name) not in naming.ID_NAMES
+
+    if before := like or request.began:
+        return before.get("format") == "table"
+    label = request.label_column or naming.obvious(first, naming.LABEL_NAMES)
+    used = [name for name in first if is_used(name) or name == label]
+    if "shape" in request.dataset_args or not all(_is_cell(name, first) for name in used):
+        return False
+    optional = (name for name in record_tables.survey(files)["optional"] if name != label)
+    return request.table_inputs == "features" or any(map(is_used, optional))
+
+
+def _is_cell(name: str, example: Features) -> bool:
+    kind, values = example[name]
+    is_binary = kind == "bytes_list" and any(b"\0" in value for value in values)
+    return len(values) <= 1 and not (is_binary or _raw_shape(name, example))
 
 
 def _choose(
@@ -133,74 +155,19 @@ def _raw_shape(name: str, example: Features) -> list[int] | None:
     return shape if fits else None
 
 
-def _part(
-    files: Sequence[Path],
-    kinds: dict[str, list[Any]],
-    label: str | None,
-    request: Request,
-    spec: Layout | None,
-) -> Part:
-    contents = [packed.plain(path).absolute() for path in files]
-    folder, entry = cached("records", files, kinds, lambda to: _scan(files, contents, kinds, to))
-    columns, starts = open_columns(folder, entry["columns"]), np.cumsum([0, *entry["counts"]])
-
-    def where(row: int) -> str:
-        file = int(np.searchsorted(starts, row, side="right")) - 1
-        return f"{files[file]}, record {row - starts[file] + 1:,}"
-
-    def decoded(name: str) -> Column:
-        def fetch(row: int) -> tuple[bytes, str]:
-            file, offset, size = columns[name][np.array([row])][0].tolist()
-            # Opened for each image: a set may have more shards than a process has descriptors.
-            return OpenFile(contents[file]).read(offset, size), str(files[file])
-
-        own = spec["named"].get(name) if spec and "named" in spec else spec
-        shape = pictures.shape_for(entry["seen"][name], request, own)
-        return pictures.Pictures(int(starts[-1]), shape, fetch)
-
-    def column(name: str) -> Column:
-        if kinds[name][0] == "picture":
-            return decoded(name)
-        if kinds[name][0] == "int64_list" and len(kinds[name][1]) > 1 and name in entry["bytes"]:
-            return as_images(Mapped(columns[name], lambda rows: rows.astype(np.uint8)))
-        return as_images(columns[name])
-
-    inputs = {name: column(name) for name in kinds if name != label}
-    only = inputs if len(inputs) > 1 else next(iter(inputs.values()))
-    return Part(only, columns[label] if label else None, where)
+def _as_input(column: Column) -> Column:
+    """Integers that have several axes and all fit a byte are pixels."""
+    is_grid = column.dtype == np.int64 and len(column.shape) > 2
+    if is_grid and not any((rows >> 8).any() for _, rows in blocks(column)):
+        column = Mapped(column, lambda rows: rows.astype(np.uint8))
+    return column if isinstance(column, Pictures) else as_images(column)
 
 
-def _scan(
-    files: Sequence[Path], contents: Sequence[Path], kinds: dict[str, list[Any]], folder: Path
-) -> dict[str, Any]:
-    counts = [0] * len(files)
-    seen: dict[str, dict[str, Any]] = {name: {} for name in kinds}
-    byte_valued = {name for name, (kind, shape) in kinds.items() if kind == "int64_list" and shape}
-    total = sum(path.stat().st_size for path in contents)
-    with (
-        ColumnWriter(folder) as writer,
-        progress(None, "Checking records", total=total, unit="B") as bar,
-    ):
-        for file, path in enumerate(files):
-            for offset, record in records(contents[file], path):
-                counts[file] += 1
-                where = f"{path}, record {counts[file]:,}"
-                example = features(record, where)
-                for name, (kind, shape) in kinds.items():
-                    value = _value(example, name, kind, shape, where)
-                    if kind == "text":
-                        writer.add_texts(name, [value])
-                        continue
-                    if kind == "picture":
-                        pictures.survey(seen[name], pictures.inspect(value, where), where)
-                        value = np.array([file, offset + record.index(value), len(value)])
-                    elif name in byte_valued and (value >> 8).any():
-                        byte_valued.remove(name)
-                    writer.add_rows(name, value[None])
-                bar.update(len(record) + 16)
-    if not sum(counts):
-        raise UsageError(f"{listed(files)}: there are no records. Write the files again.")
-    return {"columns": writer.written, "counts": counts, "seen": seen, "bytes": [*byte_valued]}
+def _values(kinds: dict[str, list[Any]], record: bytes, where: str) -> dict[str, Any]:
+    example = features(record, where)
+    return {
+        name: _value(example, name, kind, shape, where) for name, (kind, shape) in kinds.items()
+    }
 
 
 def _value(example: Features, name: str, kind: str, shape: list[int], where: str) -> Any:

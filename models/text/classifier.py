@@ -114,6 +114,11 @@ class TextClassifier(Task):
 class OnFrozenVectors(TextClassifier):
     """For an `encode` that gives each text's final vector, so that a step runs the head alone."""
 
+    length_buckets_refusal = (
+        "a frozen embedding makes each text one vector before training, so a step has no padding "
+        "to save"
+    )
+
     def __init__(self, head: Head, dim: int, checksum: str) -> None:
         super().__init__(head, keras.Input((dim,)), FeatureScale(name="standardize"), checksum)
 

@@ -25,7 +25,7 @@ class HashedWords(TextClassifier):
     ) -> None:
         self.max_words, self.buckets, self.embedding_rate = max_words, buckets, embedding_rate
         embedding = BagOfWords(1 + buckets, dim, ngrams, power=0.5, name=EMBEDDING)
-        super().__init__(head, keras.Input((max_words,), dtype="int64"), embedding)
+        super().__init__(head, keras.Input((None,), dtype="int64"), embedding)
 
     def encode(self, texts: tf.Tensor) -> tf.Tensor:
         found = words.split(tf.strings.regex_replace(words.fold(texts), _UNSPACED, r" \0 "))

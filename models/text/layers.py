@@ -30,7 +30,7 @@ class BagOfWords(keras.Layer):
 
     def call(self, words: tf.Tensor) -> tf.Tensor:
         runs = [words]
-        for length in range(1, min(self.ngrams, words.shape[1])):
+        for length in range(1, self.ngrams):
             last = words[:, length:]
             mixed = (runs[-1][:, :-1] * _MIXER + last) % (self.rows - 1) + 1
             runs.append(tf.where(last == PADDING, last, mixed))

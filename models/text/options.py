@@ -1,6 +1,5 @@
-"""Checks the values of the text classifier's --model_args."""
+"""Checks the values of the text models' --model_args."""
 
-import math
 from typing import Any
 
 from trainer import UsageError
@@ -12,18 +11,23 @@ _MOST = {
     "ngrams": 5,
     "max_vectors": 1 << 30,
     "hidden": 1 << 16,
+    "layers": 1 << 10,
+    "heads": 1 << 10,
+    "width": 1 << 16,
 }
 
 
 def checked(**options: Any) -> dict[str, Any]:
-    """The embedding's options that were given."""
+    """The options that were given."""
     given = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
         if name in _MOST:
             _whole(name, value)
     rate = given.get("embedding_rate", 1)
-    if type(rate) not in (int, float) or not 0 < rate < math.inf:
-        raise UsageError(f"--model_args: embedding_rate={rate} must be a number above 0.")
+    if type(rate) not in (int, float) or not 0 < rate < 1e38:
+        raise UsageError(
+            f"--model_args: embedding_rate={rate} must be a number above 0 and below 1e38."
+        )
     return given
 
 

@@ -1,4 +1,8 @@
-"""A SavedModel from a batch of strings to a batch of vectors, as TF Hub's text models are."""
+"""A SavedModel from a batch of strings to a batch of vectors, as TF Hub's text models are.
+
+Fine-tuning calls it in inference mode, so its own dropout is off, and its `regularization_losses`
+are not added. Its variables stay on CPU:0, and it runs outside XLA.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -81,6 +85,8 @@ class FrozenSavedModel(OnFrozenVectors):
 
 class TunedSavedModel(TextClassifier):
     """The texts themselves are stored, and the step runs the SavedModel."""
+
+    length_buckets_refusal = "a SavedModel takes whole texts, so a step has no padding to save"
 
     def __init__(self, head: Head, folder: Path, embedding_rate: float = 1.0) -> None:
         self.loaded, self.embedding_rate = Loaded(folder), embedding_rate

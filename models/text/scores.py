@@ -1,61 +1,64 @@
 """Precision, recall, F1 and AUC of a whole split, and the threshold with the best F1."""
 
+import warnings
+
 import numpy as np
+
+_ROUNDING = 2e-15  # Two F1s this close are the same fraction, below ten million examples.
 
 
 def best_threshold(scores: np.ndarray, positive: np.ndarray) -> float:
     """The cut with the best F1 for `scores >= cut`, half-way between two of the log-odds `scores`.
 
-    Of equally good cuts it takes the one nearest to 0. Data with one class gives 0.
+    Of equally good cuts it takes the one nearest to 0. Scores that cannot be ranked give 0.
     """
-    if positive.all() or not positive.any():
+    from sklearn.metrics import precision_recall_curve
+
+    if not _can_be_ranked(scores, positive):
         return 0.0
-    levels, level_of = np.unique(scores, return_inverse=True)
-    called = np.cumsum(np.bincount(level_of)[::-1])[::-1]
-    right = np.cumsum(np.bincount(level_of, positive)[::-1])[::-1]
-    f1 = 2 * right / (called + positive.sum())
+    precision, recall, levels = precision_recall_curve(positive, scores)
+    f1 = (2 * precision * recall / np.maximum(precision + recall, _ROUNDING))[:-1]
     below = np.concatenate([levels[:1] - 1, levels[:-1]])
     middle = (below + levels) / 2
-    cuts = np.where(middle > below, middle, levels)[f1 == f1.max()]  # neighbours have no middle
+    cuts = np.where(middle > below, middle, levels)  # neighbours have no middle
+    cuts = cuts[f1 >= f1.max() - _ROUNDING]
     return float(cuts[np.argmin(np.abs(cuts))])
 
 
 def auc(scores: np.ndarray, positive: np.ndarray) -> float:
-    """The chance that a positive outscores a negative, with half for a tie. NaN for one class."""
-    if positive.all() or not positive.any():
-        return float("nan")
-    level_of = np.unique(scores, return_inverse=True)[1]
-    positives, negatives = np.bincount(level_of, positive), np.bincount(level_of, ~positive)
-    wins = positives @ (np.cumsum(negatives) - negatives / 2)
-    return float(wins / (positives.sum() * negatives.sum()))
+    """The chance that a positive outscores a negative, with half for a tie, or else NaN."""
+    from sklearn.metrics import roc_auc_score
+
+    return float(roc_auc_score(positive, scores)) if _can_be_ranked(scores, positive) else np.nan
 
 
 def of_two_classes(scores: np.ndarray, positive: np.ndarray, cut: float) -> dict[str, float]:
-    called = scores >= cut
-    return {
-        "accuracy": float(np.mean(called == positive)),
-        **_of_class(called, positive),
-        "auc": auc(scores, positive),
-    }
+    return _of_choices(positive, scores >= cut, "binary") | {"auc": auc(scores, positive)}
 
 
 def of_many_classes(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     """Unweighted means over the classes that occur or are predicted, each against the rest."""
-    chosen = logits.argmax(axis=1)
-    each = [_of_class(chosen == index, labels == index) for index in np.union1d(labels, chosen)]
     log_chances = logits - np.logaddexp.reduce(logits.astype(np.float64), axis=1, keepdims=True)
     areas = [auc(log_chances[:, index], labels == index) for index in np.unique(labels)]
+    return _of_choices(labels, logits.argmax(axis=1), "macro") | {"auc": float(np.mean(areas))}
+
+
+def _of_choices(labels: np.ndarray, chosen: np.ndarray, average: str) -> dict[str, float]:
+    from sklearn.metrics import precision_recall_fscore_support
+
+    # With few examples a class, scikit-learn warns that the labels may be a regression's.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        precision, recall, f1, _ = precision_recall_fscore_support(
+            labels, chosen, average=average, zero_division=0
+        )
     return {
         "accuracy": float(np.mean(chosen == labels)),
-        **{name: float(np.mean([figures[name] for figures in each])) for name in each[0]},
-        "auc": float(np.mean(areas)),
+        "precision": float(precision),
+        "recall": float(recall),
+        "f1": float(f1),
     }
 
 
-def _of_class(called: np.ndarray, actual: np.ndarray) -> dict[str, float]:
-    right, calls, cases = (int(mask.sum()) for mask in (called & actual, called, actual))
-    return {
-        "precision": right / max(calls, 1),
-        "recall": right / max(cases, 1),
-        "f1": 2 * right / max(calls + cases, 1),
-    }
+def _can_be_ranked(scores: np.ndarray, positive: np.ndarray) -> bool:
+    """Not with one class alone, or from a model that has diverged."""
+    return bool(positive.any() and not positive.all() and np.isfinite(scores).all())

@@ -1,4 +1,8 @@
-"""A frozen sentence-transformers model of the BERT family, run by TensorFlow without PyTorch."""
+"""A frozen sentence-transformers model of the BERT family, run by TensorFlow without PyTorch.
+
+It needs model.safetensors, tokenizer.json, and mean or CLS pooling. Texts are cut at the model's
+`max_seq_length`, and no prompt is put before them.
+"""
 
 import contextlib
 import json

@@ -24,7 +24,9 @@ class Vectors(NamedTuple):
     checksum: str  # of the words and numbers, whatever the file's format
 
 
-def read(path: Path, member: str | None = None, most: int | None = None) -> Vectors:
+def read(
+    path: Path, member: str | None = None, most: int | None = None, encoding: str | None = None
+) -> Vectors:
     """The first `most` vectors of a file, or of `member` of a zip archive or a folder."""
     if path.is_dir():
         names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
@@ -34,12 +36,12 @@ def read(path: Path, member: str | None = None, most: int | None = None) -> Vect
 
     def build(folder: Path) -> dict[str, Any]:
         with _opened(path, member) as (file, name):
-            return _write_table(file, name, folder, most)
+            return _write_table(file, name, folder, most, encoding)
 
-    folder, entry = cache.cached("vectors", [path], [member, most], build)
+    folder, entry = cache.cached("vectors", [path], [member, most, encoding], build)
     for note in entry["notes"]:
         notify(note)
-    words = json.loads((folder / "words.json").read_bytes())
+    words = entry["words"]
     table = np.memmap(folder / "table", "<f4", "r").reshape(len(words), -1)
     return Vectors(words, table, entry["checksum"])
 
@@ -79,7 +81,9 @@ def _choose(path: Path, names: list[str], member: object) -> str:
     return found[0]
 
 
-def _write_table(file: IO[bytes], name: str, folder: Path, most: int | None) -> dict[str, Any]:
+def _write_table(
+    file: IO[bytes], name: str, folder: Path, most: int | None, encoding: str | None
+) -> dict[str, Any]:
     words: dict[str, None] = {}  # a set that keeps its order
     repeated: list[str] = []
     notes: list[str] = []
@@ -88,7 +92,7 @@ def _write_table(file: IO[bytes], name: str, folder: Path, most: int | None) -> 
         (folder / "table").open("wb") as table,
         cache.progress(None, "Reading word vectors", unit=" words") as bar,
     ):
-        for block, rows in vector_formats.blocks(file, name, notes):
+        for block, rows in vector_formats.blocks(file, name, notes, encoding):
             kept = []
             for row, word in enumerate(block):
                 if word in words:
@@ -106,7 +110,5 @@ def _write_table(file: IO[bytes], name: str, folder: Path, most: int | None) -> 
         raise UsageError(f"{name} has no vectors. Copy or download it again.")
     if repeated:
         notes.append(f"{name} repeats {listed(list(map(repr, repeated)))}. The first is used.")
-    text = json.dumps(list(words)).encode()
-    (folder / "words.json").write_bytes(text)
-    checksum.update(text)
-    return {"checksum": checksum.hexdigest(), "notes": notes}
+    checksum.update(json.dumps(list(words)).encode())
+    return {"words": list(words), "checksum": checksum.hexdigest(), "notes": notes}

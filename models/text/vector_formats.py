@@ -1,9 +1,13 @@
-"""Parses GloVe's text format and word2vec's text and binary ones, a block of words at a time."""
+"""Parses GloVe's text format and word2vec's text and binary ones, a block of words at a time.
 
-import codecs
-import collections
+GloVe's format has no count, so an uncompressed file that was cut at the end of a line cannot be
+told from a whole one.
+"""
+
 import io
+import itertools
 import re
+import statistics
 import warnings
 from collections.abc import Iterator
 from typing import IO
@@ -11,6 +15,7 @@ from typing import IO
 import numpy as np
 
 from trainer import UsageError
+from trainer.base.encoding import encoding_of, is_wide
 
 Block = tuple[list[str], np.ndarray]
 
@@ -18,11 +23,13 @@ _BLOCK_BYTES = 1 << 22
 _LONGEST_LINE = 1 << 20
 _LONGEST_WORD = 1 << 12
 _AGAIN = "Copy or download it again."
+_NAME_IT = "name its encoding with --model_args=encoding=NAME."
 _HEADER = re.compile(r"[ \t]*([0-9]{1,12})[ \t]+([1-9][0-9]{0,5})[ \t\r]*")
 _GAP = re.compile(r"[ \t]+")
 _FIRST_WORD = re.compile(r"[ \t]*([^ \t]+)(.*)", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|nan|inf(inity)?)", re.I)
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")  # as errors="surrogateescape" leaves it
 _OTHER_FORMATS = {
     (b"\xba\x16\x4f\x2f",): "is fastText's own binary model. Use its .vec file.",
     (b"\x93NUMPY",): "is a NumPy array, which has no words. Write a word and its numbers a line.",
@@ -32,8 +39,11 @@ _OTHER_FORMATS = {
 }
 
 
-def blocks(file: IO[bytes], name: str, notes: list[str]) -> Iterator[Block]:
-    """Words and their float32 rows. What the user should know is added to `notes`."""
+def blocks(file: IO[bytes], name: str, notes: list[str], named: str | None) -> Iterator[Block]:
+    """Words and their float32 rows, in the encoding that the user `named`, if any.
+
+    What the user should know is added to `notes`.
+    """
     start = file.read(1 << 16)
     file.seek(0)
     for magic, problem in _OTHER_FORMATS.items():
@@ -41,23 +51,35 @@ def blocks(file: IO[bytes], name: str, notes: list[str]) -> Iterator[Block]:
             raise UsageError(f"{name} {problem}")
     first, _, rest = start.partition(b"\n")
     header = _HEADER.fullmatch(first.decode("latin-1"))
-    if header and _is_binary(rest, int(header[2])):
-        found = _binary(file, name, int(header[1]), int(header[2]))
-    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        found = _text(file, name, "utf-16", notes)
-    elif b"\0" in first:
+    is_binary = header and _is_binary(rest, int(header[2]))
+    encoding = "utf-8"
+    if named is not None or (is_wide(start) and not is_binary):
+        remedy = f"If it is not a GloVe or word2vec file, check the path. Otherwise {_NAME_IT}"
+        encoding = encoding_of(file, name, named, remedy)
+        file.seek(0)
+    if header and is_binary:
+        found = _binary(file, name, int(header[1]), int(header[2]), encoding)
+    elif "\0" in start.decode(encoding, "replace").partition("\n")[0]:
         raise UsageError(
             f"{name} is not a GloVe or word2vec file, or a SavedModel. Check the path."
         )
     else:
-        found = _text(file, name, "utf-8-sig", notes)
+        found = _text(file, name, encoding, notes)
     told = False
     for words, rows in found:
-        readable = [word if word.isascii() else _readable(word) for word in words]
-        if not told and readable != words:
-            told, odd = True, next(a for a, b in zip(readable, words, strict=True) if a != b)
-            notes.append(f"{name} has words that are not UTF-8. They are read as Latin-1: {odd!r}.")
-        yield readable, rows
+        stray = next(filter(_STRAY_BYTE.search, words), None)
+        if stray and named is not None:
+            raw = stray.encode(errors="surrogateescape")
+            raise UsageError(
+                f"{name} has a word that is not {named}: {raw!r}. Correct it, or {_NAME_IT}"
+            )
+        if stray and not told:
+            told = True
+            notes.append(
+                f"{name} has words that are not UTF-8. They are read as Latin-1: "
+                f"{_as_western(stray)!r}. If that is wrong, {_NAME_IT}"
+            )
+        yield [_as_western(word) if _STRAY_BYTE.search(word) else word for word in words], rows
 
 
 def _is_binary(body: bytes, dim: int) -> bool:
@@ -68,15 +90,16 @@ def _is_binary(body: bytes, dim: int) -> bool:
     return bool(_CONTROL.search(body)) or not body.partition(b" ")[2][: 4 * dim].isascii()
 
 
-def _readable(word: str) -> str:
+def _as_western(word: str) -> str:
+    """A word at a time, as word2vec copies a corpus's bytes, and cuts long words inside a letter.
+
+    The words are part of the checksum in a run's checkpoints, so this rule cannot change.
+    """
     raw = word.encode(errors="surrogateescape")
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in raw)
+    return "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in raw)
 
 
-def _binary(file: IO[bytes], name: str, count: int, dim: int) -> Iterator[Block]:
+def _binary(file: IO[bytes], name: str, count: int, dim: int, encoding: str) -> Iterator[Block]:
     """A record is a word, a space, `dim` floats and, from some writers, a newline."""
     offset, size, done, buffer = len(file.readline()), 4 * dim, 0, b""
     while done < count:
@@ -91,7 +114,7 @@ def _binary(file: IO[bytes], name: str, count: int, dim: int) -> Iterator[Block]
             gap = buffer.find(b" ", at, at + _LONGEST_WORD)
             if gap < 0 or gap + 1 + size > len(buffer):
                 break
-            words.append(buffer[at:gap].lstrip(b"\r\n").decode(errors="surrogateescape"))
+            words.append(buffer[at:gap].lstrip(b"\r\n").decode(encoding, "surrogateescape"))
             at = gap + 1 + size
             parts.append(buffer[gap + 1 : at])
         rows = np.frombuffer(b"".join(parts), "<f4").reshape(-1, dim)
@@ -135,7 +158,11 @@ def _lines(text: IO[str], name: str, notes: list[str]) -> Iterator[list[tuple[in
         try:
             more = text.read(_BLOCK_BYTES)
         except UnicodeError:
-            raise UsageError(f"{name} has broken UTF-16 after line {number:,}. {_AGAIN}") from None
+            raise UsageError(
+                f"{name} cannot be decoded after line {number:,}. Copy it again, or {_NAME_IT}"
+            ) from None
+        if number == 1 and not rest:
+            more = more.removeprefix("\N{BYTE ORDER MARK}")
         if not more and rest.strip():
             notes.append(f"{name} has no line end after line {number:,}: it may be cut short.")
         *lines, rest = (rest + (more or "\n")).split("\n")
@@ -153,13 +180,11 @@ def _lines(text: IO[str], name: str, notes: list[str]) -> Iterator[list[tuple[in
 
 def _usual_dim(lines: list[tuple[int, str]], name: str) -> int:
     """The commonest count of numbers at the end of the first lines."""
-    counts: collections.Counter[int] = collections.Counter()
+    counts = []
     for _, line in lines[:100]:
         fields = _GAP.split(line.strip(" \t"))[:0:-1]
-        counts[
-            next((n for n, f in enumerate(fields) if not _NUMBER.fullmatch(f)), len(fields))
-        ] += 1
-    if not (dim := counts.most_common(1)[0][0]):
+        counts.append(len(list(itertools.takewhile(_NUMBER.fullmatch, fields))))
+    if not (dim := statistics.mode(counts)):
         raise UsageError(
             f"{name} does not hold word vectors: line {lines[0][0]:,} is {lines[0][1][:60]!r}. "
             "Each line needs a word and then numbers like -0.25, with spaces or tabs between them."

@@ -21,9 +21,14 @@ class FrozenVectors(OnFrozenVectors):
     """The table serves `encode` alone, so neither the step nor a checkpoint holds it."""
 
     def __init__(
-        self, head: Head, path: Path, max_vectors: int | None = None, member: str | None = None
+        self,
+        head: Head,
+        path: Path,
+        max_vectors: int | None = None,
+        member: str | None = None,
+        encoding: str | None = None,
     ) -> None:
-        vectors = vector_files.read(path, member, max_vectors)
+        vectors = vector_files.read(path, member, max_vectors, encoding)
         self.vocabulary = _vocabulary(vectors.words)
         # A variable, because an export could not hold a constant of more than 2 GB.
         self.table = tf.Variable(tf.zeros(vectors.table.shape), trainable=False, name="vectors")
@@ -60,13 +65,14 @@ class TunedVectors(TextClassifier):
         max_words: int = words.MAX_WORDS,
         buckets: int = 1 << 15,
         embedding_rate: float = 1.0,
+        encoding: str | None = None,
     ) -> None:
-        vectors = vector_files.read(path, member, max_vectors)
+        vectors = vector_files.read(path, member, max_vectors, encoding)
         self.vocabulary = _vocabulary(vectors.words)
         self.max_words, self.buckets, self.embedding_rate = max_words, buckets, embedding_rate
         self._path, (self._size, dim) = path, vectors.table.shape
         embedding = BagOfWords(1 + self._size + buckets, dim, name=EMBEDDING)
-        inputs = keras.Input((max_words,), dtype="int64")
+        inputs = keras.Input((None,), dtype="int64")
         super().__init__(head, inputs, embedding, vectors.checksum)
         _copy(vectors.table, embedding.table.embeddings.value, 1)
 

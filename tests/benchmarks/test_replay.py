@@ -1,11 +1,7 @@
 """The exported step, replayed by JAX on the CPU, gives TensorFlow's weights."""
 
 import dataclasses
-import functools
 import math
-import os
-import subprocess
-import sys
 from unittest import mock
 
 import keras
@@ -16,11 +12,12 @@ from trainer.input.modes import reading
 
 from benchmarks.replay import check, export, run, stablehlo, timing
 from benchmarks.replay.bundle import FLOAT32, MIXED, Bundle
-from tests.support import ROOT, toy
+from tests.benchmarks.peers import run_in_peers, skip_without
+from tests.language import random_text, written
+from tests.support import toy
 from trainer import Config, UsageError
 from trainer.assembly.experiment import open_experiment
 
-PEERS_PYTHON = os.environ.get("TRAINER_PEERS_PYTHON")
 TINY = ["--dataset=fashion_sample", "--images=100", "--batch_size=64", "--widths=8", "--steps=3"]
 # The runner's host has neither of these.
 WITHOUT_TENSORFLOW = (
@@ -29,15 +26,8 @@ WITHOUT_TENSORFLOW = (
 )
 
 
-@functools.cache
-def peers_have(module):
-    probe = f"import importlib.util as u; raise SystemExit(not u.find_spec({module!r}))"
-    return subprocess.run([PEERS_PYTHON or sys.executable, "-c", probe]).returncode == 0
-
-
 def replay(path, *argv):
-    command = [PEERS_PYTHON or sys.executable, "-c", WITHOUT_TENSORFLOW, path, "--device=cpu"]
-    done = subprocess.run([*command, *argv], cwd=ROOT, capture_output=True, text=True, timeout=600)
+    done = run_in_peers(WITHOUT_TENSORFLOW, path, "--device=cpu", *argv)
     verdicts = [line.split()[:4] for line in done.stdout.splitlines() if "step 1:" in line]
     assert verdicts, done.stdout + done.stderr
     return done.returncode, {" ".join(name): verdict for verdict, *name in verdicts}, done.stdout
@@ -45,9 +35,7 @@ def replay(path, *argv):
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    if not peers_have("jax"):
-        assert not PEERS_PYTHON, "TRAINER_PEERS_PYTHON names a Python that has no JAX"
-        pytest.skip("needs JAX: install it, or set TRAINER_PEERS_PYTHON to a Python that has it")
+    skip_without("jax")
     path = tmp_path_factory.mktemp("replay") / "tiny.npz"
     with mock.patch.object(reading, "_WINDOW_STEPS", 1):  # as a batch of 1024 has, when fed
         assert export.main([str(path), *TINY]) == 0
@@ -63,8 +51,7 @@ def test_every_program_reaches_tensorflows_weights_and_is_timed(exported):
 
 
 def test_pytorch_takes_the_same_steps(exported, tmp_path):
-    if not peers_have("torch"):
-        pytest.skip("needs PyTorch beside JAX")
+    skip_without("torch")
     dataclasses.replace(Bundle.load(exported), programs=[]).save(tmp_path / "peers.npz")
     code, verdicts, output = replay(tmp_path / "peers.npz", "--rounds=0", "--peers", "eager")
     names = ["PyTorch float64 eager", "PyTorch bfloat16 eager"]
@@ -82,6 +69,42 @@ def test_a_perturbed_bundle_fails_and_is_not_timed(exported, tmp_path):
     code, verdicts, output = replay(tmp_path / "perturbed.npz", "--peers")
     assert (code, list(verdicts.values())) == (1, ["FAILED", "FAILED"]), output
     assert "median" not in output
+
+
+@pytest.fixture(scope="module")
+def exported_gpt(tmp_path_factory):
+    skip_without("jax")
+    folder = tmp_path_factory.mktemp("replay_gpt")
+    text = written(folder / "a.txt", random_text())
+    sizes = ["--model_args=layers=1,heads=2,width=32", "--context=8", "--batch_size=8", "--steps=3"]
+    argv = [str(folder / "gpt.npz"), "--config=shakespeare_gpu", f"--dataset={text}", *sizes]
+    assert export.main(argv) == 0
+    return folder / "gpt.npz"
+
+
+@pytest.mark.slow
+def test_gpts_programs_reach_tensorflows_weights_and_are_timed(exported_gpt):
+    code, verdicts, output = replay(exported_gpt, "--rounds=1", "--peers")
+    assert (code, list(verdicts.values())) == (0, ["ok"] * 4), output
+    assert "fed / resident" in output
+    assert "target" not in output
+
+
+@pytest.mark.slow
+def test_pytorch_takes_gpts_steps(exported_gpt, tmp_path):
+    skip_without("torch")
+    dataclasses.replace(Bundle.load(exported_gpt), programs=[]).save(tmp_path / "peers.npz")
+    code, verdicts, output = replay(tmp_path / "peers.npz", "--rounds=0", "--peers", "eager")
+    assert (code, list(verdicts.values())) == (0, ["ok"] * 2), output
+
+
+@pytest.mark.slow
+def test_gpt_fails_on_other_windows(exported_gpt, tmp_path):
+    bundle = Bundle.load(exported_gpt)
+    bundle.programs, bundle.ids = bundle.programs[2:3], bundle.ids[::-1].copy()
+    bundle.save(tmp_path / "perturbed.npz")
+    code, verdicts, output = replay(tmp_path / "perturbed.npz", "--peers")
+    assert (code, list(verdicts.values())) == (1, ["FAILED"]), output
 
 
 def test_a_custom_call_is_refused():
@@ -168,6 +191,9 @@ def test_the_table_compares_medians(ours, against_pytorch, against_target):
         (run.main, [], "is not a bundle"),
         (run.main, ["--device=cpu", "--peers", "eager+graph"], "CUDA graphs need a GPU"),
         (run.main, ["--compile_mode=default", "--peers"], "no effect"),
+        (export.main, ["--context=8"], "does not apply to --config cifar94"),
+        (export.main, ["--config=shakespeare_gpu", "--images=8"], "--images does not apply"),
+        (export.main, ["--config=shakespeare_gpu", "--model_args=dropout=0.1"], "no dropout"),
         (export.main, ["--steps=1"], "--steps at least 2"),
         (export.main, ["--dataset=fashion_sample", "--images=999999"], "Lower --images"),
     ],

@@ -20,6 +20,8 @@ def written(path):
 @pytest.mark.parametrize("model", BUILT_IN_MODELS)
 def test_no_built_in_model_leaves_the_gpu(model, in_tmp):
     dataset = "fashion_sample"
+    if model == "gpt":
+        dataset = ROOT / "tests" / "gpu" / "corpus.txt"
     if model == "text_classifier":
         dataset = in_tmp / "reviews.csv"
         rows = [f"a {word} film number {i},{word}" for i in range(100) for word in ("good", "bad")]

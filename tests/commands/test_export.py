@@ -35,6 +35,7 @@ def export(name, output, *argv):
     return main(["export", str(run_of(name)), f"--output={output}", *argv])
 
 
+@pytest.mark.slow
 def test_exports_load_without_trainer_and_agree_with_predict(tmp_path):
     random = np.random.default_rng(3)
     small, large = (random.integers(256, size=(3, n, n, 3), dtype="uint8") for n in (8, 32))

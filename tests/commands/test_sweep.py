@@ -257,6 +257,7 @@ def test_neither_command_loads_tensorflow(sweep):
     assert output.splitlines()[-1] == "0 0 set()"
 
 
+@pytest.mark.slow
 def test_real_runs_train_as_train_does(in_tmp, monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -1,6 +1,7 @@
 import re
 
 import keras
+import pytest
 import tensorflow as tf
 from trainer.input.loading import open_data
 
@@ -23,6 +24,7 @@ def test_a_sound_model_passes_and_rounding_is_told_apart(capsys):
     assert re.search(r"replicated, ring +\S+e-(0[7-9]|1\d) +\S+ +rounding", output)
 
 
+@pytest.mark.slow
 def test_a_fixed_order_passes_only_equal_bits(capsys, monkeypatch):
     flags = {"reduce": "ordered", "towers": 4}
     code, output = verify(capsys, "towers,add_n", "plain", "plain_data", **flags)

@@ -71,7 +71,7 @@ def test_any_arguments_survive_a_flagfile(tmp_path):
         assert Config(config=tmp_path).model_args == arguments
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_flagfile_may_come_from_any_editor(tmp_path, encoding):
     (tmp_path / "base.cfg").write_text("--seed=4")
     text = '--flagfile=base.cfg\r\n\r\n  --towers=2 \r\n--nosoft_placement\r\n--dataset="my é.csv"'

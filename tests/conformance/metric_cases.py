@@ -71,6 +71,7 @@ MATCHING = {
     "RootMeanSquaredError": case("positive", k.RootMeanSquaredError),
     "MeanMetricWrapper": case("positive", k.MeanMetricWrapper, keras.losses.huber),
     "R2Score": case("row_positive", k.R2Score),
+    "R2Score_adjusted": case("row_positive", k.R2Score, num_regressors=2),
     "R2Score_by_variance": case("row_positive", k.R2Score, "variance_weighted_average"),
 }
 OF_VALUES = {"Mean": k.Mean, "Sum": k.Sum}  # they take no labels, so a layer updates them

@@ -1,11 +1,14 @@
 """Every public class of Keras's layers, losses and metrics is tested, or documented as not."""
 
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 from tests.conformance import harness, layer_cases, loss_cases, metric_cases
@@ -19,9 +22,7 @@ UNTESTED = {
         "Layer": _BASE,
         "Wrapper": _BASE,
         "InputSpec": "it describes a layer's input, and is no layer",
-        "JaxLayer": "it needs JAX",
-        "FlaxLayer": "it needs JAX and Flax",
-        "TorchModuleWrapper": "Keras runs it only on its PyTorch backend",
+        "TorchModuleWrapper": "it is refused, as Keras runs it only on its PyTorch backend",
     },
     keras.losses: {"Loss": _BASE},
     keras.metrics: {"Metric": _BASE},
@@ -32,6 +33,8 @@ TESTED = {
         *layer_cases.BY_MICRO_BATCH,
         *layer_cases.RANDOM,
         "TFSMLayer",
+        "JaxLayer",
+        "FlaxLayer",
     ],
     keras.losses: [*loss_cases.MATCHING, *loss_cases.BY_SEQUENCE, *loss_cases.JOINING],
     keras.metrics: [*metric_cases.MATCHING, *metric_cases.OF_VALUES],
@@ -55,7 +58,7 @@ def test_every_public_class_is_placed_and_no_entry_is_stale(module):
 def test_the_docs_name_every_exception():
     page = (ROOT / "docs" / "keras-conformance.md").read_text()
     untested = [name for names in UNTESTED.values() for name in names]
-    differing = classes_of([*layer_cases.BY_MICRO_BATCH, *loss_cases.JOINING, *STATEFUL, "R2Score"])
+    differing = classes_of([*layer_cases.BY_MICRO_BATCH, *loss_cases.JOINING, *STATEFUL])
     named = set(re.findall(r"`(\w+)", page))
     for name in (*untested, *differing, *classes_of(layer_cases.RANDOM)):
         assert name in named or (name.startswith("Random") and "`Random*`" in page), name
@@ -72,15 +75,26 @@ def test_a_stateful_recurrent_layer_is_refused(name):
         harness.run(build, data, dataset=data)
 
 
-@pytest.mark.slow
-def test_the_adjusted_r2_score_cannot_be_traced_here_or_in_keras():
-    def build():
-        model = keras.Sequential([keras.Input((2,)), layers.Dense(1)])
-        model.compile("sgd", "mse", metrics=[keras.metrics.R2Score(num_regressors=2)])
-        return model
+def test_a_pytorch_module_is_refused_before_it_is_called():
+    class Wrapper(layers.TorchModuleWrapper):
+        def __init__(self):  # Keras's own imports PyTorch
+            keras.Layer.__init__(self, name="wrapped")
 
-    data = np.ones((13, 2), "float32"), np.ones((13, 1), "float32") / 2
-    with pytest.raises(tf.errors.OperatorNotAllowedInGraphError):
-        build().fit(*data, verbose=0)
-    with pytest.raises(tf.errors.OperatorNotAllowedInGraphError):
-        harness.run(build, None, dataset=data)
+    data = np.ones((13, 2), "float32"), np.arange(13) % 2
+    with pytest.raises(UsageError, match=r"wrapped wraps a PyTorch module.*keras\.ops"):
+        harness.run(lambda: keras.Sequential([layers.Dense(2), Wrapper()]), None, dataset=data)
+
+
+@pytest.mark.slow
+def test_jax_layers_match_keras():
+    """In a process of its own, as TensorFlow and Keras act otherwise once they can import JAX."""
+    peers = os.environ.get("TRAINER_PEERS_PYTHON")
+    probe = "import importlib.util as u; print(u.find_spec('jax').submodule_search_locations[0])"
+    found = subprocess.run([peers or sys.executable, "-c", probe], capture_output=True, text=True)
+    if found.returncode:
+        assert not peers, "TRAINER_PEERS_PYTHON names a Python that has no JAX"
+        pytest.skip("needs JAX: install it, or set TRAINER_PEERS_PYTHON to a Python that has it")
+    packages = str(Path(found.stdout.strip()).parent)
+    command = [sys.executable, "-m", "tests.conformance.jax_layers", packages]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]

@@ -4,6 +4,8 @@ Every step gets the same batch, and nothing before a `Gauge` learns, so only the
 what it reads.
 """
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from keras import layers, ops
 from tests.conformance import harness, layer_cases
 from tests.conformance.harness import BATCH, CUTS, assert_same, by_path
 from tests.conformance.layer_cases import RANDOM, by_branch, examples, kinds_of
+from trainer import randomness
 
 GAUGE = "_gauge"
 DRAWS = 60  # steps
@@ -20,6 +23,13 @@ BOUND = (
     4.5  # standard errors. The seeds are fixed, and a right layer would fail one time in 30,000.
 )
 
+SAMPLER = re.compile("Random|Multinomial|Normal$|Shuffle")
+# Integer draws, and the two parts of a gamma draw, which XLA does not compile.
+SAME_UNDER_XLA = {
+    "StatelessRandomUniformFullIntV2",
+    "StatelessRandomGetKeyCounter",
+    "StatelessRandomGammaV3",
+}
 LARGE = ("AugMix", "RandAugment")  # each holds many other layers, which XLA takes long to compile
 GROUPS = [
     *harness.groups(RANDOM.keys() - LARGE, 7, quick=1),
@@ -105,6 +115,8 @@ def test_they_draw_as_keras_does_and_the_same_on_any_towers(names, xla):
             got.append(readings(model))
             if step == 1:
                 early = by_path(model, model.get_weights())
+        samplers = {kind for kind in experiment.facts[0].op_types if SAMPLER.search(kind)}
+        assert samplers <= SAME_UNDER_XLA
         evaluation, last = harness.evaluated(experiment, test), model.get_weights()
     with harness.experiment_of(lambda: branches(cases), grad_accum=3, **flags) as experiment:
         experiment.advance(2)
@@ -139,3 +151,38 @@ def unlike(got, want):
             f"it varies by {got[:, 0].std()} from step to step, and in Keras by {want[:, 0].std()}"
         )
     return None
+
+
+def drawn(function, compiled):
+    def run(key):
+        with randomness.LayerDraws(lambda: key).installed():
+            return function()
+
+    return tf.function(run, jit_compile=compiled, autograph=False)(tf.constant(5 << 40, tf.int64))
+
+
+def test_an_elastic_transform_is_keras_s_own_with_xla_and_without():
+    images = tf.constant(np.random.default_rng(0).random((2, 6, 6, 1), "float32"))
+
+    def transform():
+        return ops.image.elastic_transform(images, alpha=2.0, sigma=1.0, seed=3)
+
+    for compiled in (False, True):
+        np.testing.assert_allclose(drawn(transform, compiled), transform(), atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-12)])
+def test_its_noise_is_tensorflow_s_own_as_in_the_first_release(dtype, tolerance):
+    for seed in np.random.default_rng(0).integers(0, 2**63, (4, 2)):
+        arguments = {"shape": (3, 5, 7), "seed": seed, "mean": 1.0, "stddev": 2.0, "dtype": dtype}
+        wanted = tf.random.stateless_normal(**arguments)
+        np.testing.assert_allclose(randomness.stateless_normal(**arguments), wanted, atol=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gamma", "beta", "binomial"])
+def test_xla_compiles_none_of_the_samplers_that_stay_tensorflow_s(name):
+    """If it learns to, it will draw other numbers, and `LayerDraws` must take them over."""
+    arguments = (2.0,) if name == "gamma" else (2.0, 0.5)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="unsupported operations"):
+        drawn(lambda: getattr(keras.random, name)((3,), *arguments), compiled=True)

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
 # A collective that nobody joins logs its cause from C++ as an error, as cuDNN does.
@@ -22,6 +24,7 @@ with contextlib.suppress(tf.errors.DeadlineExceededError):
 """
 
 
+@pytest.mark.slow
 def test_a_clean_run_logs_nothing_and_tensorflow_s_errors_get_through(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     environment.pop("TF_CPP_MIN_LOG_LEVEL", None)

@@ -31,7 +31,7 @@ def opened(build, data=(X, Y), **flags):
 def ours(build, data=(X, Y), **flags):
     with opened(build, data, **flags) as experiment:
         experiment.advance(experiment.schedule.steps)
-        return list(experiment.network.values().values())
+        return list(experiment.weights().values())
 
 
 def stock(build, data=(X, Y), eagerly=True):

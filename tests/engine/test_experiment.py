@@ -165,6 +165,7 @@ def test_the_loss_scale_doubles_after_enough_finite_steps():
         assert scale.numpy() == 16
 
 
+@pytest.mark.slow
 def test_a_subclassed_model_with_a_recurrent_layer_is_built_and_trained():
     class Late(keras.Model):
         def __init__(self):

@@ -9,7 +9,7 @@ from trainer import Config
 from trainer.assembly.experiment import open_experiment
 from trainer.audit import result
 from trainer.base import scopes
-from trainer.engine import placement, segments, xla
+from trainer.engine import placement, subgraphs, xla
 from trainer.engine.segments import Segments
 
 FAULTS = ROOT / "tests" / "audit" / "faults.py"
@@ -23,7 +23,7 @@ OPERATIONS = [
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_graph_on_three_devices_gives_numpy_s_values(seed, monkeypatch):
-    monkeypatch.setattr(segments, "FEWEST_COMPILED_OPS", 1)
+    monkeypatch.setattr(subgraphs, "FEWEST_COMPILED_OPS", 1)
     random = np.random.default_rng(seed)
     x, table = random.normal(size=(2, 3, 3))
     variable = tf.Variable(table)

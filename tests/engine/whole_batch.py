@@ -30,13 +30,17 @@ def ours(build, data, **flags):
     """`data` is a training split and a test split."""
     usual = {"dataset": data, "batch_size": rows_in(data[0]), "steps": STEPS, "xla": "off"}
     with open_experiment(Config(model=build, **usual | flags)) as experiment:
-        model = experiment.task.model
-        start = model.get_weights()
+        start = _weights(experiment)
         experiment.advance(experiment.schedule.steps - 1)
         experiment.take_metrics()
         experiment.advance(1)
         figures = experiment.take_metrics(), experiment.evaluate()["test"]
-        return Run(start, model.get_weights(), *figures, experiment.data.spec)
+        return Run(start, _weights(experiment), *figures, experiment.data.spec)
+
+
+def _weights(experiment):
+    with experiment.gathered():
+        return experiment.task.model.get_weights()
 
 
 def by_keras(build, data, like, steps=STEPS, class_weight=None, eval_batch_size=None):

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -5,9 +7,18 @@ from scipy import stats
 from trainer.sweeps import intervals
 
 
+def test_the_critical_value_has_its_closed_forms():
+    assert intervals.critical_t(1) == pytest.approx(math.tan(0.475 * math.pi), rel=1e-8)
+    assert intervals.critical_t(2) == pytest.approx(0.95 * math.sqrt(2 / (1 - 0.95**2)), rel=1e-8)
+
+
 @pytest.mark.parametrize("freedom", [1, 1.01, 1.5, 2, 2.7, 4, 9, 30, 999, 50_000])
-def test_the_critical_value_is_scipys(freedom):
-    assert intervals.critical_t(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-8)
+def test_the_critical_value_encloses_95_percent_of_the_density(freedom):
+    end, (nodes, weights) = intervals.critical_t(freedom), np.polynomial.legendre.leggauss(200)
+    scale = math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2))
+    density = (1 + (end * nodes) ** 2 / freedom) ** (-(freedom + 1) / 2)
+    inside = scale / math.sqrt(freedom * math.pi) * end * (weights @ density)
+    assert inside == pytest.approx(0.95, abs=1e-9)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,8 +1,11 @@
+import pkgutil
+
 import pytest
 
 from trainer.cli.main import main
-from trainer.config.layers import PRESETS
-from trainer.sweeps import made_up_texts, slots
+from trainer.config.layers import PRESETS, read_flagfile
+from trainer.experiments import made_up_texts
+from trainer.sweeps import slots
 
 FOR_A_GPU = ["sweep_cpu_gpu", "sweep_embedding"]
 NAMES = ["sweep_strategies", "sweep_input", "sweep_precision", *FOR_A_GPU]
@@ -26,6 +29,13 @@ def test_a_preset_that_needs_a_gpu_says_so_before_any_run(name, in_tmp, monkeypa
     assert main(["sweep", f"--config={name}"]) == 2
     assert "needs a GPU" in capsys.readouterr().err
     assert not list(in_tmp.iterdir())
+
+
+def test_every_function_that_a_preset_names_exists():
+    flags = [read_flagfile(path) for path in PRESETS.rglob("*.cfg")]
+    names = [value for each in flags for value in each.values() if value.startswith("trainer.")]
+    assert "trainer.experiments.made_up_texts:data" in names
+    assert all(callable(pkgutil.resolve_name(name)) for name in names)
 
 
 def test_the_made_up_texts_repeat_and_have_a_label_that_words_decide():

@@ -33,21 +33,28 @@ def new_examples(model, folder):
     return inputs, folder / "new.npz"
 
 
-@pytest.mark.parametrize("model", SMALL)
-def test_a_run_on_gpus_is_evaluated_and_served_as_on_the_cpu(on_gpus, tmp_path, model):
-    def on_cards(*argv):
-        return succeeded(on_gpus(watched.command, argv, cards=2))
+def here(*argv):
+    return succeeded(watched.command(argv))[0]
 
-    def here(*argv):
-        return succeeded(watched.command(argv))[0]
 
-    run = tmp_path / "run"
+@pytest.fixture
+def on_cards(on_gpus):
+    return lambda *argv: succeeded(on_gpus(watched.command, argv, cards=2))
+
+
+def train_and_evaluate(on_cards, model, run, split):
     on_cards(*as_argv(small(model) | {"steps": 2, "towers": 2, "run_dir": run}))
     figures, counts = on_cards("eval", run, "--json", "--towers=2")
-    expected = json.loads(here("eval", run, "--json"))["eval"]
+    expected = json.loads(here("eval", run, "--json"))[split]
     for name in ("examples", "loss"):  # a rank or a class may hang on a tie that rounding breaks
-        assert json.loads(figures)["eval"][name] == pytest.approx(expected[name], rel=1e-4)
+        assert json.loads(figures)[split][name] == pytest.approx(expected[name], rel=1e-4)
     assert not counts or {("GPU:0", "XLA"), ("GPU:1", "XLA")} <= counts.launches.keys()
+
+
+@pytest.mark.parametrize("model", [name for name in SMALL if name != "gpt"])
+def test_a_run_on_gpus_is_evaluated_and_served_as_on_the_cpu(on_cards, tmp_path, model):
+    run = tmp_path / "run"
+    train_and_evaluate(on_cards, model, run, "eval")
 
     inputs, path = new_examples(model, tmp_path)
     here("predict", run, f"--dataset={path}", f"--output={tmp_path}/cpu.npz")
@@ -61,6 +68,24 @@ def test_a_run_on_gpus_is_evaluated_and_served_as_on_the_cpu(on_gpus, tmp_path, 
     exported = tf.saved_model.load(str(tmp_path / "export"))(tf.constant(inputs))[name]
     for found in (np.load(tmp_path / "gpu.npz")[name], exported):
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_language_model_on_gpus_is_evaluated_and_writes_as_on_the_cpu(on_cards, tmp_path):
+    run = tmp_path / "run"
+    train_and_evaluate(on_cards, "gpt", run, "validation")
+
+    prompt = SMALL["gpt"]["dataset"].read_text()[:4]
+    sampling = "predict", run, f"--prompt={prompt}", "--tokens=12"
+    text, counts = on_cards(*sampling)
+    assert text == here(*sampling) and text.startswith(prompt) and len(text) >= 16
+    assert not counts or counts.launches
+
+    on_cards("export", run, f"--output={tmp_path}/gpu")
+    here("export", run, f"--output={tmp_path}/cpu")
+    assert b"device:GPU" not in (tmp_path / "gpu" / "saved_model.pb").read_bytes()
+    ids = tf.range(8, dtype=tf.int64)[None]
+    found, expected = (tf.saved_model.load(str(tmp_path / name))(ids) for name in ("gpu", "cpu"))
+    np.testing.assert_allclose(found["logits"], expected["logits"], atol=1e-5)
 
 
 @pytest.mark.parametrize("cards", [1, 2])

@@ -1,10 +1,13 @@
-"""The memory options do what they say. Only a real card's driver can count what a run took."""
+"""The memory options and the audit's estimates and advice, against what the cards count."""
 
+import re
+import shlex
 from pathlib import Path
 
 import pytest
 
-from tests.support import records, toy
+from benchmarks import memory as benchmark
+from tests.support import as_argv, records, toy
 from trainer.devices import nvml
 
 pytestmark = pytest.mark.gpu
@@ -57,3 +60,31 @@ def test_accumulation_fits_a_batch_that_the_limit_does_not(train):
     assert "--grad_accum" in failed.output
     peak = train(flags | {"grad_accum": 32}).json("summary.json")["gpu_peak_memory_mb"]["GPU:0"]
     assert 32 < peak <= 512 * 2**20 / 1e6
+
+
+def test_weights_that_do_not_fit_are_told_like_any_lack_of_memory(train):
+    flags = benchmark.MODELS["wide"] | {"model_args": "blocks=1,width=512", "gpu_memory_mb": 4}
+    output = train(flags, exit_code=1).output
+    assert "Out of memory on GPU:0" in output and "optimizer state" in output
+    assert "Traceback" not in output
+
+
+@pytest.mark.parametrize("xla", ["auto", "off"])
+@pytest.mark.parametrize("model", ["transformer", "resnet"])
+def test_the_expected_peak_is_within_a_fifth_of_the_counted_one(on_gpus, simulated, model, xla):
+    flags = benchmark.MODELS[model] | {"xla": xla}
+    counted = on_gpus(benchmark.counted, flags)
+    assert on_gpus(benchmark.expected, flags) == {"GPU:0": pytest.approx(counted["GPU:0"], rel=0.2)}
+
+
+def test_a_transformer_of_two_and_a_half_cards_trains_on_four_as_advised(
+    command, simulated, tmp_path
+):
+    flags = benchmark.MODELS["wide"] | {"batch_size": 8, "steps": 2, "gpu_memory_mb": 67}
+    argv = as_argv(flags | {"dataset_args": "windows=128"})
+    output = command(*argv, f"--run_dir={tmp_path / 'one'}", exit_code=1)
+    assert float(re.search(r"GPU:0 +([\d.]+) MB", output)[1]) * 1e6 >= 2.5 * (67 << 20)
+    for number, flag in enumerate(("--pipeline=", "--strategy=sharded")):
+        advised, gpus = re.search(rf"  ({flag}.*)\n +(\d+) GPUs", output).groups()
+        assert gpus == "4", output
+        command(*argv, *shlex.split(advised), f"--run_dir={tmp_path / str(number)}", cards=4)

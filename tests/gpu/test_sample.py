@@ -15,6 +15,11 @@ SMALL = {
     "mlp": {},
     "cifar_cnn": {},
     "cifar_fast": {"model_args": "widths=[8,8]", "learning_rate": 0.01},
+    "gpt": {
+        "dataset": Path(__file__).with_name("corpus.txt"),
+        "context": 8,
+        "model_args": "layers=1,heads=2,width=8",
+    },
     "rbm": {"model_args": "hidden=16"},
     "text_classifier": {"dataset": f"{PROBES}:texts", "model_args": "buckets=64,dim=8"},
 }

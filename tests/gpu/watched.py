@@ -34,12 +34,12 @@ class Watched(NamedTuple):
 def training(flags, evaluate=True):
     """Trains for STEPS steps, and evaluates."""
     with open_experiment(Config(**flags | {"steps": STEPS})) as experiment:
-        first_weights = experiment.network.values()
+        first_weights = experiment.weights()
         experiment.advance(1)  # it also sets up the kernels, and loads all the run's batches
         one, two = (_counted(experiment.advance, steps)[1] for steps in (1, 2))
         step = two and runtime.Counts(*map(collections.Counter.__sub__, two, one))
         figures, evaluation = _counted(experiment.evaluate if evaluate else dict)
-        weights, audit = experiment.network.values(), result.audit(experiment)
+        weights, audit = experiment.weights(), result.audit(experiment)
         return Watched(first_weights, weights, audit, step, figures, evaluation)
 
 

@@ -306,6 +306,7 @@ def test_a_spec_comes_back_from_json_with_or_without_its_label_types():
     assert description.spec_in({"data": {"spec": saved}}) == spec
     assert_equal(blank_examples(spec).labels, {k: np.zeros_like(v[:2]) for k, v in NAMED.items()})
     old = {"input_shape": [3], "num_classes": None, "label_shape": [4]}
+    old |= {"input_dtype": "float32", "class_names": None}
     assert blank_examples(description.spec_in({"data": {"spec": old}})).labels.dtype == np.float32
 
 

@@ -81,6 +81,14 @@ def test_with_its_draws_it_learns_and_towers_are_as_accumulation(name):
     assert towers.evaluation["loss"] < 0.7 * first
 
 
+@pytest.mark.parametrize("name", [name for name in MODULES if name != "efficientnet"])
+def test_in_sharded_stages_with_recomputation_it_is_as_under_accumulation(name):
+    build, _, data = parts_of(name)
+    plain = {"grad_accum": 2, "batch_size": 12, **FLAGS.get(name, {})}
+    spread = plain | {"strategy": "sharded", "pipeline": 2, "remat": "*"}
+    whole_batch.assert_same(*(whole_batch.ours(build, data, **flags) for flags in (spread, plain)))
+
+
 def both_classes(chance):
     return np.hstack([1 - chance, chance])
 

@@ -6,7 +6,7 @@ from trainer.models import cifar_cnn, cifar_fast
 
 from benchmarks.peers import keras_fit
 from tests.support import largest_difference, toy, trained_weights
-from trainer import Config, DataSpec
+from trainer import Config, DataSpec, UsageError
 from trainer.assembly.experiment import open_experiment
 
 CIFAR = DataSpec((32, 32, 3), 10, "uint8")
@@ -50,19 +50,29 @@ def test_cifar_fast_has_airbench_s_size():
     assert sum(np.prod(variable.shape) for variable in model.trainable_variables) == 1_971_328
 
 
-def test_whitening_decorrelates_patches():
+def test_the_lean_form_takes_any_images_that_its_pools_leave_a_pixel_of():
+    for channels in (1, 3):
+        model = cifar_fast.build(DataSpec((16, 17, channels), 5, "uint8"), lean=True).model
+        assert model(np.zeros((2, 16, 17, channels), "float32")).shape == (2, 5)
+    with pytest.raises(UsageError, match="sides above 15"):
+        cifar_fast.build(DataSpec((15, 32, 3), 5, "uint8"), lean=True)
+
+
+@pytest.mark.parametrize(("side", "kept"), [(2, 12), (3, 16)])
+def test_whitening_decorrelates_patches(side, kept):
     images = np.cumsum(RANDOM.normal(size=(300, 6, 6, 3)), axis=3).astype("float32") + 5
-    kernel, bias = cifar_fast.whitening(images)
+    kernel, bias = cifar_fast.whitening(images, side, kept)
     outputs = np.reshape(
-        tf.nn.conv2d(images, kernel.astype("float32"), 1, "VALID") + bias, (-1, 24)
+        tf.nn.conv2d(images, kernel.astype("float32"), 1, "VALID") + bias, (-1, 2 * kept)
     )
-    np.testing.assert_allclose(np.cov(outputs[:, :12].T), np.eye(12), atol=0.02)
-    np.testing.assert_allclose(outputs[:, 12:], -outputs[:, :12], atol=1e-4)
+    np.testing.assert_allclose(np.cov(outputs[:, :kept].T), np.eye(kept), atol=0.02)
+    np.testing.assert_allclose(outputs[:, kept:], -outputs[:, :kept], atol=1e-4)
 
 
-def test_the_first_filters_start_as_the_identity():
+@pytest.mark.parametrize("side", [1, 2, 3])
+def test_the_first_filters_start_as_the_identity(side):
     images = RANDOM.random((2, 5, 5, 4), "float32")
-    outputs = tf.nn.conv2d(images, cifar_fast.identity_start((3, 3, 4, 6)), 1, "SAME")
+    outputs = tf.nn.conv2d(images, cifar_fast.identity_start((side, side, 4, 6)), 1, "SAME")
     np.testing.assert_allclose(outputs[..., :4], images, atol=1e-6)
 
 
@@ -91,10 +101,12 @@ def test_the_fused_batch_norm_is_keras_s():
         np.testing.assert_allclose(left, right, atol=1e-5)
 
 
-def test_cifar_fast_keeps_the_promise_and_reports_both_accuracies():
+@pytest.mark.parametrize("lean", [False, True])
+@pytest.mark.slow
+def test_cifar_fast_keeps_the_promise_and_reports_both_accuracies(lean):
     flags = toy(data="image_data", dataset_args="side=12", steps=3, precision="float64") | {
         "model": "cifar_fast",
-        "model_args": "widths=(4,6),tta=true",
+        "model_args": f"widths=(4,6),tta=true,lean={lean}",
     }
     with open_experiment(Config(**flags, towers=2, strategy="replicated")) as experiment:
         experiment.advance(3)

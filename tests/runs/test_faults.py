@@ -192,6 +192,7 @@ def test_a_weight_that_overflows_is_not_saved(tmp_path):
     assert Checkpoints(tmp_path).steps() == []
 
 
+@pytest.mark.slow
 def test_out_of_memory_names_the_device_and_a_grad_accum(tmp_path):
     class Greedy(Task):
         def augment(self, batch):

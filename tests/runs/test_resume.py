@@ -82,9 +82,8 @@ def test_other_shards_are_refused_only_where_they_matter(stopped, tmp_path):
     assert train(Config(**FLAGS | {"towers": 3}, run_dir=stopped, reshard=True))["step"] == 20
     plain = toy("plain", "plain_data", xla="off", run_dir=tmp_path / "plain")
     train(Config(**plain, towers=2, stop_after=3))
-    assert (
-        train(Config(**plain | {"steps": 12}, towers=3))["step"] == 12
-    )  # and a constant rate may go on
+    # A constant rate may go on too.
+    assert train(Config(**plain | {"steps": 12}, towers=3))["step"] == 12
 
 
 @pytest.mark.parametrize(

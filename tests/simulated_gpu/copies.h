@@ -26,6 +26,9 @@ inline void Copy(const std::string& source, const std::string& destination, absl
   }
   // An edge that only orders two ops carries an empty tensor. Its receiver waits all the same.
   const size_t bytes = from->TotalBytes();
+  if (bytes && !to->IsInitialized()) {  // the card was full, which a real one tells in these words
+    return done(absl::InternalError("Dst tensor is not initialized."));
+  }
   if (source != destination) {
     tally.Note(bytes ? "copy" : "signal", source + ">" + destination, name, bytes);
   }

@@ -9,7 +9,7 @@
 
 namespace simulated_gpu {
 
-// It has no fragmentation and no scratch space of libraries, so a real card fills sooner.
+// It has no fragmentation and no scratch space of cuDNN's, so a real card fills sooner.
 class CardMemory : public tensorflow::Allocator {
  public:
   CardMemory(std::string name, int64_t limit) : name_(std::move(name)) {

@@ -4,7 +4,7 @@ from trainer.input import waits
 from trainer.input.waits import InputSpeed, InputWatch, ReadClock
 
 from trainer.base.scopes import PHASES, Origin
-from trainer.timeline import breakdown
+from trainer.timeline import breakdown, stages
 from trainer.timeline.spans import Role, Span
 
 RESIDENT = InputSpeed("resident")
@@ -93,3 +93,18 @@ def test_readings_that_our_own_work_slowed_are_not_believed(monkeypatch):
         read(9)
     watch.note_call(20, waited=0.7)
     assert watch.speed() == pytest.approx(("feed", 10, 40))
+
+
+def test_a_pipeline_s_idle_share_and_slowest_stage_follow_from_its_passes():
+    def kernel(device, number, start, end):
+        origin = Origin(0, "forward", "dense", None, micro_batch=number)
+        return Span(Role.WORK, device, start * 1e3, end * 1e3, "op", "Op", origin)
+
+    # The second stage is at work from 2 to 10, though its first pass has a gap between kernels.
+    spans = [kernel("CPU:0", 0, 0, 2), kernel("CPU:0", 1, 2, 4), kernel("CPU:1", 0, 2, 3)]
+    spans += [kernel("CPU:1", 0, 5, 6), kernel("CPU:1", 1, 6, 10)]
+    cut = [stages.Stage(["CPU:0"], "a"), stages.Stage(["CPU:1"], "b to c")]
+    found = stages.summarize(spans, cut, step_ms=10)
+    assert found["stages_busy"] == pytest.approx([0.4, 0.8])
+    assert (found["idle"], found["together"]) == pytest.approx((0.4, 0.2))
+    assert "The slowest is stage 1 (b to c)" in found["sentence"]

@@ -1,5 +1,7 @@
 """Every built-in model passes `verify` in every way, workers included."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ pytestmark = pytest.mark.slow
 SMALL = {
     "cifar_cnn": {},
     "cifar_fast": {"model_args": "widths=[4,8]"},
+    "gpt": {"model_args": "layers=1,heads=2,width=8,dropout=0.1", "context": 8},
     "mlp": {"model_args": "hidden=8"},
     "rbm": {"model_args": "hidden=8"},
     "text_classifier": {"model_args": "buckets=50,max_words=6,hidden=8"},
@@ -29,9 +32,12 @@ def write_texts(path):
 def test_it_passes_every_way(verify, tmp_path, model):
     is_text = model == "text_classifier"
     data = write_texts(tmp_path / "texts.csv") if is_text else f"{TOYS}:image_data"
+    data = write_texts(tmp_path / "corpus.txt") if model == "gpt" else data
     code, output = verify(model=model, dataset=data, batch_size=8, steps=2, **SMALL[model])
     print(output)
-    assert code == 0 and "OK: the same weights in 11 of 11 ways." in output
+    skipped = re.findall(r"(?m)^(\w+) .* skipped: ", output)
+    assert skipped == ["pipeline", "remat"] * (model == "rbm")  # which is a single layer
+    assert code == 0 and f"OK: the same weights in {14 - len(skipped)} of 14 ways" in output
     assert ("leaves out threshold/log_odds" in output) == is_text
 
 

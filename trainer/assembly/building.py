@@ -11,6 +11,7 @@ import tensorflow as tf
 from trainer.assembly import lengths, model_loading, optimizing, phases
 from trainer.assembly.initial_state import initial_state
 from trainer.assembly.norms import NormReader
+from trainer.assembly.pipelining import Pipelining
 from trainer.assembly.runtime import Runtime
 from trainer.assembly.stepping import Stepping
 from trainer.assembly.tracing import MicroBatchTraces
@@ -21,6 +22,7 @@ from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.data import DataSpec, Split
 from trainer.engine import (
+    cut,
     example_weights,
     guard,
     layer_checks,
@@ -64,6 +66,7 @@ class BuiltStep(NamedTuple):
     input_reason: str
     loop: Loop | LengthLoops
     norms: NormReader
+    pipelining: Pipelining | None
 
 
 def build_step(
@@ -75,19 +78,25 @@ def build_step(
     input_plan: InputPlan,
     on_stage: Callable[[str], None],
 ) -> BuiltStep:
-    strategy, split = runtime.strategy, input_plan.split
+    strategy, split, whole_network = runtime.strategy, input_plan.split, network
     row_state = _row_state(network, config.batch_size)
 
     on_stage("tracing the model's forward and backward passes")
     # --xla=on asks for the most that XLA can have, which includes the tables that are not pinned.
     tables = placement.tables_in_place(network, large_ones=config.xla != "on")
-    placement.place_tables(network, tables, strategy.home)
-    updates = _traced(config, runtime, network, spec, schedule, input_plan, row_state, tables)
-    foreign = frozenset().union(*(each.traces.facts.foreign for each in updates))
-    in_place = tables | foreign
+    if not runtime.runs_in_blocks:
+        placement.place_tables(network, tables, strategy.home)
+    traced = _traced(config, runtime, network, spec, schedule, input_plan, row_state, tables)
+    foreign = frozenset().union(*(each.traces.facts.foreign for each in traced))
 
     on_stage("placing the weights and the optimizer's state")
-    weights = placement.place_weights(network, strategy, tables, foreign)
+    if runtime.runs_in_blocks:
+        pipelining = _pipelining(config, runtime, network, traced, tables, foreign)
+        in_place, weights = foreign, pipelining.weights
+        network, updates = pipelining.network_of_shards(network), _of_shards(pipelining, traced)
+    else:
+        in_place, pipelining, updates = tables | foreign, None, traced
+        weights = placement.place_weights(network, strategy, tables, foreign)
     state = initial_state(
         network,
         weights,
@@ -97,22 +106,26 @@ def build_step(
         averaged=bool(config.ema),
         loss_scale=config.loss_scale if config.precision == "mixed_float16" else None,
         settable_rates={u.name: o.schedule.peak for u, o, _ in updates if o.schedule.is_settable},
+        whole=pipelining.whole if pipelining else None,
     )
-    has_hook = overrides(network.task, "after_update")
-    hook = AfterUpdate(network, weights, in_place, config.seed, config.eager) if has_hook else None
+    hook = None
+    if overrides(network.task, "after_update"):
+        hook = AfterUpdate(whole_network, weights, in_place, config.seed, config.eager, pipelining)
 
     on_stage("finding what XLA can compile")
-    used = {*strategy.devices, *(d for each in state.variables().values() for d in homes(each))}
+    used = {*runtime.layout.devices, *(d for v in state.variables().values() for d in homes(v))}
     one_device = len(used) == 1 and strategy.workers == 1
     asked = "eager" if config.eager else config.xla
-    plan, functions = _programs(asked, runtime, split, updates, state, hook, used, in_place)
+    reach = _Reach(used, one_device, in_place, pipelining)
+    plan, functions = _programs(asked, runtime, split, updates, state, hook, reach)
 
     on_stage("loading the data")
     inputs, input_reason = _input_mode(config, input_plan)
     inputs.compiled = plan.step_in_xla
     if hook:
         hook.follow(plan)
-    norms = NormReader.of(network, [each.update for each in updates], plan, config.norms_by_layer)
+    parts = [each.update for each in updates]
+    norms = NormReader.of(network, parts, plan, config.norms_by_layer, strategy)
 
     def loop_of(length: int | None) -> tuple[Loop, list[Bucket]]:
         rows_of = lengths.cutting(inputs.rows, input_plan.length_buckets, length)
@@ -126,6 +139,7 @@ def build_step(
             one_device,
             config.ema,
             norms.by_phase,
+            pipelining,
         )
         turns, faults, buckets = [], [], []
         for (part, optimization, traces), own in zip(updates, state.updates, strict=True):
@@ -153,7 +167,9 @@ def build_step(
     if sorted_by_length := input_plan.length_buckets:
         by_length = {length: loops[length][0] for length in sorted_by_length.lengths}
         loop = LengthLoops(by_length, sorted_by_length.lengths_at)
-    return BuiltStep(updates, in_place, state, plan, buckets, inputs, input_reason, loop, norms)
+    return BuiltStep(
+        traced, in_place, state, plan, buckets, inputs, input_reason, loop, norms, pipelining
+    )
 
 
 def _traced(
@@ -169,6 +185,7 @@ def _traced(
     split = plan.split
     class_weights = example_weights.by_class_number(config.class_weight, spec)
     synchronized = _synchronized(config, network)
+    in_place = frozenset() if runtime.runs_in_blocks else tables  # blocks look rows up themselves
     updates, found = phases.updates_of(network), []
     flags_serve = any(not group.optimizer for part in updates for group in part.groups.values())
     for number, part in enumerate(updates):
@@ -183,8 +200,8 @@ def _traced(
             split,
             config.augment,
             config.precision == "mixed_float16",
-            tables,
-            lazy={path for path, rule in optimization.rules.items() if rule.lazy},
+            in_place,
+            lazy=tables | {path for path, rule in optimization.rules.items() if rule.lazy},
             cudnn=runtime.cudnn_layers(network, config.xla),
             synchronized=synchronized,
             phase=number if part.phase else None,
@@ -203,6 +220,41 @@ def _traced(
     return found
 
 
+def _pipelining(
+    config: Config,
+    runtime: Runtime,
+    network: Network,
+    updates: Sequence[Traced],
+    tables: frozenset[str],
+    foreign: frozenset[str],
+) -> Pipelining:
+    functions = (each.traces.by_rows[max(each.traces.by_rows)] for each in updates)
+    chosen = cut.choose(network, functions, config.pipeline, config.pipeline_cuts)
+    by_phase = [each.optimization.rules for each in updates]
+    return Pipelining.placed(network, runtime.strategy, chosen, tables, foreign, by_phase)
+
+
+def _of_shards(pipelining: Pipelining, updates: Sequence[Traced]) -> list[Traced]:
+    """The same updates, in which each shard is a variable."""
+    return [
+        Traced(
+            part._replace(network=pipelining.network_of_shards(part.network)),
+            dataclasses.replace(chosen, rules=pipelining.rules_of_shards(chosen.rules)),
+            traces,
+        )
+        for part, chosen, traces in updates
+    ]
+
+
+class _Reach(NamedTuple):
+    """What the step spans."""
+
+    devices: set[str]
+    one_device: bool
+    in_place: frozenset[str]
+    pipelining: Pipelining | None
+
+
 def _programs(
     asked: str,
     runtime: Runtime,
@@ -210,8 +262,7 @@ def _programs(
     updates: Sequence[Traced],
     state: TrainState,
     hook: AfterUpdate | None,
-    used: set[str],
-    in_place: frozenset[str],
+    reach: _Reach,
 ) -> tuple[xla.Plan, dict[tuple[str, int | None, int], Any]]:
     """One plan for all updates, and what each calls for a micro-batch of each length and size."""
 
@@ -223,7 +274,7 @@ def _programs(
         return next(filter(None, problems), "") or (hook.cannot_compile() if hook else "")
 
     strategy, facts = runtime.strategy, [each.traces.facts for each in updates]
-    one_device = len(used) == 1 and strategy.workers == 1
+    used, one_device, in_place, pipelining = reach
     captures = any(each.captures for each in facts)
     # What the model made besides its weights is on the host.
     reads_afar = captures and (strategy.ordered or not one_device or strategy.home != HOST)
@@ -234,12 +285,12 @@ def _programs(
         one_device=one_device,
         ordered=strategy.ordered,
         accumulates=split.grad_accum > 1,
-        towers=len(strategy.devices),
-        cut=bool(pins or in_place or reads_afar or meets),
+        towers=len(strategy.devices) * (split.grad_accum if strategy.stages[1:] else 1),
+        cut=bool(pins or in_place or reads_afar or meets or pipelining),
         sparse_update=any(
-            each.optimization.rules[path].takes_rows
+            rule.takes_rows and path in each.traces.facts.sparse
             for each in updates
-            for path in each.traces.facts.sparse
+            for path, rule in each.optimization.rules.items()
         ),
         update_problem=update_problem,
         op_types=frozenset().union(*(each.op_types for each in facts)),
@@ -248,6 +299,7 @@ def _programs(
         repeats=any(
             p and (p.every, p.repeats) != (1, 1) for p in (e.update.phase for e in updates)
         ),
+        blocks=pipelining.blocks if pipelining else None,
     )
     every = {
         (u.update.name, n): traces for u in updates for n, traces in u.traces.by_length.items()
@@ -277,7 +329,8 @@ def _input_mode(config: Config, plan: InputPlan) -> tuple[InputMode, str]:
 def _check_overwritten(network: Network, config: Config, clip_norm: float) -> None:
     flags = {"--clip_norm": clip_norm, "--weight_decay": config.weight_decay, "--ema": config.ema}
     flags["--precision=mixed_float16"] = config.precision == "mixed_float16"
-    layer_checks.check_overwritten(map(network.variables.__getitem__, network.trainable), flags)
+    weights = map(network.variables.__getitem__, network.trainable)
+    layer_checks.check_overwritten(weights, flags, network.refusals)
 
 
 def _row_state(network: Network, batch_size: int) -> dict[str, np.ndarray]:

@@ -1,11 +1,12 @@
 """run.json: what the experiment is. A resume must match it."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.assembly import scheduling
+from trainer.assembly import scheduling, threads
 from trainer.assembly.optimizing import Optimization
 from trainer.base import console
 from trainer.base.errors import UsageError
@@ -16,9 +17,11 @@ from trainer.config.schema import FLAGS, Config
 from trainer.data import DataSpec
 from trainer.input import fingerprint
 from trainer.input.loading import Data
-from trainer.run_folder import folder, provenance
+from trainer.run_folder import folder, json_files, provenance
 
 _OPEN = "(left to the model)"  # a flag's value, until it is known whether compile() decides it
+_IN_EVERY_SPEC = ("input_shape", "num_classes", "input_dtype", "label_shape", "class_names")
+COMPILE_UNUSED = "compile_unused"  # the key of a start that went on without the model's own loss
 
 
 def describe(config: Config, data: Data, devices: list[str]) -> dict[str, Any]:
@@ -32,12 +35,15 @@ def describe(config: Config, data: Data, devices: list[str]) -> dict[str, Any]:
             "name": data.dataset.name or config.dataset,
             "examples": data.examples,
             "fingerprint": data.fingerprint(),
+            **({} if data.examples else {"first_batch": fingerprint.digest(data.sample, None)}),
             "spec": dataclasses.asdict(data.spec),
             "layout": data.layout,
+            "layout_sha256": json_files.checksum(data.layout),
         },
         "devices": devices,
+        threads.KEY: threads.within_an_op(),
         "versions": provenance.versions(),
-        **provenance.of_code(config),
+        **provenance.of_code(config, is_generated=data.examples is None),
     }
 
 
@@ -68,6 +74,11 @@ def last_start_predates_compile(description: dict[str, Any]) -> bool:
     return not any(start.get("optimizer") is not None for start in description.get("starts", ()))
 
 
+def leaves_compile_unused(description: dict[str, Any]) -> bool:
+    """Whether the run was last trained without the loss and the metrics that its model states."""
+    return last_start_predates_compile(description) or COMPILE_UNUSED in description["starts"][-1]
+
+
 def with_start(before: dict[str, Any] | None, now: dict[str, Any], step: int) -> dict[str, Any]:
     """What run.json holds once the start `now` goes on from `step`. `before` is None at step 0."""
     # A folder from before `starts` existed knows its first start only.
@@ -81,7 +92,8 @@ def spec_in(description: dict[str, Any]) -> DataSpec:
             return {key: tuples(item) for key, item in value.items()}
         return tuple(value) if isinstance(value, list) else value
 
-    return DataSpec(**tuples(description["data"]["spec"]))
+    saved, names = description["data"]["spec"], [f.name for f in dataclasses.fields(DataSpec)]
+    return DataSpec(**{n: tuples(saved[n]) for n in names if n in saved or n in _IN_EVERY_SPEC})
 
 
 def differences(
@@ -121,15 +133,31 @@ def refuse_another_experiment(before: dict[str, Any], now: dict[str, Any], path:
 
 
 def warn_of_edits(before: dict[str, Any], now: dict[str, Any], run: Path) -> None:
-    hashes = before.get("model_sha256"), now["model_sha256"]  # None where no source was found
-    if all(hashes) and hashes[0] != hashes[1]:
+    for what in provenance.edits(before, now):
+        console.warn(f"{what} has changed since the run {run} began. It goes on with the new code.")
+
+
+def warn_of_other_data(before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Of what the fingerprint does not cover."""
+    old, new = before["data"], now["data"]
+    if old.get("first_batch", new.get("first_batch")) != new.get("first_batch"):
         console.warn(
-            f"The model's file has changed since the run {run} began. It goes on with the new code."
+            "The generator's first batch is not what it was when the run began, so the run will "
+            "not match an unbroken one. If it draws at random, draw from its `seed` argument."
+        )
+    pairs = itertools.zip_longest(spec_in(before).class_names, new["spec"]["class_names"])
+    changed = [f"class {n} was {a!r} and is {b!r}" for n, (a, b) in enumerate(pairs) if a != b]
+    if changed:
+        listed = ", ".join(changed[:5]) + ", ..." * (len(changed) > 5)
+        console.warn(
+            f"The class names have changed since the run began: {listed}. `predict` and `export` "
+            "keep the earlier names. To train for the new ones, use another --run_dir."
         )
 
 
 def _start(description: dict[str, Any], step: int) -> dict[str, Any]:
-    facts = ("devices", "versions", "git", "model_sha256", "optimizer")
+    facts: tuple[str, ...] = ("devices", "versions", "git", "model_sha256", "code", "optimizer")
+    facts += tuple(key for key in (COMPILE_UNUSED, threads.KEY) if key in description)
     return {"step": step} | {key: description.get(key) for key in facts}
 
 
@@ -158,4 +186,6 @@ def _experiment(config: Config, data: Data) -> dict[str, str]:
             found[name] = Path(value).name
         elif isinstance(value, Mapping):
             found[name] = dict(sorted(value.items()))
+    if "pipeline" in data.layout:  # only here does the input mode decide the order
+        found["input (the tf.data pipeline's reading)"] = data.layout["pipeline"]
     return {name: _spelled(value) for name, value in found.items()}

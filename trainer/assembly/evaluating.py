@@ -9,7 +9,8 @@ from trainer.assembly.runtime import Runtime
 from trainer.base import device_names
 from trainer.config.schema import Config
 from trainer.data import DataSpec, Split
-from trainer.engine.evaluation import Evaluator
+from trainer.engine.cut import Cut
+from trainer.engine.evaluation import Evaluator, Room
 from trainer.engine.evaluation_batch import BatchFunction
 from trainer.engine.network import Network
 from trainer.engine.objective import Objective
@@ -31,8 +32,9 @@ class PhaseEvaluator:
 
 
 def evaluator_of(
-    config: Config, runtime: Runtime, network: Network, spec: DataSpec
+    config: Config, runtime: Runtime, network: Network, spec: DataSpec, cut: Cut | None = None
 ) -> Evaluator | PhaseEvaluator:
+    """`cut` is training's, if that ran block by block."""
     strategy, task = runtime.strategy, network.task
     rows = config.batch_size // (strategy.replicas * config.grad_accum)
     # Only GPUs gain enough from compiling to earn back its time.
@@ -40,12 +42,15 @@ def evaluator_of(
     compiled &= not config.eager
     cudnn = runtime.cudnn_layers(network, config.xla)
 
+    stages = strategy.stages if runtime.runs_in_blocks else None
+    is_tight = runtime.runs_in_blocks or bool(config.remat)
+
     def evaluator(own: Network) -> Evaluator:
         function = BatchFunction(
             own, Objective(own.task, spec), config.seed, config.batch_size, compiled, cudnn
         )
-        function = dataclasses.replace(function, eager=config.eager)
-        return Evaluator(function, strategy, rows, config.eval_batch_size)
+        function = dataclasses.replace(function, eager=config.eager, stages=stages, cut=cut)
+        return Evaluator(function, strategy, Room(rows, is_tight), config.eval_batch_size)
 
     if overrides(task, "loss") or not (declared := phases.declared(task)):
         return evaluator(network)

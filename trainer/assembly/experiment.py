@@ -15,6 +15,7 @@ from trainer.assembly import (
     model_loading,
     optimizing,
     phases,
+    precision,
     warm_start,
 )
 from trainer.assembly.callbacks import declared as declared_callbacks
@@ -22,12 +23,14 @@ from trainer.assembly.evaluating import evaluator_of
 from trainer.assembly.runtime import Runtime, open_runtime
 from trainer.assembly.scheduling import schedule_of
 from trainer.base.device_names import HOST
+from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.config.schema import Config
-from trainer.data import ArraySplit, Split
+from trainer.data import Split
 from trainer.engine import layer_checks, pixels, task_checks
 from trainer.engine.micro_batch import Facts
 from trainer.engine.network import Network
+from trainer.engine.state import Copies
 from trainer.input import stored
 from trainer.input.loading import Data, open_data
 from trainer.input.modes.mode import InputPlan
@@ -60,11 +63,12 @@ class Experiment:
         """`saved` has the values of a checkpoint that `restore` is about to be given.
 
         `on_stage` is told what is being built, as each part of that begins. `began_earlier`
-        is for a run of the first release, which keeps its pixels from 0 to 1 and its model's steps
-        unused.
+        is for a run of the first release, which keeps its pixels from 0 to 1, and is warned of what
+        a new run is refused for.
         """
+        config = precision.settled(config, runtime.precision)
         self.config, self.data, self.began_earlier = config, data, began_earlier
-        self.layout, self.strategy, self.all_devices = runtime
+        self.layout, self.strategy, self.all_devices, self.precision = runtime
         self.split = runtime.split(config)
         rules.check_micro_batches(config.batch_size, self.split.micro_batches)
         self.schedule = schedule_of(config, data.examples)
@@ -73,7 +77,10 @@ class Experiment:
         on_stage("building the model")
         with lengths.open_length_checked(config, data):
             self.task = model_loading.load_task(config, data.spec)
+        if config.length_buckets and (why := getattr(self.task, "length_buckets_refusal", None)):
+            raise UsageError(f"--length_buckets would have no effect: {why}. Drop the flag.")
         task_checks.check_steps(self.task, began_earlier)
+        layer_checks.check_backend(self.task.model)
         storer = Storer(self.task, config.precision)
         sample, train = storer(data.sample), data.dataset.train
         train = storer.split(train) if isinstance(train, Split) else train
@@ -81,9 +88,11 @@ class Experiment:
         with tf.device(HOST):
             with adapted.stand_ins(self.task.model):
                 phases.build(self.task, data.spec, sample.map(lambda array: array[:2]))
-            self.network = Network(self.task, config.place)
-            layer_checks.check_layers(self.network.layers.values(), self.split.micro_batches)
-            first = train if isinstance(train, Split) else ArraySplit(sample)
+            self.network = Network(self.task, config.place, config.remat, began_earlier)
+            layer_checks.check_layers(
+                self.network.layers.values(), self.split.micro_batches, self.network.refusals
+            )
+            first = train if isinstance(train, Split) else data.stored_start(storer)
             if task_checks.labels_become_floats(self.task, data.spec):
                 first = stored.with_float_targets(first, config.precision)
             self.adapted = warm_start.initialize(self.network, first, config.init_from, saved)
@@ -106,6 +115,7 @@ class Experiment:
             config.resident_split,
             config.feed_workers,
             self.length_buckets,
+            crops=data.crops,
         )
         built = building.build_step(
             config, runtime, self.network, data.spec, self.schedule, plan, on_stage
@@ -114,11 +124,18 @@ class Experiment:
         self.in_place, self.state = built.in_place, built.state
         self.xla, self.buckets, self.loop = built.xla, built.buckets, built.loop
         self.inputs, self.input_reason = built.inputs, built.input_reason
+        self.pipelining = built.pipelining
         self.optimization = optimizing.together(
             {u.update.name: u.optimization for u in self.updates}
         )
         self.schedule = self.optimization.schedule
-        self.evaluator = evaluator_of(config, runtime, self.network, data.spec)
+        self.evaluator = evaluator_of(
+            config,
+            runtime,
+            self.network,
+            data.spec,
+            built.pipelining.cut if built.pipelining else None,
+        )
 
     @property
     def facts(self) -> list[Facts]:
@@ -182,7 +199,25 @@ class Experiment:
     def why_micro_batches_matter(self) -> list[str]:
         """Each reason why the weights depend on the number of micro-batches, beyond rounding."""
         reasons = (why for each in self.updates for why in each.traces.why_micro_batches_matter())
-        return list(dict.fromkeys(reasons))
+        with self.gathered():
+            return list(dict.fromkeys(reasons))
+
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, the model has all its weights, even under `sharded`. All workers enter it."""
+        return self.state.gathered()
+
+    def copies(self) -> dict[str, Copies]:
+        """Those of each weight, with the model's own first. Call it inside `gathered`."""
+        variables = self.network.variables
+        return {p: self.state.weights.get(p) or [v.value] for p, v in variables.items()}
+
+    def weights(self) -> dict[str, np.ndarray]:
+        with self.gathered():
+            return self.network.values()
+
+    def values(self) -> dict[str, np.ndarray]:
+        """What a checkpoint holds. Under `sharded` all workers call it, and the chief gets it."""
+        return self.state.values()
 
     def evaluate(self, on_batch: Callable[[], None] = lambda: None) -> dict[str, dict[str, float]]:
         """Metrics for `validation`, then `test`, as far as the data has them."""
@@ -200,13 +235,14 @@ class Experiment:
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
         """Inside, the model holds the moving average of its weights, if there is one."""
-        averages = self.state.average
-        live = {path: self.network.variables[path].numpy() for path in averages}
-        self.network.assign({path: average.numpy() for path, average in averages.items()})
-        try:
-            yield
-        finally:
-            self.network.assign(live)
+        with self.gathered():
+            averages = self.state.averages()
+            live = {path: self.network.variables[path].numpy() for path in averages}
+            self.network.assign(averages)
+            try:
+                yield
+            finally:
+                self.network.assign(live)
 
     def close(self) -> None:
         self.inputs.close()

@@ -1,8 +1,9 @@
 """Puts the norms of each phase's latest update into the words of a record."""
 
 import collections
+import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,22 +11,28 @@ from trainer.assembly.phases import Update
 from trainer.engine import xla
 from trainer.engine.network import Network
 from trainer.engine.norms import PhaseNorms, Wanted
+from trainer.strategies.strategy import Strategy
 
 
 @dataclass(frozen=True)
 class NormReader:
     network: Network
     by_phase: Mapping[str, PhaseNorms]
+    exchange: Callable[[bytes], list[bytes]] | None  # if other workers own some of the weights
 
     @classmethod
     def of(
-        cls, network: Network, updates: Sequence[Update], plan: xla.Plan, by_layer: bool
+        cls,
+        network: Network,
+        updates: Sequence[Update],
+        plan: xla.Plan,
+        by_layer: bool,
+        strategy: Strategy,
     ) -> "NormReader":
         by_branch = plan.on_cpus and plan.update_in_xla
         every = {update.name: update.phase.every if update.phase else 1 for update in updates}
-        return cls(
-            network, {name: PhaseNorms(Wanted(by_layer, n, by_branch)) for name, n in every.items()}
-        )
+        by_phase = {name: PhaseNorms(Wanted(by_layer, n, by_branch)) for name, n in every.items()}
+        return cls(network, by_phase, strategy.exchange if strategy.is_sharded else None)
 
     def expect_end(self, step: int) -> None:
         """Call it before the steps up to this one, whose norms may then be taken."""
@@ -38,9 +45,13 @@ class NormReader:
         found: dict[str, Any] = {}
         for phase, own in self.by_phase.items():
             prefix = f"{phase}_" if phase else ""
+            parts = [norms.take() for norms in own.parts.values()]
+            if self.exchange:
+                messages = self.exchange(json.dumps(parts).encode())
+                parts = [part for message in messages for part in json.loads(message)]
             squares = [
                 {path: value for part in kind for path, value in part.items()}
-                for kind in zip(*(norms.take() for norms in own.parts.values()), strict=True)
+                for kind in zip(*parts, strict=True)
             ]
             if squares:
                 found[f"{prefix}gradient_norm"] = math.sqrt(sum(squares[0].values()))

@@ -11,6 +11,15 @@ from trainer.base.errors import RunError
 from trainer.batching import BatchSplit
 
 
+class OutOfMemory(RunError):
+    """audit/exhaustion.py replaces the remedy with flags whose own steps it has measured."""
+
+    def __init__(self, device: str, cause: str, remedy: str) -> None:
+        self.device = device
+        self.headline = f"Out of memory on {device}" + (f" ({cause})." if cause else ".")
+        super().__init__(f"{self.headline} {remedy}")
+
+
 @contextlib.contextmanager
 def explained(split: BatchSplit, home: str) -> Iterator[None]:
     """`home` is blamed if the error names no device."""
@@ -19,8 +28,8 @@ def explained(split: BatchSplit, home: str) -> Iterator[None]:
     except tf.errors.ResourceExhaustedError as error:
         named = re.search(r"device:([CG]PU:\d+)", error.message)
         cause = re.search(r"tensor with shape ?\[[\d,]*\]|allocat\w+ [\d.]+ ?\w+", error.message)
-        where = (named[1] if named else home) + (f" ({cause[0]})" if cause else "")
-        raise RunError(f"Out of memory on {where}. {_remedy(split)}") from None
+        device = named[1] if named else home
+        raise OutOfMemory(device, cause[0] if cause else "", _remedy(split)) from None
 
 
 def _remedy(split: BatchSplit) -> str:

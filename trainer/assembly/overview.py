@@ -1,15 +1,19 @@
 """The lines with which a run opens: what was chosen for the experiment."""
 
+import sys
 from pathlib import Path
 
-from trainer.assembly import lengths
+from trainer.assembly import lengths, memory_savers, threads
 from trainer.assembly.experiment import Experiment
 from trainer.base import console, device_names
 from trainer.base.console import plural, say
+from trainer.devices import half_precision
 from trainer.engine import compiled
 from trainer.engine.objective import Source
 from trainer.engine.task_checks import overrides
 from trainer.engine.xla import in_words
+
+_MOST_CLASSES = 20
 
 
 def show(experiment: Experiment, folder: Path) -> None:
@@ -22,16 +26,23 @@ def show(experiment: Experiment, folder: Path) -> None:
     epochs = f" ({steps * config.batch_size / data.examples:.3g} epochs)" if data.examples else ""
     xla = in_words(experiment.xla.level, experiment.xla.reason)
     say(f"model    {config.model}: {count:,} trainable parameters, {config.precision}")
+    if experiment.precision.reason:
+        say(f"         --precision=auto chose {config.precision}: {experiment.precision.reason}")
     say(f"loss     {_loss_in_words(experiment)}")
     say(f"update   {experiment.optimization.words}")
     say(f"data     {config.dataset}: {', '.join(sizes)}")
+    if names := data.spec.class_names:
+        say(f"classes  {_classes_in_words(names)}")
     if experiment.task._raw_pixels:
         say("         pixels stay 0 to 255, as the model rescales them itself")
     if experiment.length_buckets:
         say(f"lengths  {lengths.in_words(experiment.length_buckets, config.length_buckets)}")
     say(f"input    {experiment.inputs.name}: {experiment.input_reason}")
-    say(f"devices  {workers}{', '.join(strategy.devices)} ({experiment.layout.note})")
+    say(f"devices  {workers}{', '.join(experiment.layout.devices)} ({experiment.layout.note})")
+    if threads.within_an_op() == 1 and not config.intra_op_threads:
+        say("         each op has one thread; --intra_op_threads changes that")
     say(f"strategy {config.strategy}, summed by {strategy.reduce}; XLA: {xla}")
+    memory_savers.show(experiment)
     say(
         f"steps    {steps:,}{epochs} of batch {config.batch_size} in "
         f"{plural(split.micro_batches, 'micro-batch')}"
@@ -39,21 +50,43 @@ def show(experiment: Experiment, folder: Path) -> None:
     say(
         f"run      {folder}" + (f", resumed at step {experiment.step:,}" if experiment.step else "")
     )
-    if device_names.kind(strategy.devices[0]) == "CPU" and not _cpu_computes_in(config.precision):
+    on_cpu = device_names.kind(strategy.devices[0]) == "CPU"
+    if on_cpu and half_precision.is_emulated_on_cpu(config.precision):
+        remedy = "A new run" if experiment.step else "The run"
         console.warn(
-            f"This CPU has no instructions for {config.precision}, so --precision=float32 will be "
-            "faster."
+            f"This CPU has to emulate {config.precision}. {remedy} would be faster with "
+            "--precision=float32, which --precision=auto chooses here."
         )
     for name in dict.fromkeys(name for facts in experiment.facts for name in facts.loss.left_out):
         console.warn(
             f"The metric {name} is left out: its update does more than add to its variables, so "
             "it cannot be put together from batches. Compute it in a task's `summarize`."
         )
+    if data.context and any(facts.loss.masked for facts in experiment.facts):
+        console.warn(
+            "The model's mask leaves some positions out of the loss, and a corpus has no padding: "
+            f"id 0 is {data.spec.class_names[0]!r}. Drop any mask_zero=True."
+        )
     if experiment.unseeded:
         console.warn(
             f"{experiment.unseeded[0]} draws from TensorFlow's own generator, so this run "
             "cannot be repeated or resumed exactly. Use keras.random or batch.random."
         )
+
+
+def _classes_in_words(names: tuple[str, ...]) -> str:
+    """On one line, however many and whatever they are."""
+    if len(names) > 2 and names == tuple(map(str, range(len(names)))):
+        return f"{len(names):,}: 0 to {len(names) - 1}"
+    shown = [
+        name
+        if name.isprintable() and name.strip() == name != "" and "," not in name
+        else repr(name)
+        for name in (name[:40] + "..." * (len(name) > 40) for name in names[:_MOST_CLASSES])
+    ]
+    line = f"{len(names):,}: {', '.join(shown)}" + ", ..." * (len(names) > _MOST_CLASSES)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return line.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _loss_in_words(experiment: Experiment) -> str:
@@ -84,12 +117,3 @@ def _loss_in_words(experiment: Experiment) -> str:
     names = experiment.metric_names[1:]
     listed = ", ".join(names[:6]) + ", ..." * (len(names) > 6)
     return loss + f"; metrics: {listed}{origin}" * bool(names)
-
-
-def _cpu_computes_in(precision: str) -> bool:
-    """False only where Linux says that half precision would be emulated."""
-    features = {"mixed_bfloat16": ("bf16",), "mixed_float16": ("_fp16", "asimdhp")}.get(precision)
-    try:
-        return not features or any(name in Path("/proc/cpuinfo").read_text() for name in features)
-    except OSError:
-        return True

@@ -7,10 +7,13 @@ from typing import NamedTuple
 import keras
 
 from trainer import strategies
-from trainer.assembly import model_loading
+from trainer.assembly import model_loading, precision
+from trainer.assembly.precision import Precision
 from trainer.base import device_names, internals
+from trainer.base.errors import UsageError
 from trainer.batching import BatchSplit
 from trainer.cluster import discovery
+from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.devices import setup
 from trainer.devices.layout import Layout
@@ -23,16 +26,21 @@ class Runtime(NamedTuple):
     layout: Layout
     strategy: Strategy
     all_devices: list[str]  # of every replica of every worker
+    precision: Precision
 
     def split(self, config: Config) -> BatchSplit:
         return BatchSplit(config.batch_size, self.strategy.replicas, config.grad_accum)
+
+    @property
+    def runs_in_blocks(self) -> bool:
+        return self.layout.stages > 1 or self.strategy.is_sharded
 
     def is_gpu(self, device: str) -> bool:
         return device_names.kind(self.layout.stands_for.get(device, device)) == "GPU"
 
     def cudnn_layers(self, network: Network, xla: str) -> list[keras.Layer]:
         """The layers that may use cuDNN's recurrent op, which needs a GPU and which XLA lacks."""
-        towers = self.strategy.devices
+        towers = self.layout.devices
         gpus = set(filter(self.is_gpu, {*towers, *network.layer_pins.values()}))
         return [] if xla == "on" else network.layers_on(gpus, towers)
 
@@ -47,15 +55,27 @@ def open_runtime(config: Config, layout: Layout | None = None) -> Iterator[Runti
         config.pack_bytes,
         config.variable_device,
         config.worker_timeout,
-        discovery.find(config) if config.strategy == "multi_worker" else None,
+        discovery.find(config) if discovery.is_wanted(config) and not layout.stands_for else None,
     )
-    strategy = strategies.named(config.strategy)(options, layout)
-    on_gpus = any(device_names.kind(device) == "GPU" for device in layout.towers)
+    name = config.strategy
+    if name == "sharded" and options.cluster:
+        name = "sharded_workers"
+    elif name == "sharded" and not discovery.is_wanted(config):
+        rules.refuse_if_given(config, "worker_timeout", "it is for a cluster, and there is none")
+        if config.reduce in ("ring", "nccl"):
+            raise UsageError(
+                f"--reduce={config.reduce} is between the workers of --strategy=sharded, and this "
+                "run has one. Drop it: each owner adds up its own gradients."
+            )
+    strategy = strategies.named(name)(options, layout)
+    on_gpus = any(device_names.kind(device) == "GPU" for device in layout.devices)
     deterministic = strategy.ordered and on_gpus  # a CPU's kernels always are
     with (
         strategy.running(),
-        model_loading.precision(config.precision),
         recurrent.cudnn_only_for(()),
         internals.deterministic_kernels() if deterministic else contextlib.nullcontext(),
     ):
-        yield Runtime(layout, strategy, strategy.all_devices())
+        chosen = precision.choose(config, layout, strategy.exchange)
+        setup.set_tf32(config.tf32, chosen.name)
+        with model_loading.precision(chosen.name):
+            yield Runtime(layout, strategy, strategy.all_devices(), chosen)

@@ -26,7 +26,7 @@ def schedule_of(config: Config, examples: int | None) -> Schedule:
 
     def in_steps(epochs: float, instead: str) -> int:
         if examples is None:
-            raise UsageError(f"A generator has no epochs. Give --{instead}.")
+            raise UsageError(f"A generator or an endless pipeline has no epochs. Give --{instead}.")
         return max(math.ceil(round(epochs * examples / config.batch_size, 6)), 1)
 
     steps = config.steps or in_steps(config.epochs or 1, "steps")

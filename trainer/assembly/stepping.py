@@ -2,19 +2,23 @@
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.assembly.optimizing import Optimization
+from trainer.assembly.pipelining import Pipelining
 from trainer.assembly.tracing import MicroBatchTraces
 from trainer.base.errors import UsageError
 from trainer.batching import BatchSplit, Rows
 from trainer.engine import bucketing, xla
 from trainer.engine.accumulation import Accumulator
 from trainer.engine.exchange import Exchange
+from trainer.engine.groups import Rule
 from trainer.engine.network import Network
 from trainer.engine.norms import PhaseNorms
+from trainer.engine.pipeline import Pipeline
 from trainer.engine.replica import Replicas
 from trainer.engine.state import TrainState
 from trainer.engine.step import Step
@@ -24,6 +28,15 @@ from trainer.engine.weights import WeightReader
 from trainer.input.modes.mode import Cursor
 from trainer.strategies.buckets import WEIGHTS, Bucket, Packing
 from trainer.strategies.strategy import Strategy
+
+
+class _Flow(NamedTuple):
+    """How weights reach the micro-batches, and how their sums come back."""
+
+    reader: WeightReader
+    weighing: Exchange | Pipeline | None
+    micro_batches: Exchange | Pipeline
+    buckets: list[Bucket]  # all that travel
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,7 @@ class Stepping:
     one_device: bool
     ema: float
     norms: Mapping[str, PhaseNorms]  # by the phase's name
+    pipelining: Pipelining | None
 
     def step(
         self,
@@ -50,11 +64,47 @@ class Stepping:
         functions: Mapping[int, Any],
     ) -> tuple[Step, list[Bucket]]:
         """`functions` has what to call for a micro-batch of each size."""
+        strategy, rules, prefix = self.strategy, optimization.rules, f"{name}." * bool(name)
+        if self.pipelining:
+            flow = self._in_blocks(
+                self.pipelining, prefix, network, state, rules, traces, functions
+            )
+        else:
+            flow = self._whole(prefix, network, state, traces, functions)
+        _check_same_buckets([b for b in flow.buckets if b.kind != WEIGHTS], strategy.exchange)
+        updater = Updater(network, rules)
+        parts = UpdateParts(
+            updater,
+            rules,
+            state,
+            flow.micro_batches.buckets,
+            self.plan.update_is_program,
+            self.norms[name],
+            strategy if strategy.is_sharded and strategy.workers > 1 else None,
+        )
+        step = Step(
+            flow.reader,
+            flow.weighing,
+            flow.micro_batches,
+            updater,
+            parts,
+            state.counters,
+            optimization.schedule,
+            optimization.clip_norm,
+            self.ema,
+        )
+        return step, flow.buckets
 
+    def _whole(
+        self,
+        prefix: str,
+        network: Network,
+        state: TrainState,
+        traces: MicroBatchTraces,
+        functions: Mapping[int, Any],
+    ) -> _Flow:
         def own(buckets: Sequence[Bucket]) -> list[Bucket]:
-            return [
-                dataclasses.replace(b, prefix=f"{name}.{b.prefix}") if name else b for b in buckets
-            ]
+            return [dataclasses.replace(b, prefix=prefix + b.prefix) for b in buckets]
 
         def replicas(functions: Mapping[int, Any], buckets: Sequence[Bucket]) -> Replicas:
             first, count = strategy.first_replica, len(strategy.devices)
@@ -74,38 +124,50 @@ class Stepping:
                 plan,
             )
 
-        strategy, plan, rules = self.strategy, self.plan, optimization.rules
+        strategy, plan = self.strategy, self.plan
         sent = own(bucketing.of_weights(network, state, self.in_place, self._packing(WEIGHTS)))
         summed = own(bucketing.of_sums(network, state, traces.facts, self.in_place, self._packing))
         rounds = [
             own(bucketing.of_global_sums(state, marks, n))
             for n, marks in enumerate(_rounds(functions))
         ]
-        on_the_way = [bucket for buckets in rounds for bucket in buckets]
-        _check_same_buckets([*summed, *on_the_way], strategy.exchange)
         reader = WeightReader(
             state.weights, sent, strategy.devices, self.foreign, plan.update_is_program
         )
-
         weighing = None
         if weighers := traces.weighing():
             bucket = bucketing.of_weighing(state, traces.function.weighted_means)
             weighing = Exchange(strategy, replicas(weighers, [bucket]))
-        updater = Updater(network, rules)
-        step = Step(
-            reader,
-            weighing,
-            Exchange(
-                strategy, replicas(functions, summed), [replicas(functions, r) for r in rounds]
-            ),
-            updater,
-            UpdateParts(updater, rules, state, summed, plan.update_is_program, self.norms[name]),
-            state.counters,
-            optimization.schedule,
-            optimization.clip_norm,
-            self.ema,
+        main = Exchange(
+            strategy, replicas(functions, summed), [replicas(functions, r) for r in rounds]
         )
-        return step, [*sent, *summed, *on_the_way]
+        return _Flow(reader, weighing, main, [*sent, *summed, *itertools.chain(*rounds)])
+
+    def _in_blocks(
+        self,
+        plan: Pipelining,
+        prefix: str,
+        network: Network,
+        state: TrainState,
+        rules: Mapping[str, Rule],
+        traces: MicroBatchTraces,
+        functions: Mapping[int, Any],
+    ) -> _Flow:
+        def pipeline(sizes: Mapping[int, Any], prefix: str) -> Pipeline:
+            after = plan.buckets(self.strategy, network, state, sizes, prefix)
+            takes_rows = {name for name, rule in rules.items() if rule.takes_rows}
+            shared = self.rows_of, state.rows, plan.fetcher
+            return Pipeline(self.strategy, self.split, sizes, *shared, after, takes_rows)
+
+        weighers = traces.weighing(plan.blocks)
+        main = pipeline(functions, prefix)
+        idle = WeightReader(state.weights, [], self.strategy.devices, (), False)
+        return _Flow(
+            idle,  # as blocks fetch their own
+            pipeline(weighers, f"{prefix}weighing.") if weighers else None,
+            main,
+            list(itertools.chain(*main.after.values())),
+        )
 
     def _packing(self, kind: str) -> Packing:
         # With nothing to travel, packing pays only as it leaves a loop fewer tensors to carry.
@@ -130,7 +192,9 @@ def _rounds(functions: Mapping[int, Any]) -> list[list[Any]]:
 
 def _check_same_buckets(buckets: list[Bucket], exchange: Callable[[bytes], list[bytes]]) -> None:
     """Workers that packed differently would add one weight's gradient to another's."""
-    contents = [[(m.name, m.spec, m.sparse) for m in bucket.members] for bucket in buckets]
+    contents = [
+        [(m.name, m.spec, m.sparse, m.worker) for m in bucket.members] for bucket in buckets
+    ]
     if len(set(exchange(hashlib.sha256(repr(contents).encode()).digest()[:16]))) > 1:
         raise UsageError(
             "The workers' variables differ, or are spread differently over their devices. Give all "

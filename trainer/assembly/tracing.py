@@ -1,20 +1,24 @@
 """Traces the micro-batch, so that its loss is that of the global batch however that is cut."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.base.errors import UsageError
+from trainer.base import keras_internals
+from trainer.base.errors import UsageError, cause
+from trainer.base.refusals import Refusals
 from trainer.data import Examples
 from trainer.engine import compiled, dependence, passes
 from trainer.engine.micro_batch import Facts, MicroBatchFunction, Specs
 from trainer.engine.objective import Source
+from trainer.engine.segments import Segments
 
 _ONE_MICRO_BATCH = "Train on one tower with --grad_accum=1"
+_UNFIT = "The model's own loss or metrics fail on this data ({})."
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,28 @@ class MicroBatchTraces:
 
     @classmethod
     def of(
+        cls,
+        function: MicroBatchFunction,
+        sample: Examples,
+        row_state: Mapping[str, np.ndarray],
+    ) -> "MicroBatchTraces":
+        """A run that began when `compile` was ignored goes on without it, if it cannot with it."""
+        model, refusals = function.network.task.model, function.network.refusals
+        try:
+            return cls._of(function, sample, row_state)
+        except Exception as error:  # the compiled loss and metrics may be anyone's code
+            if not refusals.waived or not compiled.has_loss_or_metrics(model):
+                raise
+            keras_internals.forget_loss_and_metrics(model)
+            traces = cls._of(function, sample, row_state)
+            refusals.refuse(
+                str(error) if isinstance(error, UsageError) else _UNFIT.format(cause(error)),
+                "the loss and the metrics that the model states stay unused",
+            )
+            return traces
+
+    @classmethod
+    def _of(
         cls,
         function: MicroBatchFunction,
         sample: Examples,
@@ -85,11 +111,11 @@ class MicroBatchTraces:
     def for_xla(self, rows: int) -> Any:
         return self.function.trace(_specs(self.sample, self.row_state, rows), for_xla=True).function
 
-    def weighing(self) -> dict[int, Any]:
+    def weighing(self, in_parts: Callable[[Any], Any] = Segments) -> dict[int, Any]:
         """The functions that find the global weights first; none if the loss needs none."""
         sizes = self.by_rows if self.function.weighted_means else ()
         return {
-            rows: self.function.trace_weighing(_specs(self.sample, self.row_state, rows))
+            rows: self.function.trace_weighing(_specs(self.sample, self.row_state, rows), in_parts)
             for rows in sizes
         }
 
@@ -124,22 +150,26 @@ class MicroBatchTraces:
         by_keras = loss.source is Source.KERAS
         if not loss.terms and not (by_keras and not compiled.is_known_by_example(model)):
             return frozenset()
+        # A loss of Keras's is never let pass: the release that had no such check did not use it.
+        refusals = Refusals() if by_keras else self.function.network.refusals
         terms = self._probe(training=True).terms()
         if terms.neither:
-            raise UsageError(
+            refusals.refuse(
                 f"The batch is cut into micro-batches, and {terms.neither[0]} is neither a mean "
                 "nor a sum over the examples, so it cannot be put together from theirs. Make each "
-                f"term a mean or a sum. Or: {_ONE_MICRO_BATCH}."
+                f"term a mean or a sum. Or: {_ONE_MICRO_BATCH}.",
+                "the terms of the micro-batches go on being averaged",
             )
         # Batch statistics join the rows too, and are allowed to, so they are switched off.
         probe = self._probe(training=not self.facts.assigned)
         own, *shared = probe.coupled(terms.sums if probe.training else probe.terms().sums)
         if any(shared) and (by_keras or not own):
-            raise UsageError(
+            refusals.refuse(
                 "The batch is cut into micro-batches, and the model's loss or one of its "
                 "`add_loss` terms joins the examples of a batch, as Dice without `axis` or a "
                 f"contrastive loss does. The cut would change it. {_ONE_MICRO_BATCH}, or write it "
-                "as the `loss` of a trainer.Task, which is defined to see one micro-batch."
+                "as the `loss` of a trainer.Task, which is defined to see one micro-batch.",
+                "it goes on being computed for each micro-batch",
             )
         return terms.sums
 
@@ -150,7 +180,7 @@ class MicroBatchTraces:
             function.objective,
             self.sample,
             training,
-            dependence.is_repeatable(self.facts.op_types),
+            dependence.is_repeatable(self.facts.op_types, self.facts.random),
             function.augmentation,
             self.row_state,
         )

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -14,12 +14,13 @@ from trainer.base import internals, keras_internals
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec, Examples
-from trainer.engine import pixels, placement, recomputation
+from trainer.engine import pixels, placement, recomputation, recurrent
 from trainer.engine.network import Network
 from trainer.input.stored import Storer
 from trainer.run_folder import provenance
 from trainer.run_folder.checkpoints import Checkpoint, Checkpoints
 from trainer.run_folder.saved import SavedRun
+from trainer.task import Task
 
 
 class Trained(NamedTuple):
@@ -38,11 +39,15 @@ def open_trained(run: SavedRun) -> Iterator[Trained]:
         network, storer, sample, step = _rebuilt(run, spec, HOST)
         if not description.predates_compile(run.description):  # whose weights are for 0 to 1
             pixels.leave_raw(network.task, phases.rescaled_inputs(network, spec, sample))
-        placement.place_weights(network, runtime.strategy)
+        if description.leaves_compile_unused(run.description):
+            keras_internals.forget_loss_and_metrics(network.task.model)
+        recurrent.drop_unused_state(network.layers.values())
+        if not runtime.runs_in_blocks:  # which are fetched from the host as they run
+            placement.place_weights(network, runtime.strategy)
         yield Trained(network, spec, storer, runtime, step, _open_length(run.description, spec))
 
 
-def plain_model(run: SavedRun) -> keras.Layer:
+def plain_model(run: SavedRun, of_task: Callable[[Task], keras.Layer]) -> keras.Layer:
     """The model alone, where Keras would make it. The process's devices stay as they are."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
@@ -51,7 +56,7 @@ def plain_model(run: SavedRun) -> keras.Layer:
             internals.global_seed_kept(),
             model_loading.precision(run.config.precision),
         ):
-            return _rebuilt(run, description.spec_in(run.description), None)[0].task.model
+            return of_task(_rebuilt(run, description.spec_in(run.description), None)[0].task)
     finally:  # building a model seeds them
         random.setstate(python_state)
         np.random.set_state(numpy_state)
@@ -68,7 +73,9 @@ def _rebuilt(
     sample = storer(blank_examples(spec, length=_open_length(run.description, spec)))
     with model_loading.on(device), adapted.stand_ins(task.model):
         phases.build(task, spec, sample)
-    network = Network(task, config.place)
+    network = Network(
+        task, config.place, began_earlier=description.predates_compile(run.description)
+    )
     with model_loading.on(device):
         adapted.restore(network, checkpoint.adapted)
     adapted.warn_of_empty_vocabularies(network)

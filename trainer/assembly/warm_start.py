@@ -1,5 +1,6 @@
 """A run's first weights: the task's own set-up, then those of a checkpoint or --init_from."""
 
+import contextlib
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,8 +13,8 @@ from trainer.base.errors import UsageError
 from trainer.data import Split
 from trainer.engine.network import Network
 from trainer.run_folder import checkpoint_keys
-from trainer.run_folder.checkpoints import Checkpoints
-from trainer.run_folder.folder import WEIGHTS, read_description
+from trainer.run_folder.checkpoints import Checkpoint, Checkpoints
+from trainer.run_folder.folder import SUMMARY, WEIGHTS, read_description, read_json
 
 
 def initialize(
@@ -88,6 +89,16 @@ def _read(path: Path) -> dict[str, np.ndarray]:
     if path.is_dir() and not (path / WEIGHTS).exists():
         read_description(path)
         return Checkpoints(path).open("latest").weights
+    if path.is_dir() and (later := _later_checkpoint(path)):
+        console.say(
+            f"init     from the checkpoint of step {later.step:,}, the run's newest weights"
+        )
+        return later.weights
+    if path.name == WEIGHTS and path.is_file() and _has_gone_on(path.parent):
+        console.warn(
+            f"{path} may be older than the run's newest checkpoint. To start from that, give the "
+            f"folder: --init_from={path.parent}."
+        )
     try:
         with np.load(path / WEIGHTS if path.is_dir() else path) as saved:
             return dict(saved)
@@ -95,6 +106,23 @@ def _read(path: Path) -> dict[str, np.ndarray]:
         raise UsageError(
             f"--init_from={path} cannot be read ({error}). Give a run folder or its weights.npz."
         ) from None
+
+
+def _later_checkpoint(run: Path) -> Checkpoint | None:
+    """weights.npz is written when a run ends or stops, and stays if it goes on and is killed."""
+    newest = Checkpoints(run).newest() if _has_gone_on(run) else None
+    return newest if newest and newest.step > _step_of_weights(run) else None
+
+
+def _has_gone_on(run: Path) -> bool:
+    return max(Checkpoints(run).steps(), default=0) > _step_of_weights(run)
+
+
+def _step_of_weights(run: Path) -> int:
+    """0 if it is not known."""
+    with contextlib.suppress(UsageError):
+        return read_json(run / SUMMARY)["step"]
+    return 0
 
 
 def _some(paths: list[str], most: int = 4) -> str:

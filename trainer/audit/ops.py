@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,9 +13,10 @@ from trainer.base import scopes
 
 ARGUMENT = "_Arg"
 MERGE = "Merge"  # a loop's variable, or a conditional's result
+BARRIER = "NoOp"  # the start or the end of a call, a loop or a branch
 CALLBACKS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 # These hand a value on, or hold one, and compute nothing.
-PLUMBING = (ARGUMENT, MERGE, "Identity", "IdentityN", "StopGradient", "Const", "NoOp")
+PLUMBING = (ARGUMENT, MERGE, "Identity", "IdentityN", "StopGradient", "Const", BARRIER)
 
 _CLUTTER = re.compile(
     r"^loop/body/(loop/)?|(Stateful)?PartitionedCall(_\d+)?/|layer\.[^/]*\.(_\d+)?/|replica_\d+/"
@@ -49,6 +50,10 @@ class Op:
     folded: bool = False  # whether its value is known before the first step
     colocated: "Op | None" = None
     users: list[tuple["Op", int]] = field(default_factory=list)  # each with the output it takes
+    waits: Sequence["Op"] = ()  # what it runs after, besides its inputs
+    program: str | None = None  # the call of the XLA program that holds it
+    loops: tuple["Loop", ...] = ()  # those around it, from the outermost
+    written: tuple[int, ...] = ()  # its place in its function, after those of the calls around it
 
     @functools.cached_property
     def origin(self) -> scopes.Origin:
@@ -61,6 +66,10 @@ class Op:
     @property
     def computes(self) -> bool:
         return self.type not in PLUMBING and not self.folded
+
+    @property
+    def is_carried(self) -> bool:
+        return bool(self.loops) and self in self.loops[-1].carried
 
     def handle(self) -> "Op | None":
         """Where the variable or table that this op uses comes from."""
@@ -90,6 +99,14 @@ class Tensor(NamedTuple):
                 yield from Tensor(user, user.inputs.index(self)).users()
             elif port == self.port:
                 yield user
+
+
+@dataclass(eq=False, repr=False)
+class Loop:
+    inputs: list[Tensor]
+    end: Op  # a barrier after all of its body
+    condition: Tensor | None = None
+    carried: set[Op] = field(default_factory=set)  # its variables: a first value, and the next
 
 
 class Crossing(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from trainer.audit import kernels
-from trainer.audit.ops import ARGUMENT, CALLBACKS, MERGE, Op, Spec, Tensor
+from trainer.audit.ops import ARGUMENT, BARRIER, CALLBACKS, MERGE, Loop, Op, Spec, Tensor
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _OF_SHAPE = ("Shape", "ShapeN", "Size", "Rank", "VariableShape")
@@ -28,12 +28,27 @@ class _Place(NamedTuple):
     prefix: str
     device: str
     compiled_for: str | None
+    program: str | None
+    waits: tuple[Op, ...] = ()
+    loops: tuple[Loop, ...] = ()
+    written: tuple[int, ...] = ()
+
+    def op(self, name: str, kind: str, inputs: list[Tensor], outputs: list[Spec]) -> Op:
+        op = Op(name, kind, self.device, inputs, outputs, None, self.compiled_for)
+        op.program, op.waits, op.loops, op.written = self[3:]
+        return op
+
+    def after(self, ops: Sequence[Op]) -> Op:
+        """A barrier. It is in no list of ops, and is reached by the `waits` of those after it."""
+        return self._replace(waits=(*self.waits, *ops)).op(self.prefix, BARRIER, [], [])
 
 
 class _Node(NamedTuple):
     proto: Any
     outputs: list[Spec]
     inputs: list[tuple[str, int]]  # each one's node and port
+    controls: list[str]
+    number: int  # in its function
 
 
 class Program:
@@ -73,7 +88,7 @@ class Program:
         )
         known = {op.name: [Tensor(op, 0)] for op in self.arguments}
         nodes = self._parse([node for node in graph.node if node.name not in known], [])[0]
-        self._walk(nodes, known, _Place("", home, home if compiled else None))
+        self._walk(nodes, known, _Place("", home, *((home, "") if compiled else (None, None))))
         self._roots += [known[t.op.name][t.value_index].op for t in function.outputs]
         self.ops = self._needed()
 
@@ -82,11 +97,16 @@ class Program:
         return self._stands_for.get(name, name)
 
     def _walk(self, nodes: list[_Node], known: dict[str, list[Tensor]], place: _Place) -> None:
+        ends: dict[str, Op] = {}
         for node in nodes:
             proto, name = node.proto, place.prefix + node.proto.name
             inputs = [known[source][port] for source, port in node.inputs]
             device = self.device(proto.device, place.device) if proto.device else place.device
-            inner = _Place(f"{name}/", device, place.compiled_for)
+            waits = (*place.waits, *(ends[each] for each in node.controls if each in ends))
+            inner = place._replace(
+                prefix=f"{name}/", device=device, waits=waits, written=(*place.written, node.number)
+            )
+            roots, op = len(self._roots), None
             if proto.op in _CALLS or proto.op in self._library:
                 made = self._call(node, inputs, inner)
             elif proto.op in ("While", "StatelessWhile"):
@@ -94,7 +114,8 @@ class Program:
             elif proto.op in ("If", "StatelessIf", "Case", "StatelessCase"):
                 made = self._branches(node, inputs, inner)
             else:
-                op = Op(name, proto.op, device, inputs, node.outputs, proto, place.compiled_for)
+                op = inner.op(name, proto.op, inputs, node.outputs)
+                op.node = proto
                 op.folded = _folds(op)
                 if op.type == "ReadVariableOp" and not proto.device:  # a read asks for no device
                     op.asked = inputs[0].source().op.asked
@@ -105,28 +126,37 @@ class Program:
                     op.colocated = next((tensor.op for tensor in known.get(beside, ())), None)
                 made = self._add(op)
             known[proto.name] = self.results[name] = made
+            ends[proto.name] = op or inner.after([*self._roots[roots:], *(t.op for t in made)])
 
     def _call(self, node: _Node, inputs: list[Tensor], place: _Place) -> list[Tensor]:
         proto = node.proto
         name = proto.attr["f"].func.name if proto.op in _CALLS else proto.op
         self.calls.append(Call(place.prefix, name, tuple(tensor.spec for tensor in inputs)))
         marks = (proto.attr, self._library[name].attr)
-        if any("_XlaMustCompile" in attr and attr["_XlaMustCompile"].b for attr in marks):
-            place = place._replace(compiled_for=place.compiled_for or place.device)
-        return self._inline(name, inputs, place)
+        compiles = any("_XlaMustCompile" in attr and attr["_XlaMustCompile"].b for attr in marks)
+        if compiles and not place.compiled_for:
+            place = place._replace(compiled_for=place.device, program=place.prefix)
+        return self._inline(name, inputs, place._replace(waits=(place.after([]),)))
 
     def _loop(self, node: _Node, inputs: list[Tensor], place: _Place) -> list[Tensor]:
         body, condition = (node.proto.attr[part].func.name for part in ("body", "cond"))
-        changes = self._changes(body)
+        changes, roots = self._changes(body), len(self._roots)
+        start = place.after([tensor.op for tensor in inputs])
+        loop = Loop(inputs, place.after([start]))
+        place = place._replace(waits=(start,), loops=(*place.loops, loop))
         carried = [
             self._merge(f"{place.prefix}merge_{i}", [tensor], spec, place) if changes[i] else tensor
             for i, (tensor, spec) in enumerate(zip(inputs, node.outputs, strict=True))
         ]
-        self._roots += [t.op for t in self._inline(condition, carried, place, "cond/")]
+        (loop.condition,) = self._inline(condition, carried, place, "cond/")
+        self._roots.append(loop.condition.op)
         results = self._inline(body, carried, place, "body/")
         for merged, result, changed in zip(carried, results, changes, strict=True):
             if changed:
                 merged.op.inputs.append(result)
+                loop.carried.add(merged.op)
+        loop.end.waits = (start, *self._roots[roots:], *(tensor.op for tensor in results))
+        loop.end.loops = place.loops
         return carried
 
     def _branches(self, node: _Node, inputs: list[Tensor], place: _Place) -> list[Tensor]:
@@ -136,6 +166,7 @@ class Program:
         else:
             names = {f"{part}/": attr[f"{part}_branch"].func.name for part in ("then", "else")}
         self._roots.append(inputs[0].op)
+        place = place._replace(waits=(place.after([inputs[0].op]),))
         results = [self._inline(name, inputs[1:], place, part) for part, name in names.items()]
         return [
             self._merge(f"{place.prefix}merge_{i}", [result[i] for result in results], spec, place)
@@ -143,7 +174,7 @@ class Program:
         ]
 
     def _merge(self, name: str, inputs: list[Tensor], spec: Spec, place: _Place) -> Tensor:
-        return self._add(Op(name, MERGE, place.device, inputs, [spec], None, place.compiled_for))[0]
+        return self._add(place.op(name, MERGE, inputs, [spec]))[0]
 
     def _inline(
         self, function: str, inputs: list[Tensor], place: _Place, part: str = ""
@@ -196,11 +227,18 @@ class Program:
 
         nodes = {
             proto.name: _Node(
-                proto, outputs[proto.name], [edge(i) for i in proto.input if not i.startswith("^")]
+                proto,
+                outputs[proto.name],
+                [edge(each) for each in proto.input if not each.startswith("^")],
+                [each[1:] for each in proto.input if each.startswith("^")],
+                number,
             )
-            for proto in protos
+            for number, proto in enumerate(protos)
         }
-        needs = {name: [source for source, _ in node.inputs] for name, node in nodes.items()}
+        needs = {
+            name: [*(source for source, _ in node.inputs), *node.controls]
+            for name, node in nodes.items()
+        }
         order = graphlib.TopologicalSorter(needs).static_order()
         return [nodes[name] for name in order if name in nodes], list(map(edge, returned))
 

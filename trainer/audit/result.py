@@ -1,14 +1,37 @@
-"""Puts together what audit.json holds."""
+"""Puts together what audit.json holds.
+
+target, predicted    "GPU" or null, and whether it is a prediction
+model, strategy, towers, stages, input, xla, xla_reason, phases, notes
+                     what was audited; with `length_buckets`, a step of the longest
+devices              name, ops, variable_bytes, variable_bytes_by_role
+transfers            each tensor that crosses at every step: source, destination, tensor, layer,
+                     kind, phase, expected, bytes, dtype, shape, and the number of its `copy`,
+                     which the members of a bucket share
+transfers_per_call   the same, for those that cross once in a call of many steps
+collectives          NCCL and cluster reductions: device, op, tensor, and the bytes put in
+host_bytes_per_step  a batch that Python feeds, and all else but control from a CPU to a GPU
+host_waits_per_step  the copies from a GPU to the host; a kernel's own wait is not counted
+moved                ops elsewhere than asked: op, layer, asked, ran, why
+findings             kind, layer, message, remedy, cost_bytes, predicted
+memory
+  fits               null if no card's size is known
+  unsized_tensors    how many are left out, as only a run gives their shapes
+  devices            name, peak_bytes, card_bytes, bytes_by_role at the peak, and
+                     most_bytes_by_role at each role's own highest
+  advice             null if none was looked for; each has the flags to `add` and `drop`, gpus,
+                     peak_bytes, tight, and why the result `changes`
+"""
 
 import collections
 from collections.abc import Sequence
 from typing import Any
 
 from trainer.assembly.experiment import Experiment
-from trainer.audit import findings, kernels, retracing, traffic
+from trainer.audit import findings, fit, kernels, memory, retracing, traffic
 from trainer.audit.ops import CALLBACKS, Op
 from trainer.audit.step import PlacedStep
 from trainer.base import device_names, scopes
+from trainer.devices import cards
 
 FORMAT_VERSION = 1
 _WATCHED_STEPS = 2 * retracing.TOO_MANY
@@ -17,14 +40,20 @@ _COLLECTIVES = ("NcclAllReduce", "CollectiveReduce", "CollectiveGather")
 
 
 def audit(
-    experiment: Experiment, watch: retracing.Watch | None = None, notes: Sequence[str] = ()
+    experiment: Experiment,
+    watch: retracing.Watch | None = None,
+    notes: Sequence[str] = (),
+    card: int | None = None,
 ) -> dict[str, Any]:
-    """With no `watch` of a run's own steps, a few are run, if Python takes part in them."""
+    """With no `watch` of a run's own steps, a few are run, if Python takes part in them.
+
+    `card` is the bytes of each GPU, in place of what the real ones have.
+    """
     watched, watch = watch is not None, watch or retracing.Watch(experiment)
     step = PlacedStep(experiment)
     if not watched:
         _exercise(step, watch)
-    transfers = traffic.transfers(step)
+    transfers, layout = traffic.transfers(step), experiment.layout
     found = findings.find(step, transfers, [*watch.retraced(), *retracing.in_graph(step.program)])
     return {
         "format_version": FORMAT_VERSION,
@@ -33,12 +62,14 @@ def audit(
         "model": experiment.config.model,
         "strategy": experiment.config.strategy,
         "towers": step.towers,
+        "stages": [layout.stands_for.get(d, d) for d in layout.devices if layout.stages > 1],
         "input": experiment.inputs.name,
         "xla": experiment.xla.level,
         "xla_reason": experiment.xla.reason,
         "phases": _phases(experiment, transfers),
         **_length_buckets(experiment),
         "devices": _devices(step, transfers),
+        "memory": _memory(step, card),
         "transfers": [_transfer(transfer) for transfer in transfers if transfer.each_step],
         "transfers_per_call": [_transfer(t) for t in transfers if not t.each_step],
         "collectives": [
@@ -50,6 +81,15 @@ def audit(
         "findings": [finding._asdict() | {"predicted": step.predicted} for finding in found],
         "notes": list(notes),
     }
+
+
+def _memory(step: PlacedStep, card: int | None) -> dict[str, Any]:
+    expected = memory.expected(step)
+    sizes = {
+        gpu: card or (None if step.predicted else cards.capacity(gpu))
+        for gpu in memory.on_gpus(expected.peaks)
+    }
+    return fit.section(expected, sizes)
 
 
 def _exercise(step: PlacedStep, watch: retracing.Watch) -> None:

@@ -13,14 +13,19 @@ from trainer.base import device_names
 from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.config.schema import Config
+from trainer.data import Split
 from trainer.devices import layout as layouts
 from trainer.devices import setup
+from trainer.input import stored
 from trainer.input.loading import Data
+from trainer.input.modes import choice
 
 
 @contextlib.contextmanager
-def open_for_gpus(config: Config, data: Data) -> Iterator[tuple[Experiment, list[str]]]:
-    """The experiment, and a note for each way in which real GPUs could differ."""
+def open_for_gpus(
+    config: Config, data: Data, card: int | None = None
+) -> Iterator[tuple[Experiment, list[str]]]:
+    """The experiment, and a note for each way in which real GPUs of `card` bytes could differ."""
     if not kernels.knows_gpus():
         raise UsageError(
             "--target=GPU reads TensorFlow's GPU kernels, and this build has none. Install the "
@@ -28,6 +33,31 @@ def open_for_gpus(config: Config, data: Data) -> Iterator[tuple[Experiment, list
         )
     for name in ("gpu_memory_growth", "gpu_memory_mb", "gpu_memory_fraction"):
         rules.refuse_if_given(config, name, "a prediction takes no GPU memory")
+    with imagined(with_input_for(config, data, card), data) as experiment:
+        notes = []
+        if config.input == "auto" and isinstance(data.dataset.train, Split) and not card:
+            notes.append(
+                f"--input=auto chose {experiment.inputs.name} by this machine's memory, and "
+                "not by a card's."
+            )
+        yield experiment, notes
+
+
+def with_input_for(config: Config, data: Data, card: int | None) -> Config:
+    """Streams the data where --input=auto would, on a card of this many bytes."""
+    if (
+        config.input != "auto"
+        or config.resident_split
+        or not (card and isinstance(data.dataset.train, Split))
+    ):
+        return config
+    size = stored.bytes_per_example(data.sample) * len(data.dataset.train)
+    return config if choice.would_be_resident(size, card) else config.replace(input="stream")
+
+
+@contextlib.contextmanager
+def imagined(config: Config, data: Data) -> Iterator[Experiment]:
+    """It takes the host's memory for the variables and the data, and none for a step."""
     # Setting one memory flag takes back a preset's others.
     config = config.replace(devices=_towers(config), gpu_memory_growth=False)
     named = layouts.named_devices(config)
@@ -52,13 +82,7 @@ def open_for_gpus(config: Config, data: Data) -> Iterator[tuple[Experiment, list
         open_runtime(config, layout) as runtime,
         contextlib.closing(Experiment(config, data, runtime)) as experiment,
     ):
-        notes = []
-        if config.input == "auto" and data.examples:
-            notes.append(
-                f"--input=auto chose {experiment.inputs.name} by this machine's memory, and "
-                "not by a card's."
-            )
-        yield experiment, notes
+        yield experiment
 
 
 def _towers(config: Config) -> list[str]:
@@ -66,6 +90,8 @@ def _towers(config: Config) -> list[str]:
     if any(device_names.kind(device) == "GPU" for device in config.devices):
         return list(config.devices)
     numbers = (
-        map(device_names.index, config.devices) if config.devices else range(config.towers or 1)
+        map(device_names.index, config.devices)
+        if config.devices
+        else range(rules.towers(config) * config.pipeline)
     )
     return [f"GPU:{number}" for number in numbers]

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trainer.audit import fit
 from trainer.base.console import plural, size, table
 from trainer.engine.xla import in_words
 
@@ -16,7 +17,7 @@ def describe(audit: Mapping[str, Any]) -> str:
     how = "PREDICTED for" if audit["predicted"] else "as TensorFlow placed it on"
     xla = in_words(audit["xla"], audit["xla_reason"])
     opening = [
-        f"{audit['model']}, {how} {', '.join(audit['towers'])}",
+        f"{audit['model']}, {how} {', '.join(audit.get('stages') or audit['towers'])}",
         f"strategy {audit['strategy']}; input {audit['input']}; XLA: {xla}",
         *_length(audit),
         *(f"note: {note}" for note in audit["notes"]),
@@ -24,6 +25,7 @@ def describe(audit: Mapping[str, Any]) -> str:
     parts = [
         "\n".join(opening),
         _devices(audit["devices"]),
+        fit.describe(audit["memory"]) if "memory" in audit else "",
         _phases(audit.get("phases", ())),
         _moved(audit["moved"]),
         _expected(audit),

@@ -74,7 +74,9 @@ def _opened(step: PlacedStep, transfer: Transfer) -> list[Transfer]:
     network, dtype = step.experiment.network, transfer.spec.dtype
 
     def kind_of(name: str) -> str:
-        is_trained = bucket.kind in (WEIGHTS, GRADIENTS) and name in network.trainable
+        is_trained = bucket.kind == GRADIENTS or (
+            bucket.kind == WEIGHTS and name in network.trainable
+        )
         return bucket.kind if is_trained or bucket.kind == GLOBAL_SUMS else "state"
 
     whole = transfer._replace(expected=True, kind=kind_of(bucket.first.name))
@@ -170,9 +172,11 @@ def _sums_gradients(op: Op) -> bool:
 
 
 def _pinned_devices(step: PlacedStep) -> set[str]:
-    """Those that --place names, and those of the tables that are read where they live."""
+    """Those that --place names, the stages, and those of tables that are read where they live."""
     experiment = step.experiment
     devices = set(experiment.network.layer_pins.values())
+    if experiment.pipelining:
+        devices.update(experiment.layout.devices)
     for path in experiment.in_place:
         devices.update(homes(experiment.state.weights[path]))
     return {experiment.layout.stands_for.get(device, device) for device in devices}

@@ -37,3 +37,10 @@ def suggest(word: str, valid: Iterable[str], most: int = 20) -> str:
     listed = ", ".join(choices[:most]) + (", ..." if len(choices) > most else "")
     guess = f"Did you mean {near[0]}? " if near else ""
     return guess + (f"Valid: {listed}." if most else "See --help.")
+
+
+def cause(error: Exception) -> str:
+    """An exception's first sentence or so, without Keras's colours and TensorFlow's traceback."""
+    lines = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").splitlines()
+    telling = (line.strip() for line in lines if not line.startswith("Exception encountered"))
+    return f"{type(error).__name__}: {next(filter(None, telling), '').split('. ')[0][:300]}"

@@ -26,6 +26,29 @@ def runtime_started() -> bool:
 
 
 @contextlib.contextmanager
+def before_runtime_starts(prepare: Callable[[], object]) -> Iterator[None]:
+    """Calls `prepare` at the last moment, if something inside is about to start the runtime."""
+    own = context.context()
+
+    def start() -> None:
+        del own.ensure_initialized
+        with tf.init_scope():
+            prepare()
+        own.ensure_initialized()
+
+    if not runtime_started():
+        own.ensure_initialized = start
+    try:
+        yield
+    finally:
+        vars(own).pop("ensure_initialized", None)
+
+
+def has_global_seed() -> bool:
+    return context.global_seed() is not None
+
+
+@contextlib.contextmanager
 def placed_graphs() -> Iterator[list[Any]]:
     """Collects a `RunMetadata.FunctionGraphs` for each function that is first called inside."""
     graphs: list[Any] = []
@@ -59,8 +82,11 @@ def deterministic_kernels() -> Iterator[None]:
             config.disable_op_determinism()
 
 
-def optimized_for_cpu(definition: Any, kept: Collection[str]) -> Any:
-    """A `GraphDef` after one round of Grappler. The nodes in `kept` keep their names."""
+def optimized_for_cpu(definition: Any, kept: Collection[str], as_written: bool = False) -> Any:
+    """A `GraphDef` after one round of Grappler. The nodes in `kept` keep their names.
+
+    `as_written` keeps it from regrouping sums, which it would do differently in a smaller graph.
+    """
     graph = tf.compat.v1.MetaGraphDef(graph_def=definition)
     graph.collection_def["train_op"].node_list.value.extend(kept)
     for node in graph.graph_def.node:
@@ -70,6 +96,7 @@ def optimized_for_cpu(definition: Any, kept: Collection[str]) -> Any:
     passes.meta_optimizer_iterations, passes.memory_optimization = passes.ONE, passes.NO_MEM_OPT
     # The first would lower loops, which a function cannot hold. The second is for GPUs.
     passes.function_optimization = passes.layout_optimizer = passes.OFF
+    passes.arithmetic_optimization = passes.OFF if as_written else passes.DEFAULT
     cpu = device_properties_pb2.NamedDevice(name=node.device, properties={"type": "CPU"})
     optimized = tf_optimizer.OptimizeGraph(options, graph, cluster=cluster.Cluster(devices=[cpu]))
     for node in optimized.node:
@@ -112,6 +139,7 @@ def twin(variable: keras.Variable, storage: tf.Variable) -> keras.Variable:
     """A Keras variable with the same path and constraint, whose value is in `storage`."""
     other = copy.copy(variable)
     rehome(other, storage)
+    other._shape = storage.shape  # which may be some of the rows
     return other
 
 

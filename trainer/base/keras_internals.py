@@ -1,4 +1,4 @@
-"""The private parts of Keras's masks, losses and metrics.
+"""The private parts of Keras's masks, losses, metrics and layers.
 
 tests/test_keras_internals.py pins each one.
 """
@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state, masking
+from keras.src.backend.tensorflow.ops import image as keras_image
 from keras.src.losses import loss as keras_loss
 from keras.src.losses import losses as keras_losses
 
@@ -41,6 +42,19 @@ def compiled_metrics(model: keras.Layer) -> list[keras.Metric]:
     held = getattr(model, "_compile_metrics", None)
     given = () if held is None else (held._user_metrics, held._user_weighted_metrics)
     return [metric for metric in keras.tree.flatten(given) if isinstance(metric, keras.Metric)]
+
+
+def forget_loss_and_metrics(model: keras.Layer) -> None:
+    """Leaves a model as if it had no `compile`, `compute_loss` or `compute_metrics` of its own."""
+    if isinstance(model, keras.Model):
+        own = {name: getattr(keras.Model, name) for name in ("compute_loss", "compute_metrics")}
+        vars(model).update({name: method.__get__(model) for name, method in own.items()})
+        vars(model).update(compiled=False, _compile_loss=None, _compile_metrics=None)
+
+
+def layers_in(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer, and all that are inside it at any depth."""
+    return layer._flatten_layers()
 
 
 def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, w: Any, training: bool) -> Any:
@@ -91,10 +105,10 @@ def added_losses_kept(model: keras.Layer, on_spared: Callable[[], None]) -> Iter
     """Keras forgets a layer's `add_loss` terms when it is called again. Inside, it keeps them."""
 
     def spare(layer: keras.Layer) -> None:
-        if any(inner._loss_ids for inner in layer._flatten_layers() if id(inner) in ours):
+        if any(inner._loss_ids for inner in layers_in(layer) if id(inner) in ours):
             on_spared()
 
-    ours = {id(layer) for layer in model._flatten_layers()}
+    ours = {id(layer) for layer in layers_in(model)}
     model._clear_losses()
     with _replaced(keras.Layer, "_clear_losses", spare):
         yield
@@ -108,6 +122,31 @@ def batch_moments_replaced(layer: keras.Layer, moments: Callable[..., Any]) -> I
         yield
     finally:
         del vars(layer)["_moments"]
+
+
+def r2_result_wrapped(wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Inside, `R2Score.result` is `wrapper(result, metric)`."""
+    result = keras.metrics.R2Score.result
+    return _replaced(keras.metrics.R2Score, "result", lambda metric: wrapper(result, metric))
+
+
+def jax_seeds_mapped(
+    function: Callable[[tf.Tensor], tf.Tensor],
+) -> contextlib.AbstractContextManager[None]:
+    """Inside, a `JaxLayer` makes its key from the first half of `function(seed)`."""
+    seed_of = keras.layers.JaxLayer._get_call_seed
+    return _replaced(keras.layers.JaxLayer, "_get_call_seed", lambda own: function(seed_of(own)))
+
+
+def elastic_noise_replaced(normal: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Inside, an elastic transform calls `normal` in place of `tf.random.stateless_normal`."""
+    transform = keras_image.elastic_transform
+
+    def replaced(*args: Any, **kwargs: Any) -> Any:
+        with _replaced(tf.random, "stateless_normal", normal):
+            return transform(*args, **kwargs)
+
+    return _replaced(keras_image, "elastic_transform", replaced)
 
 
 def metric_variables_made_eagerly(

@@ -11,6 +11,7 @@ GLOBAL_MOMENTS = "global_moments"  # of a synchronised batch norm, a few numbers
 _MARK = re.compile(r"(?:^|/)(layer|variable|bucket)\.([^/]*)\.(?:_\d+)?(?=/|$)")
 _PHASE = re.compile(rf"(?:^|/)({'|'.join(PHASES)})(?:_\d+)?(?=/)")
 _TASK_PHASE = re.compile(r"(?:^|/)phase\.(\w+)\.(?:_\d+)?/")
+_MICRO_BATCH = re.compile(r"(?:^|/)micro_batch\.(\d+)\.(?:_\d+)?/")
 _TOWER = re.compile(r"(?:^|/)tower_(\d+)(?:_\d+)?(?=/)")
 
 
@@ -22,10 +23,15 @@ class Origin(NamedTuple):
     layer: str | None  # the path of the innermost layer, or of the one whose variable is served
     variable: str | None  # the path of the variable that the op reads, sums or updates
     task_phase: str | None = None  # the name of its `Phase`
+    micro_batch: int | None = None  # its number, in a pipeline
 
 
 def tower(replica: int) -> str:
     return f"tower_{replica}"
+
+
+def micro_batch(number: int) -> str:
+    return f"micro_batch.{number}."
 
 
 def task_phase(name: str) -> str:
@@ -62,7 +68,13 @@ def origin(op_name: str) -> Origin:
         marks.get("layer", owner),
         path,
         updates[1] if (updates := _TASK_PHASE.search(unmarked)) else None,
+        int(number[1]) if (number := _MICRO_BATCH.search(unmarked)) else None,
     )
+
+
+def as_read_back(path: str) -> str:
+    """A layer's path as `origin` gives it."""
+    return _legal(path).replace(">", "/")
 
 
 def _legal(path: str) -> str:

@@ -44,12 +44,15 @@ def source_file(reference: str, flag: str) -> Path | None:
     return Path(origin) if origin and origin.endswith(".py") else None
 
 
-def load(reference: str, flag: str) -> Callable[..., Any]:
-    """The function that `reference` names. An error in the user's file keeps its traceback."""
+def load(reference: str, flag: str, anew: bool = False) -> Callable[..., Any]:
+    """The function that `reference` names. An error in the user's file keeps its traceback.
+
+    A file runs once in a process, and again if it is asked for `anew`.
+    """
     place, _, name = reference.rpartition(":")
     path = source_file(reference, flag)
     is_file = path is not None and place.endswith(".py")
-    module = _import_file(path) if path and is_file else importlib.import_module(place)
+    module = _import_file(path, anew) if path and is_file else importlib.import_module(place)
     function = getattr(module, name, None)
     if not callable(function):
         own = [
@@ -98,11 +101,11 @@ def received(files: Mapping[str, str], data: bytes) -> Any:
     return Loader(io.BytesIO(data)).load()
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, anew: bool = False) -> ModuleType:
     # A name of its own, so that a user's `input.py` or `random.py` shadows nothing.
     digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]
     name = f"{_PREFIX}{path.stem}_{digest}"
-    if name not in sys.modules:
+    if anew or name not in sys.modules:
         _allow_imports_from(path.parent)
         module = ModuleType(name)
         module.__file__ = str(path)

@@ -26,6 +26,7 @@ def throughput(
             each = seconds_each(experiment.advance, seconds)
             row: dict[str, Any] = {
                 "devices": list(runtime.strategy.devices),
+                "precision": experiment.config.precision,
                 "input": experiment.inputs.name,
                 "xla": experiment.xla.level,
             }

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -27,6 +28,14 @@ def main(argv: Sequence[str]) -> int:
     except (UsageError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except MemoryError as error:
+        line = traceback.extract_tb(error.__traceback__)[-1]
+        print(
+            f"error: Out of host memory in {line.name} ({line.filename}:{line.lineno}). Lower "
+            "--batch_size or the size of the data, or use --input=stream.",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt as stop:
         return 128 + (stop.signal if isinstance(stop, Interrupted) else 2)
 

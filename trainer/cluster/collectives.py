@@ -4,6 +4,7 @@ None has a timeout, as TensorFlow keeps a thread asleep for the whole of each on
 progress in a variable instead, which health.py reads.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -46,6 +47,27 @@ class Collectives:
         )
         stack.set_shape([self._workers, *tensor.shape])
         return stack
+
+    def broadcast(self, own: tf.Tensor | None, spec: tf.TensorSpec) -> tf.Tensor:
+        """One worker gives a tensor of this type, and the others None. All get it."""
+        keys = {"group_size": self._workers, "group_key": _GROUP, "instance_key": next(self._keys)}
+        with tf.device(self.device):
+            # These ops take no token, so they are put in order by hand.
+            with tf.control_dependencies([] if own is None else [tf.identity(own)]):
+                begun = self._marks.assign_add(1, read_value=False)
+            with tf.control_dependencies([begun]):
+                if own is None:
+                    shape = tf.constant(spec.shape.as_list(), tf.int32)
+                    op = functools.partial(
+                        tf.raw_ops.CollectiveBcastRecvV2, shape=shape, T=spec.dtype
+                    )
+                else:
+                    op = functools.partial(tf.raw_ops.CollectiveBcastSendV2, input=own)
+                result = op(**keys, communication_hint=self._algorithm)
+            with tf.control_dependencies([result]):
+                self._marks.assign_add(1, read_value=False)
+        result.set_shape(spec.shape)
+        return result
 
     def gather_rows(self, sparse: tf.IndexedSlices) -> tf.IndexedSlices:
         """All workers' rows, with repeats. Their number may vary by worker and by step."""

@@ -24,6 +24,12 @@ class Cluster(NamedTuple):
         return json.dumps({"cluster": {"worker": self.addresses}, "task": task})
 
 
+def is_wanted(config: Config) -> bool:
+    """`sharded` joins a cluster if it is given one, and else runs alone."""
+    named = config.workers or config.local_workers or os.environ.get("TF_CONFIG") or _under_srun()
+    return config.strategy == "multi_worker" or (config.strategy == "sharded" and bool(named))
+
+
 def find(config: Config) -> Cluster:
     if config.workers:
         return Cluster(config.workers, config.worker_index or 0)
@@ -52,7 +58,7 @@ def card_sharers(config: Config, visible: int) -> tuple[int, int]:
     if config.local_workers:
         return find(config).own, config.local_workers
     by_hand = config.workers or os.environ.get("TF_CONFIG")
-    if config.strategy == "multi_worker" and _under_srun() and not by_hand:
+    if is_wanted(config) and _under_srun() and not by_hand:
         from trainer.cluster import slurm
 
         return slurm.card_sharers(visible)

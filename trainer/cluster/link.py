@@ -21,7 +21,7 @@ class Offer(NamedTuple):
 def agree(reduce: str, layout: Layout, exchange: Callable[[bytes], list[bytes]]) -> tuple[str, str]:
     """This worker's device for collectives, and `ring` or `nccl`."""
     first = layout.towers[0]
-    whole = [cards.identity(tower) for tower in layout.towers] if layout.whole_gpus else []
+    whole = [cards.identity(tower) for tower in layout.devices] if layout.whole_gpus else []
     own = Offer(reduce, device_names.kind(first) == "GPU", whole)
     offers = [Offer(*json.loads(message)) for message in exchange(json.dumps(own).encode())]
     return first if all(offer.on_gpu for offer in offers) else device_names.HOST, algorithm(offers)

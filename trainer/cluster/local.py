@@ -81,12 +81,20 @@ def _wait(workers: Sequence[subprocess.Popen[bytes]]) -> int:
 
 
 def _environment(cluster: Cluster) -> dict[str, str]:
-    found = os.environ | {
-        "TF_CONFIG": cluster.tf_config(),
-        LAUNCHED: "1",
-        "no_grpc_proxy": "127.0.0.1",
-    }
+    return (
+        os.environ
+        | path_to_checkout()
+        | {
+            "TF_CONFIG": cluster.tf_config(),
+            LAUNCHED: "1",
+            "no_grpc_proxy": "127.0.0.1",
+        }
+    )
+
+
+def path_to_checkout() -> dict[str, str]:
+    """The variable by which a new process imports this checkout, which may not be installed."""
     root = Path(trainer.__file__).parent.parent
-    if (root / "pyproject.toml").exists():  # a checkout, which may not be installed
-        found["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), found.get("PYTHONPATH")]))
-    return found
+    if not (root / "pyproject.toml").exists():
+        return {}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))}

@@ -6,13 +6,25 @@ from trainer.base import internals
 from trainer.base.errors import UsageError
 from trainer.cluster.discovery import Cluster
 
+_started_early: list[Cluster] = []
+
+
+def start_early(cluster: Cluster) -> None:
+    """For data that starts TensorFlow's runtime. The `start` of its run then has nothing to do."""
+    start(cluster)
+    _started_early.append(cluster)
+
 
 def start(cluster: Cluster) -> None:
     """Returns without waiting for the peers. The server lives as long as the process."""
+    if cluster in _started_early:
+        _started_early.remove(cluster)
+        return
     if internals.runtime_started():
         raise UsageError(
-            "--strategy=multi_worker must join its cluster before TensorFlow runs any op. "
-            "Use a new process for each run."
+            "A worker must join its cluster before TensorFlow runs any op. "
+            "Use a new process for each run, and pass a tf.data pipeline as a function that "
+            "makes it."
         )
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": list(cluster.addresses)}),

@@ -1,16 +1,17 @@
 """Resolves a run's flags: defaults, then the model's recipe, then `--config`, then the caller's."""
 
 import ast
-import glob
 import importlib.util
 import inspect
+import io
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.base import user_code
+from trainer.base import user_code, wildcards
+from trainer.base.encoding import encoding_of
 from trainer.base.errors import UsageError, suggest
 from trainer.config.flag import Flag, Trait, alternatives, parse_all
 
@@ -84,7 +85,7 @@ def absolute(flag: Flag, value: str) -> str:
     if colon and place.endswith(".py"):
         return f"{Path(place).expanduser().absolute()}:{function}"
     path = Path(value).expanduser()
-    if Trait.CODE not in flag.traits and (path.exists() or glob.glob(str(path))):
+    if Trait.CODE not in flag.traits and (path.exists() or wildcards.matching(path)):
         return str(path.absolute())
     return value
 
@@ -103,13 +104,22 @@ def preset_path(name: str) -> Path:
     raise UsageError(f"--config={name}: there is no such file or preset. {hint}")
 
 
+def earlier_presets(name: str) -> list[Path]:
+    """The released versions of a shipped preset that has changed since, the newest first."""
+    path = preset_path(name).resolve()
+    if path.parent != PRESETS.resolve():
+        return []
+    return sorted(PRESETS.glob(f"earlier/{path.stem}.*.cfg"), reverse=True)
+
+
 def read_flagfile(path: Path, including: tuple[Path, ...] = ()) -> dict[str, Any]:
     """The flags of an absl flagfile, as text. `--flagfile` lines are relative to the file."""
     if path.resolve() in including:
         raise UsageError(f"{path} includes itself. Remove that --flagfile line.")
     try:
         raw = path.read_bytes()
-        lines = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        encoding = encoding_of(io.BytesIO(raw), path, remedy="Save it as UTF-8.")
+        lines = raw.decode(encoding).removeprefix("\ufeff")
     except (OSError, UnicodeError) as error:
         raise UsageError(f"{path} cannot be read as a flagfile: {error}.") from None
     flags: dict[str, Any] = {}

@@ -18,6 +18,7 @@ _REDUCTIONS = {
     "replicated": ("add_n", "ring", "nccl"),
     "mirrored": ("add_n", "nccl", "hierarchical"),
     "multi_worker": ("ring", "nccl"),
+    "sharded": ("ring", "nccl"),  # between workers
 }
 
 
@@ -87,12 +88,18 @@ def refuse_if_given(config: "Config", name: str, reason: str) -> None:
         )
 
 
+def towers(config: "Config") -> int:
+    """The replicas of one process."""
+    return config.towers or len(config.devices) // config.pipeline or 1
+
+
 def check(config: "Config", declared: Mapping[str, Flag]) -> None:
     for group in alternatives(declared):
         both = [f"--{name}" for name in group if getattr(config, name)]
         if len(both) > 1 and group != ("towers", "devices"):
             raise UsageError(f"{' and '.join(both)} exclude each other. Give one of them.")
-    if config.towers and config.devices and config.towers != len(config.devices):
+    _check_blocks(config)
+    if config.towers and config.devices and config.towers * config.pipeline != len(config.devices):
         raise UsageError(
             f"--towers={config.towers}, but --devices names {len(config.devices)}. "
             "Name one device a tower (a device may repeat), or drop --towers."
@@ -117,7 +124,7 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
             f"--{other} makes the result depend on the replicas, which --reduce=ordered is meant "
             "to prevent. Drop one of them."
         )
-    per_worker = (config.towers or len(config.devices) or 1) * config.grad_accum
+    per_worker = towers(config) * config.grad_accum
     check_micro_batches(
         config.batch_size, per_worker * (len(config.workers) or config.local_workers or 1)
     )
@@ -137,9 +144,39 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
     if config.eager and (config.trace_steps or (config.xla == "on" and given(config, "xla"))):
         other = "--trace_steps" if config.trace_steps else "--xla=on"
         raise UsageError(f"{other} needs a traced step, and --eager traces none. Drop one of them.")
+    if config.eager:
+        refuse_if_given(config, "remat", "--eager keeps every activation")
     if config.patience and config.eval_every == 0:
         raise UsageError(
             "--patience counts evaluations, and --eval_every=0 makes none. Set an interval."
+        )
+
+
+def _check_blocks(config: "Config") -> None:
+    """The flags under which the model runs block by block, on several devices."""
+    stages, named = config.pipeline, len(config.devices)
+    if named and stages > 1 and named != stages * towers(config):
+        raise UsageError(
+            f"--pipeline={stages} needs {stages} devices for each tower, and --devices names "
+            f"{named}. Name {stages * towers(config)}, with one tower's stages after another's."
+        )
+    if config.pipeline_cuts and len(config.pipeline_cuts) != stages - 1:
+        raise UsageError(
+            f"--pipeline={stages} takes {stages - 1} of --pipeline_cuts, and there are "
+            f"{len(config.pipeline_cuts)}. Name the first layer of every stage but the first."
+        )
+    if stages == 1 and config.strategy != "sharded":
+        return
+    flag = f"--pipeline={stages}" if stages > 1 else "--strategy=sharded"
+    if config.place:
+        raise UsageError(
+            f"--place pins layers and their weights to devices, and so does {flag}. Drop one of "
+            "them. --pipeline_cuts chooses the layers of each stage."
+        )
+    if config.eager:
+        raise UsageError(
+            f"{flag} cuts a traced step, and --eager traces none. Drop {flag} while you debug: "
+            "the weights are the same."
         )
 
 

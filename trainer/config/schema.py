@@ -31,12 +31,13 @@ def _lengths(value: Any) -> tuple[int, ...]:
     return lengths
 
 
-_CLUSTER = _when("strategy", "multi_worker")
+_CLUSTER = _when("strategy", "multi_worker", "sharded")
 _HOLD_OUT = Condition(
     lambda c: c.validation_split or c.test_split, "--validation_split or --test_split"
 )
 _NOTHING: Mapping[str, Any] = v.keywords({})
 _COUNT = v.integer(1)
+_EPOCHS = v.number(0, 1e10, open_low=True)  # so that examples can be counted in int64
 _ADAMS = "adam", "adamw", "lazy_adam"
 
 
@@ -88,8 +89,12 @@ class Config:
     input_columns: tuple[str, ...] = flag((), v.listed(v.text),
         "The columns or features that are inputs.", DATA, traits=T.OF_DATASET | T.REOPENS)
     label_column: str | None = flag(None, v.text,
-        "The column or feature that is the label, or `none`.", DATA,
+        "The column or feature that is the label, several of a table's, or `none`.", DATA,
         traits=T.OF_DATASET | T.REOPENS)
+    table_inputs: str = flag("auto", v.choice("auto", "features", "raw"),
+        "A table's columns as one scaled vector (features), or as they are (raw). auto gives "
+        "features to mlp, and to any model if there are categories, dates or empty cells.", DATA,
+        traits=T.REOPENS | T.ADDED)
     image_size: int | None = flag(None, _COUNT,
         "Resize images to this side.", DATA, traits=T.REOPENS)
     dataset_args: Mapping[str, Any] = flag(_NOTHING, v.keywords,
@@ -103,12 +108,22 @@ class Config:
     split_seed: int = flag(0, v.integer(0),
         "The seed of the held-out splits.",
         DATA, _HOLD_OUT, traits=T.WEIGHTS | T.REOPENS)
-    augment: tuple[str, ...] = flag((), v.listed(v.choice("flip", "shift")),
-        "Image augmentation on top of the task's own: flip, shift (up to 1/8 of the side).", DATA,
+    augment: tuple[str, ...] = flag((), v.listed(v.choice("crop", "flip", "shift")),
+        "Image augmentation on top of the task's own: crop (a random part of the image's file, "
+        "resized), flip, shift (up to 1/8 of the side).", DATA,
         traits=T.WEIGHTS | T.REOPENS)
+    crop_area: float = flag(0.08, v.fraction,
+        "The least share of an image's area that a random crop keeps.", DATA,
+        Condition(lambda c: "crop" in c.augment, "--augment=crop"), traits=T.WEIGHTS | T.ADDED)
     length_buckets: tuple[int, ...] = flag((), _lengths,
         "Rising lengths, such as 16,32,64. Each batch has sequences of one bucket, padded to its "
         "length.", DATA, traits=T.WEIGHTS | T.REOPENS | T.ADDED)
+    context: int | None = flag(None, _COUNT,
+        "Read --dataset as a plain text for a language model, in windows of this many tokens.",
+        DATA, traits=T.WEIGHTS | T.REOPENS | T.ADDED)
+    tokenizer: str | None = flag(None, v.text,
+        "A tokenizer.json that cuts that text into tokens. Default: a token is a character.",
+        DATA, Condition(lambda c: c.context, "--context"), traits=T.PATH | T.REOPENS | T.ADDED)
 
     input: str = flag("auto", v.choice("auto", "resident", "stream", "feed"),
         "Device variables, tf.data, or batches from Python. auto: resident if the data fits.",
@@ -120,13 +135,24 @@ class Config:
         "Processes that run a generator. 0: one background thread.",
         INPUT, _when("input", "auto", "feed"))
 
-    strategy: str = flag("towers", v.choice("towers", "replicated", "mirrored", "multi_worker"),
-        "Where variables live and how sums are taken.", PLACEMENT)
+    strategy: str = flag(
+        "towers", v.choice("towers", "replicated", "mirrored", "multi_worker", "sharded"),
+        "Where variables live and how sums are taken. sharded: each variable and its optimizer "
+        "state have one owner among all replicas of all workers.", PLACEMENT,
+        needs_replicas=lambda name: name == "sharded")
     towers: int | None = flag(None, v.integer(1, 64),
         "Replicas in this process. Default: 1, or one for each of --devices.", PLACEMENT,
         sets="replicas")
     devices: tuple[str, ...] = flag((), v.listed(device_names.short),
-        "The replicas' devices, such as GPU:0,GPU:1.", PLACEMENT, sets="replicas")
+        "The replicas' devices, such as GPU:0,GPU:1. Under --pipeline, the stages of one tower "
+        "and then of the next.", PLACEMENT, sets="replicas")
+    pipeline: int = flag(1, v.integer(1, 64),
+        "Devices in each tower. The layers are cut into this many stages, in which the "
+        "--grad_accum micro-batches overlap.", PLACEMENT, traits=T.AGREED | T.ADDED)
+    pipeline_cuts: tuple[str, ...] = flag((), v.listed(v.text),
+        "The layer with which each stage after the first begins. Default: stages of balanced cost.",
+        PLACEMENT, Condition(lambda c: c.pipeline > 1, "--pipeline=2 or more"),
+        traits=T.AGREED | T.ADDED)
     variable_device: str | None = flag(None, _variable_device,
         "A device for the variables, or `balanced`. Default: the first tower's.",
         PLACEMENT, _when("strategy", "towers", "multi_worker"),
@@ -145,13 +171,17 @@ class Config:
     place: tuple[str, ...] = flag((), device_names.rules,
         "PATTERN=DEVICE,... pins layers by name. * and ? are wildcards.", PLACEMENT,
         traits=T.AGREED)
+    remat: tuple[str, ...] = flag((), v.listed(v.text),
+        "PATTERN,... of layers whose activations are recomputed in the backward pass, in place of "
+        "being kept.", PLACEMENT, traits=T.AGREED | T.ADDED)
 
     soft_placement: bool = flag(True, v.boolean,
         "Let an op with no kernel for its device run elsewhere.", RUNTIME)
     log_device_placement: bool = flag(False, v.boolean,
         "Have TensorFlow log each op's device.", RUNTIME)
     intra_op_threads: int | None = flag(None, v.integer(1, 4096),
-        "Threads within an op. Default: one a core.", RUNTIME)
+        "Threads within an op. Default: one for each core; on the command line, 1 if CPU towers "
+        "fill the cores.", RUNTIME)
     inter_op_threads: int | None = flag(None, v.integer(1, 4096),
         "Ops that run at once. Default: TensorFlow's.", RUNTIME)
     gpu_memory_growth: bool = flag(False, v.boolean,
@@ -168,7 +198,7 @@ class Config:
         "This process's place in --workers. 0 is the chief.", WORKERS, _CLUSTER, traits=T.ONE_START)
     local_workers: int | None = flag(None, v.integer(1, 64),
         "Start this many workers on this machine.", WORKERS, _CLUSTER, sets="cluster")
-    worker_timeout: float = flag(300.0, v.positive,
+    worker_timeout: float = flag(300.0, v.seconds,
         "Seconds to wait for a missing, dead or frozen worker.", WORKERS, _CLUSTER)
 
     batch_size: int = flag(128, _COUNT,
@@ -177,7 +207,7 @@ class Config:
         "Micro-batches that each replica runs in turn.", TRAINING, traits=T.AGREED)
     steps: int | None = flag(None, _COUNT,
         "The schedule's length in steps.", TRAINING, traits=T.AGREED, sets="length")
-    epochs: float | None = flag(5.0, v.positive,
+    epochs: float | None = flag(5.0, _EPOCHS,
         "The schedule's length in epochs.", TRAINING, traits=T.AGREED, sets="length")
     optimizer: str = flag(
         "adam",
@@ -216,7 +246,7 @@ class Config:
     lr_decay_steps: int | None = flag(None, _COUNT,
         "Steps between drops. Default: a third of the schedule.",
         TRAINING, _when("lr_schedule", "step"), sets="decay interval")
-    lr_decay_epochs: float | None = flag(None, v.positive,
+    lr_decay_epochs: float | None = flag(None, _EPOCHS,
         "The same, in epochs.", TRAINING, _when("lr_schedule", "step"), sets="decay interval")
     lr_decay_factor: float = flag(0.1, v.number(0, 1, open_low=True),
         "What each drop multiplies the rate by.", TRAINING, _when("lr_schedule", "step"),
@@ -224,7 +254,7 @@ class Config:
     weight_decay: float = flag(0.0, v.number(),
         "Added to the clipped gradient, times the weight. Decoupled under adamw, muon and a Keras "
         "optimizer with a decay of its own.", TRAINING, traits=T.WEIGHTS | T.COMPILE)
-    clip_norm: float = flag(0.0, v.number(),
+    clip_norm: float = flag(0.0, v.number(unbounded=True),
         "The largest norm of the summed gradient. 0: no clipping.", TRAINING,
         traits=T.WEIGHTS | T.COMPILE)
     ema: float = flag(0.0, v.fraction,
@@ -244,8 +274,9 @@ class Config:
         traits=T.WEIGHTS | T.REOPENS)
 
     precision: str = flag(
-        "float32", v.choice("float32", "float64", "mixed_float16", "mixed_bfloat16"),
-        "The type of the arithmetic.", EXECUTION, traits=T.WEIGHTS | T.REOPENS)
+        "float32", v.choice("float32", "float64", "mixed_float16", "mixed_bfloat16", "auto"),
+        "The type of the arithmetic. auto: mixed where the devices are faster in it, and else "
+        "float32; a run that exists keeps its own.", EXECUTION, traits=T.WEIGHTS | T.REOPENS)
     loss_scale: float = flag(32768.0, v.number(1),
         "The first value of the dynamic loss scale.",
         EXECUTION, _when("precision", "mixed_float16"), traits=T.WEIGHTS)
@@ -300,7 +331,7 @@ class Config:
         "Write timelines of these steps: 10, 10-12, 10,500 or all.", RUN, traits=T.AGREED)
     tensorboard: bool = flag(False, v.boolean,
         "Write TensorBoard event files.", RUN)
-    stall_seconds: float = flag(600.0, v.positive,
+    stall_seconds: float = flag(600.0, v.seconds,
         "Print where the run is after this long with no progress.", RUN)
     # fmt: on
 

@@ -12,6 +12,7 @@ from typing import Any
 from trainer.base.errors import suggest
 
 Parser = Callable[[Any], Any]
+_LARGEST = 3.4e38  # that a float32 holds
 
 
 def text(value: Any) -> str:
@@ -30,10 +31,7 @@ def boolean(value: Any) -> bool:
 
 def integer(least: int, most: int = 2**31 - 1) -> Parser:
     def parse(value: Any) -> int:
-        try:
-            number = float(value)
-        except (TypeError, ValueError):
-            number = math.nan
+        number = _as_float(value)
         if isinstance(value, bool) or not number.is_integer():
             raise ValueError("it must be a whole number.")
         if not least <= number <= most:
@@ -46,26 +44,39 @@ def integer(least: int, most: int = 2**31 - 1) -> Parser:
 
 
 def number(
-    least: float = 0, most: float = math.inf, *, open_low: bool = False, open_high: bool = False
+    least: float = 0,
+    most: float = math.inf,
+    *,
+    open_low: bool = False,
+    open_high: bool = False,
+    unbounded: bool = False,
 ) -> Parser:
+    """It must fit a float32, unless it is a limit that is `unbounded`, where more means never."""
     rule = f"{'above' if open_low else 'at least'} {least:g}"
     if most < math.inf:
         rule += f" and {'below' if open_high else 'at most'} {most:g}"
 
     def parse(value: Any) -> float:
-        try:
-            found = float(value)
-        except (TypeError, ValueError):
-            found = math.nan
+        found = _as_float(value)
         on_open_end = (open_low and found == least) or (open_high and found == most)
         if not math.isfinite(found) or not least <= found <= most or on_open_end:
             raise ValueError(f"it must be a number {rule}.")
+        if found > _LARGEST and not unbounded:
+            raise ValueError(f"it must be at most {_LARGEST:g}, which is all that float32 holds.")
         return found
 
     return parse
 
 
+def _as_float(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
 positive = number(open_low=True)
+seconds = number(open_low=True, unbounded=True)
 fraction = number(0, 1, open_high=True)
 
 
@@ -139,7 +150,9 @@ def class_weights(value: Any) -> Mapping[str, float]:
         try:
             found[name] = number()(weight)
         except ValueError:
-            raise ValueError(f"the weight of class {name} must be a number, at least 0.") from None
+            raise ValueError(
+                f"the weight of class {name} must be a number, at least 0 and below 3e38."
+            ) from None
     return MappingProxyType(found)
 
 
@@ -156,7 +169,7 @@ def _class_pairs(source: str) -> list[tuple[str, str]]:
 
 
 def _class_name(key: Any) -> str:
-    if isinstance(key, numbers.Real) and float(key).is_integer():
+    if isinstance(key, numbers.Real) and _as_float(key).is_integer():
         return str(int(float(key)))
     if not isinstance(key, str) or _class_pairs(f"{key}=1") != [(key, "1")]:
         raise ValueError(f"{key!r} cannot name a class in a flagfile. Give the class's number.")
@@ -179,7 +192,7 @@ def literal(source: str) -> Any:
         return words[source.lower()]
     try:
         return ast.literal_eval(source)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return source
 
 

@@ -24,6 +24,18 @@ def behind(device: str) -> nvml.Card | None:
     return None if ordinal is None else nvml.card(ordinal)
 
 
+def capacity(device: str) -> int | None:
+    """The bytes that a logical device may take: its limit, or else its card's size, if known."""
+    limits = [
+        part and part.memory_limit
+        for gpu in tf.config.get_visible_devices("GPU")
+        for part in tf.config.get_logical_device_configuration(gpu) or [None]
+    ]
+    card = behind(device)
+    megabytes = dict(enumerate(limits)).get(device_names.index(device)) or (card and card.total_mb)
+    return int(megabytes) << 20 if megabytes else None
+
+
 def identity(device: str) -> str:
     """Equal in two processes, on any machines, if their devices are on the same card."""
     ordinal = _ordinal(device) or 0

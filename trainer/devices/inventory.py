@@ -14,7 +14,7 @@ from trainer.base.console import plural
 from trainer.config.schema import Config
 from trainer.devices import driver as cuda
 from trainer.devices import layout as layouts
-from trainer.devices import nvml
+from trainer.devices import nvml, threads
 
 _INSTALL = "pip install 'tensorflow[and-cuda]'"
 # cuDNN 9.11 dropped Maxwell, Pascal and Volta, which are the cards below compute capability 7.5.
@@ -48,7 +48,7 @@ def inventory(config: Config) -> dict[str, Any]:
     logical = []
     for position, (of, limit) in enumerate(parts):
         name = f"CPU:{position}" if position < layout.cpus else f"GPU:{position - layout.cpus}"
-        towers = [number for number, device in enumerate(layout.towers) if device == name]
+        towers = sorted({n // layout.stages for n, d in enumerate(layout.devices) if d == name})
         logical.append({"name": name, "of": of["name"], "limit_mb": limit, "towers": towers})
 
     machine = _this_machine()
@@ -183,7 +183,7 @@ def _versions(machine: Machine) -> dict[str, Any]:
 
 
 def _cpu() -> dict[str, Any]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = threads.cores()
     memory = psutil.virtual_memory()
     return {
         "name": "CPU:0",

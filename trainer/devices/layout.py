@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from trainer.base import device_names
 from trainer.base.console import plural
 from trainer.base.errors import UsageError
+from trainer.config import rules
 from trainer.config.schema import Config
 
 MOST_CPUS = 64
@@ -15,18 +16,27 @@ _SPLIT_SHARE = 0.9
 
 @dataclass(frozen=True)
 class Layout:
-    towers: tuple[str, ...]  # a device a replica
+    devices: tuple[str, ...]  # of each stage of each replica
     cpus: int  # the logical CPU devices that the flags name
     gpu_limits: tuple[tuple[int, ...], ...]  # for each card, the MB of each part; () if whole
     note: str  # what was chosen, in words
     stands_for: Mapping[str, str] = field(default_factory=dict)  # GPUs that an audit imagines
+    stages: int = 1
+
+    @property
+    def towers(self) -> tuple[str, ...]:
+        """Each replica's first device."""
+        return self.of_stage(0)
+
+    def of_stage(self, stage: int) -> tuple[str, ...]:
+        return self.devices[stage :: self.stages]
 
     @property
     def whole_gpus(self) -> bool:
         """Whether each tower has a card to itself, as NCCL needs."""
-        on_gpus = all(device_names.kind(self.stands_for.get(d, d)) == "GPU" for d in self.towers)
+        on_gpus = all(device_names.kind(self.stands_for.get(d, d)) == "GPU" for d in self.devices)
         unsplit = all(len(parts) <= 1 for parts in self.gpu_limits)
-        return on_gpus and unsplit and len(set(self.towers)) == len(self.towers)
+        return on_gpus and unsplit and len(set(self.devices)) == len(self.devices)
 
 
 def plan(config: Config, cards: Sequence[int | None]) -> Layout:
@@ -45,15 +55,15 @@ def plan(config: Config, cards: Sequence[int | None]) -> Layout:
             "Drop the flag; `python -m trainer devices` says why."
         )
 
-    count = config.towers or len(config.devices) or 1
+    count = rules.towers(config) * config.pipeline
     parts = [1] * len(cards)
     if config.devices:
-        towers, how = config.devices, "as named"
+        devices, how = config.devices, "as named"
     elif not cards:
-        towers = tuple(f"CPU:{index}" for index in range(count))
+        devices = tuple(f"CPU:{index}" for index in range(count))
         how = "no GPU found" + (", so these are logical CPU devices" if count > 1 else "")
     elif count <= len(cards):
-        towers, how = tuple(f"GPU:{i}" for i in range(count)), f"of {plural(len(cards), 'GPU')}"
+        devices, how = tuple(f"GPU:{i}" for i in range(count)), f"of {plural(len(cards), 'GPU')}"
     elif config.strategy == "mirrored":  # which takes no device twice
         if config.gpu_memory_growth:
             raise UsageError(
@@ -61,25 +71,27 @@ def plan(config: Config, cards: Sequence[int | None]) -> Layout:
                 "which excludes --gpu_memory_growth. Drop it, or use --strategy=replicated."
             )
         parts = [len(range(card, count, len(cards))) for card in range(len(cards))]
-        towers = tuple(f"GPU:{index}" for index in range(count))
+        devices = tuple(f"GPU:{index}" for index in range(count))
         how = f"{plural(len(cards), 'GPU')} split into logical devices"
     else:
-        towers = tuple(f"GPU:{index % len(cards)}" for index in range(count))
+        devices = tuple(f"GPU:{index % len(cards)}" for index in range(count))
         how = f"sharing {plural(len(cards), 'GPU')}"
 
-    named = dict.fromkeys(towers, "devices") | named_devices(config)
+    named = dict.fromkeys(devices, "devices") | named_devices(config)
     for device, flag in named.items():
         _check_exists(device, flag, gpus=sum(parts))
     limits = tuple(_limits(config, memory, n) for memory, n in zip(cards, parts, strict=True))
     cpus = 1 + max(
         (device_names.index(d) for d in named if device_names.kind(d) == "CPU"), default=0
     )
-    layout = Layout(towers, cpus, limits, how + _memory_note(config, limits))
+    layout = Layout(
+        devices, cpus, limits, how + _memory_note(config, limits), stages=config.pipeline
+    )
     if config.reduce in ("nccl", "hierarchical") and not layout.whole_gpus:
-        other = "ring" if config.strategy == "multi_worker" else "add_n"
+        other = "ring" if config.strategy in ("multi_worker", "sharded") else "add_n"
         raise UsageError(
             f"--reduce={config.reduce} needs a GPU for each replica, and the replicas are on "
-            f"{', '.join(towers)}. Use --reduce={other}."
+            f"{', '.join(devices)}. Use --reduce={other}."
         )
     return layout
 

@@ -14,11 +14,12 @@ from trainer.devices import layout as layouts
 from trainer.devices.layout import Layout
 
 # Logical devices cannot be added once the runtime has started, and idle ones cost nothing. Spare
-# ones let a later run in the same process have more towers.
-_SPARE_CPUS = 8
+# ones let a later run in the same process have more towers, and an audit stand in for 8 cards.
+_SPARE_CPUS = 9
 _TOO_LATE = (
     "TensorFlow's runtime had already started in this process. Call trainer.train before any "
-    "other TensorFlow op, or use a new process."
+    "other TensorFlow op, or use a new process. Pass a tf.data pipeline as a function that "
+    "makes it."
 )
 
 
@@ -37,7 +38,7 @@ def hide_unused_gpus(config: Config) -> None:
     """For a process with one run, which would take every card's memory. GPU:n keeps its number."""
     gpus = tf.config.get_visible_devices("GPU")
     if gpus and not internals.runtime_started():
-        used = [*plan(config).towers, *layouts.named_devices(config)]
+        used = [*plan(config).devices, *layouts.named_devices(config)]
         count = 1 + max(
             (device_names.index(d) for d in used if device_names.kind(d) == "GPU"), default=-1
         )
@@ -50,7 +51,7 @@ def check_tf32(config: Config) -> None:
         return
     if config.precision == "float64":
         rules.refuse_if_given(config, "tf32", "--precision=float64 multiplies no float32")
-    if "GPU" not in map(device_names.kind, plan(config).towers):
+    if "GPU" not in map(device_names.kind, plan(config).devices):
         rules.refuse_if_given(config, "tf32", "only a GPU has it, and no tower is on one")
 
 
@@ -60,11 +61,15 @@ def plan(config: Config) -> Layout:
     return layouts.plan(config, [card.total_mb if card else None for card in found])
 
 
+def set_tf32(asked: str, precision: str) -> None:
+    # By default a recent GPU multiplies float32 with 10 bits of mantissa, unlike any other device.
+    by_default = asked == "auto" and precision.startswith("mixed")
+    tf.config.experimental.enable_tensor_float_32_execution(by_default or asked == "on")
+
+
 def configure(config: Config) -> Layout:
     gpus, layout = tf.config.get_visible_devices("GPU"), plan(config)
-    # By default a recent GPU multiplies float32 with 10 bits of mantissa, unlike any other device.
-    by_default = config.tf32 == "auto" and config.precision.startswith("mixed")
-    tf.config.experimental.enable_tensor_float_32_execution(by_default or config.tf32 == "on")
+    set_tf32(config.tf32, config.precision)
     tf.config.set_soft_device_placement(config.soft_placement)
     tf.debugging.set_log_device_placement(config.log_device_placement)
     try:
@@ -82,6 +87,9 @@ def configure(config: Config) -> Layout:
         raise UsageError(f"Thread counts and GPU memory cannot be set: {_TOO_LATE}") from None
 
     if not internals.runtime_started():
+        if tf.config.threading.get_intra_op_parallelism_threads() == 1:
+            # A thread for each device. XLA's programs would all queue for the one that is shared.
+            os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
         cpu = tf.config.list_physical_devices("CPU")[0]
         count = max(
             layout.cpus, _SPARE_CPUS, len(tf.config.get_logical_device_configuration(cpu) or ())
@@ -95,7 +103,7 @@ def configure(config: Config) -> Layout:
         return layout
     if layouts.named_devices(config) or config.strategy == "mirrored":
         raise UsageError(f"CPU:{layout.cpus - 1} cannot be made: {_TOO_LATE}")
-    shared = tuple(f"CPU:{device_names.index(device) % have}" for device in layout.towers)
+    shared = tuple(f"CPU:{device_names.index(device) % have}" for device in layout.devices)
     return dataclasses.replace(
-        layout, towers=shared, note="shared, as TensorFlow had already started"
+        layout, devices=shared, note="shared, as TensorFlow had already started"
     )

@@ -18,7 +18,7 @@ def load_tensorflow(verbose: bool = False) -> None:
     if not verbose:
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # The first lines are written before the log level is read, so only the descriptor stops them.
-    with contextlib.nullcontext() if verbose else _no_stderr():
+    with contextlib.nullcontext() if verbose else no_stderr():
         import tensorflow as tf
 
         tf.config.list_physical_devices()
@@ -27,7 +27,7 @@ def load_tensorflow(verbose: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def _no_stderr() -> Iterator[None]:
+def no_stderr() -> Iterator[None]:
     sys.stderr.flush()
     saved = os.dup(2)
     with open(os.devnull, "wb") as nowhere:

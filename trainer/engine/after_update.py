@@ -9,6 +9,7 @@ import tensorflow as tf
 from trainer.base import hashing
 from trainer.base.errors import UsageError
 from trainer.engine import eager, xla
+from trainer.engine.block_runner import InBlocks
 from trainer.engine.network import Network
 from trainer.engine.segments import Segments
 from trainer.engine.state import Copies, homes
@@ -23,7 +24,9 @@ class AfterUpdate:
         in_place: Collection[str],
         seed: int,
         is_eager: bool = False,
+        in_blocks: InBlocks | None = None,
     ) -> None:
+        self._in_blocks = in_blocks
         self._network, self._weights, self._is_eager = network, weights, is_eager
 
         def hook(values: Mapping[str, tf.Tensor], step: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -64,11 +67,16 @@ class AfterUpdate:
     def follow(self, plan: xla.Plan) -> None:
         """Call it before the step is traced."""
         compiler = xla.Compiler(strict=False) if plan.update_is_program else None
-        self._function = self._function or Segments(self._traced, compiler)
+        parts = self._in_blocks.blocks if self._in_blocks else Segments
+        self._function = self._function or parts(self._traced, compiler)
 
     def __call__(self, step: tf.Tensor) -> None:
         with tf.name_scope("update"), tf.name_scope("after_update"):
-            if self._is_eager:  # once, so that it prints once
+            if self._in_blocks:
+                once = self._in_shards(self._in_blocks, step)
+                assigned = {name: self._weights[name] for name in once}
+                new = [once] * max(map(len, assigned.values()), default=0)
+            elif self._is_eager:  # once, so that it prints once
                 once = self._values(0, "", step)
                 assigned = {path: self._weights[path] for path in once}
                 new = [once] * max(map(len, assigned.values()), default=0)
@@ -81,6 +89,15 @@ class AfterUpdate:
                 for copy, values in zip(copies, new, strict=False):
                     with tf.device(copy.device), tf.name_scope(self._network.scope_of(path)):
                         copy.assign(values[path], read_value=False)
+
+    def _in_shards(self, in_blocks: InBlocks, step: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The new value of each shard that this worker has."""
+        values, found = in_blocks.run(self._function, 0, dict.fromkeys(self._specs), step), {}
+        for path, value in values.items():
+            for shard in (s for s in in_blocks.fetcher.shards[path] if s.name in self._weights):
+                with tf.device(value.device):
+                    found[shard.name] = shard.part_of(value)
+        return found
 
     def _values(self, copy: int, device: str, step: tf.Tensor) -> dict[str, tf.Tensor]:
         weights: dict[str, tf.Tensor | None] = dict.fromkeys(self._specs)

@@ -26,6 +26,11 @@ def has_metrics(model: keras.Layer) -> bool:
     return keras_internals.has_compiled_metrics(model) or overrides(model, "compute_metrics")
 
 
+def has_loss_or_metrics(model: keras.Layer) -> bool:
+    """One that is compiled with no loss has those that it adds."""
+    return has_loss(model) or has_metrics(model) or getattr(model, "compiled", False)
+
+
 def loss_names(model: keras.Layer) -> list[str]:
     """Such as `sparse_categorical_crossentropy`, for each output that has a loss."""
     return [

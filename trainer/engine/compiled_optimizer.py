@@ -1,4 +1,9 @@
-"""Reads the optimizer that a model was compiled with, and turns it into update rules."""
+"""Reads the optimizer that a model was compiled with, and turns it into update rules.
+
+The weights are those of Keras on one device with the whole batch, with two exceptions. Rows that an
+embedding looks up twice are summed first, which Keras omits. `ScheduleFreeAdamW` gives Keras's
+eager result, which its traced step gives only if the optimizer was built beforehand.
+"""
 
 import inspect
 from collections.abc import Mapping, Sequence

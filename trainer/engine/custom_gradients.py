@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.base import graph_internals, internals
+from trainer.base import graph_internals, internals, refusals
 from trainer.base.errors import UsageError
 from trainer.engine import recomputation
 from trainer.engine.weight_scope import WeightScope
@@ -44,11 +44,13 @@ def _call(
     names = ", ".join(name.removesuffix(":0") for name, _ in named)
     weights = [tf.convert_to_tensor(value) for _, value in named]
     if weights and not _takes_variables(gradient_of):
-        raise UsageError(
+        refusals.current().refuse(
             f"A function under tf.custom_gradient reads {names}, and its gradient function takes "
             "no `variables`. Add that keyword and return their gradients too, or pass the weights "
-            "to the function as arguments."
+            "to the function as arguments.",
+            "no gradient goes through it to them",
         )
+        weights = []
     if weights:
         scope.corrections.add("a custom gradient now reaches the weights that its function reads")
     values, autocast = scope.as_now(), internals.autocast_as_now()

@@ -34,8 +34,10 @@ STATEFUL_RANDOM = re.compile(
 _OWN_SAMPLERS = re.compile(r"Stateless(?!RandomUniformFullIntV2|While|If|Case)")
 
 
-def is_repeatable(op_types: Collection[str]) -> bool:
+def is_repeatable(op_types: Collection[str], random: bool = False) -> bool:
     """Whether a graph of these ops gives a row the same draws wherever in a batch it is."""
+    if random and "XlaCallModule" in op_types:  # a JaxLayer, which makes its own draws from a key
+        return False
     return not any(STATEFUL_RANDOM.match(kind) or _OWN_SAMPLERS.match(kind) for kind in op_types)
 
 

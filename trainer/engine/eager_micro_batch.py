@@ -200,6 +200,7 @@ class EagerMicroBatchFunction(MicroBatchFunction):
             assigned=tuple(path for path in self.network.variables if path in sums.state),
             sparse=frozenset(p for p, g in sums.gradients.items() if _is_sparse(g)),
             captures=False,
+            recomputes=False,
             op_count=len(first.op_types),
             op_types=frozenset(first.op_types + [global_sums.MARK] * bool(first.terms)),
             unseeded=unseeded,
@@ -210,7 +211,7 @@ class EagerMicroBatchFunction(MicroBatchFunction):
         outputs = tf.nest.map_structure(_spec, sums)
         return Traced(EagerMicroBatch(run, outputs, rounds, list(first.read.values())), facts)
 
-    def trace_weighing(self, specs: Specs) -> Any:
+    def trace_weighing(self, specs: Specs, in_parts: Any) -> Any:
         def weigh(inputs: Inputs) -> Sums:
             with eager.untraced():
                 return self._weigh(_by_value(inputs), _Taped(self.network))

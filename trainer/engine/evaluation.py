@@ -2,10 +2,11 @@
 
 import functools
 import io
+import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -28,13 +29,20 @@ _BATCH_OF_DRAWS = 32
 Arrays = dict[str, np.ndarray]
 
 
+class Room(NamedTuple):
+    """What training shows of how many rows a device can hold."""
+
+    rows: int  # of a micro-batch
+    is_tight: bool = False  # whether the run has flags that save memory
+
+
 @dataclass
 class Evaluator:
     """Evaluates the weights that the model holds, to the same figures on any devices."""
 
     function: BatchFunction
     strategy: Strategy
-    micro_batch_rows: int  # of training, which show how many rows a device can hold
+    room: Room
     batch_rows: int | None  # as the user asked
     # One split may have sample weights, or labels of a type, that another lacks.
     _by_types: dict[str, "_Programs"] = field(default_factory=dict)
@@ -44,7 +52,7 @@ class Evaluator:
     ) -> dict[str, float]:
         """The task's figures for a stored split, with `examples`."""
         types = repr(passes.specs_of(split.take(np.arange(1)), 1))
-        fresh = _Programs(self.function, self.strategy, self.micro_batch_rows, self.batch_rows)
+        fresh = _Programs(self.function, self.strategy, self.room, self.batch_rows)
         return self._by_types.setdefault(types, fresh).evaluate(split, name, on_batch)
 
 
@@ -54,7 +62,7 @@ class _Programs:
 
     function: BatchFunction
     strategy: Strategy
-    micro_batch_rows: int
+    room: Room
     batch_rows: int | None
     _traces: dict[tuple[int, bool], Traced] = field(default_factory=dict)  # by rows and weighing
     _calls: dict[tuple[int, bool], Any] = field(default_factory=dict)
@@ -82,16 +90,23 @@ class _Programs:
         return {"examples": count} | own | tallies.stateful_results(counts) | own
 
     def _rows(self, sample: Examples, examples: int) -> int:
-        trained = self.micro_batch_rows
+        trained, is_tight = self.room
         one = sample.map(lambda array: array[:1])
-        cheap = min(_BATCH_BYTES / stored.bytes_per_example(one), _LARGEST_BATCH, 8 * trained)
-        rows = min(self.batch_rows or int(max(trained, cheap, 1)), examples)
+        size = max(stored.bytes_per_example(one), self._logit_bytes())
+        cheap = min(_BATCH_BYTES / size, _LARGEST_BATCH, 8 * trained)
+        rows = min(self.batch_rows or int(max(trained, 0 if is_tight else cheap, 1)), examples)
         traced = self._traced(sample, rows)
         if (traced.gathers or self.function.joins_rows) and not self.batch_rows:
             return min(self.function.batch_size, examples)
         if traced.random and not self.batch_rows:
             return min(_BATCH_OF_DRAWS, self.function.batch_size, examples)
         return rows
+
+    def _logit_bytes(self) -> int:
+        """Of one example. A language model's are many times its tokens."""
+        spec = self.function.objective.spec
+        places = spec.label_shape if isinstance(spec.label_shape, tuple) else ()
+        return 4 * (spec.num_classes or 0) * math.prod(size or 1 for size in places)
 
     def _traced(self, sample: Examples, rows: int, weighing: bool = False) -> Traced:
         if (rows, weighing) not in self._traces:
@@ -157,7 +172,7 @@ class _Programs:
     def _on_devices(
         self, measure: Any, rows: int, batch: Rows, mean_weights: tf.Tensor | None
     ) -> dict[str, tf.Tensor]:
-        parts = self.strategy.run(lambda n: measure(batch.part(n * rows, rows), mean_weights))
+        parts = self.strategy.run(lambda n: measure(n, batch.part(n * rows, rows), mean_weights))
         return {name: tf.concat([part[name] for part in parts], 0) for name in parts[0]}
 
 

@@ -1,7 +1,6 @@
 """What a device computes for one batch of an evaluation."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +12,10 @@ import tensorflow as tf
 from trainer.base import eager_internals, hashing
 from trainer.batching import Rows
 from trainer.data import Examples
-from trainer.engine import compiled, dependence, eager, forward, passes, placement, xla
+from trainer.engine import compiled, cut, dependence, eager, forward, passes, placement, xla
+from trainer.engine.block_runner import InBlocks
+from trainer.engine.cut import Cut
+from trainer.engine.fetching import Fetcher
 from trainer.engine.network import Network
 from trainer.engine.objective import Objective, Source
 from trainer.engine.portion import Portion
@@ -46,6 +48,9 @@ class BatchFunction:
     sums: Collection[int] = frozenset()
     joins_rows: bool = False  # whether the size of the batches changes the loss
     eager: bool = False
+    # The devices of each stage, if it runs block by block. Without a cut, it makes its own.
+    stages: Sequence[Sequence[str]] | None = None
+    cut: Cut | None = None
 
     def trace(self, like: Examples, rows: int, weighing: bool) -> Traced:
         """With `weighing`, it gives only the weight of each of the loss's weighted means."""
@@ -78,10 +83,9 @@ class BatchFunction:
             with eager_internals.ops_seen(lambda op: types.add(op.type)):
                 function({}, first, tf.ones([self.weighted_means], tf.float64) if weighed else None)
         else:
+            in_place = () if self.stages else placement.tables_in_place(self.network)
             function = tf.function(measure, autograph=False).get_concrete_function(
-                self.network.specs(but=placement.tables_in_place(self.network))
-                if self.compiled
-                else {},
+                self.network.specs(but=in_place) if self.compiled or self.stages else {},
                 passes.specs_of(like, rows),
                 tf.TensorSpec([self.weighted_means], tf.float64) if weighed else None,
             )
@@ -108,11 +112,13 @@ class BatchFunction:
         joins_rows = chooses_rows and (bool(terms.neither) or any(probe.coupled(terms.sums)[1:]))
         return dataclasses.replace(informed, sums=terms.sums, joins_rows=joins_rows)
 
-    def callable(self, traced: Traced) -> Callable[[Rows, Any], dict[str, tf.Tensor]]:
-        """What a device calls with its rows and the mean weights."""
+    def callable(self, traced: Traced) -> Callable[[int, Rows, Any], dict[str, tf.Tensor]]:
+        """What a replica calls with its number, its rows and the mean weights."""
         network, function = self.network, traced.function
         if self.eager:
-            return functools.partial(function, {})
+            return lambda _, *arguments: function({}, *arguments)
+        if self.stages:
+            return self._in_blocks(function, self.stages)
         weights = {
             path: network.variables[path].value
             for path in function.structured_input_signature[0][0]
@@ -124,4 +130,16 @@ class BatchFunction:
             function = xla.Compiler(strict=False).around(
                 function, reads or bool(network.layer_pins)
             )
-        return functools.partial(function, weights)
+        return lambda _, *arguments: function(weights, *arguments)
+
+    def _in_blocks(self, traced: Any, stages: Sequence[Sequence[str]]) -> Callable[..., Any]:
+        network = self.network
+        weights = {path: [variable.value] for path, variable in network.variables.items()}
+        in_blocks = InBlocks(
+            self.cut or cut.choose(network, [traced], len(stages)),
+            placement.tables_in_place(network),
+            Fetcher.of_copies(weights, network.scope_of),
+            stages,
+        )
+        blocks = in_blocks.blocks(traced, xla.Compiler(strict=False) if self.compiled else None)
+        return lambda n, *arguments: in_blocks.run(blocks, n, dict.fromkeys(weights), *arguments)

@@ -26,6 +26,10 @@ class Exchange:
     # For each round of global sums, the same replicas with the buckets of those sums.
     rounds: Sequence[Replicas] = ()
 
+    @property
+    def buckets(self) -> Sequence[Bucket]:
+        return self.replicas.buckets
+
     def __call__(self, feed: Feed) -> Summed:
         if not self.rounds:
             return self._in_turn(self.replicas, feed)
@@ -46,7 +50,7 @@ class Exchange:
 
         for number, each in enumerate(self.rounds):
             summed = self._sum(each.buckets, run(functools.partial(terms, number)))
-            totals = _unpacked(each.buckets, summed)
+            totals = unpacked(each.buckets, summed)
             for function, call in zip(functions, calls, strict=True):
                 function.resume(call, number, totals)
         last = run(lambda n: replicas.only_terms(n, functions[n].finish(calls[n])))
@@ -72,7 +76,7 @@ class Exchange:
 
         for each in self.rounds:
             summed = passed(each, lambda whole, call: _as_sums(whole.terms(call, len(known))))
-            known.append(_unpacked(each.buckets, summed))
+            known.append(unpacked(each.buckets, summed))
         return passed(self.replicas, lambda whole, call: whole.finish(call))
 
     def _sum(self, buckets: Sequence[Bucket], terms: Sequence[Summed]) -> Summed:
@@ -94,7 +98,7 @@ def _as_sums(terms: Sequence[tf.Tensor]) -> Sums:
     return Sums({}, {name_of(index): term for index, term in enumerate(terms)}, {}, None)
 
 
-def _unpacked(buckets: Sequence[Bucket], summed: Summed) -> Totals:
+def unpacked(buckets: Sequence[Bucket], summed: Summed) -> Totals:
     found: dict[str, tf.Tensor] = {}
     for bucket, (total,) in zip(buckets, summed, strict=True):
         with tf.device(bucket.first.homes[0]), tf.name_scope("aggregate"):

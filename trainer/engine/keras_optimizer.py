@@ -1,5 +1,6 @@
 """Runs a user's Keras optimizer as an update rule."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ _TAKEN_OVER = {
     "loss_scale_factor": "--precision=mixed_float16",
     "inner_optimizer": "--precision=mixed_float16",
 }
+_ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "Lion", "RMSprop", "SGD")
 
 
 class KerasOptimizer:
@@ -33,6 +35,12 @@ class KerasOptimizer:
     def __init__(self, make: Callable[..., Any], first_rate: float) -> None:
         self._make, self._rate = make, first_rate
         self._made: dict[int, tuple[keras.Optimizer, keras.Variable]] = {}  # by the copy's id
+
+    @functools.cached_property
+    def is_elementwise(self) -> bool:
+        made = self._make(learning_rate=lambda: tf.constant(self._rate))
+        is_known = any(type(made) is getattr(keras.optimizers, name) for name in _ELEMENTWISE)
+        return is_known and not made.clipnorm
 
     def new_slots(self, path: str, variable: keras.Variable, copies: Copies) -> dict[str, Copies]:
         states = []

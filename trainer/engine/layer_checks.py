@@ -4,20 +4,33 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import keras
 
-from trainer.base import console
+from trainer.base import console, keras_internals
 from trainer.base.errors import UsageError
+from trainer.base.refusals import Refusals
 
 
-def check_layers(layers: Iterable[keras.Layer], micro_batches: int) -> None:
+def check_backend(model: keras.Layer) -> None:
+    """Before the model's first call, which would fail inside PyTorch."""
+    for layer in keras_internals.layers_in(model):
+        if isinstance(layer, keras.layers.TorchModuleWrapper):
+            raise UsageError(
+                f"The layer {layer.name} wraps a PyTorch module, which Keras runs only on its "
+                "PyTorch backend, and training here runs on TensorFlow. Write it with Keras layers "
+                "or `keras.ops`, and copy its weights over with `set_weights`."
+            )
+
+
+def check_layers(layers: Iterable[keras.Layer], micro_batches: int, refusals: Refusals) -> None:
     layers = list(layers)
     for layer in layers:
         if isinstance(layer, keras.layers.RNN) and layer.stateful:
-            raise UsageError(
+            refusals.refuse(
                 f"The layer {layer.name} has stateful=True, and a row of one batch is not "
                 "continued by that row of the next: examples are shuffled, and evaluation has "
                 "other batches. Drop that and train on longer sequences. Or, with a generator "
                 "that keeps the rows in order, hold the state in `Task.row_state` and call the "
-                "layer with `initial_state` and return_state=True."
+                "layer with `initial_state` and return_state=True.",
+                "every batch goes on starting from the first state",
             )
     if micro_batches > 1 and not any(getattr(layer, "mask_zero", False) for layer in layers):
         for layer in filter(_pads_to_longest, layers):
@@ -28,10 +41,11 @@ def check_layers(layers: Iterable[keras.Layer], micro_batches: int) -> None:
             )
     weights = (weight for layer in layers for weight in layer.trainable_weights)
     if micro_batches > 1 and (path := _overwritten(weights)):
-        raise UsageError(
+        refusals.refuse(
             f"{path} is overwritten by its gradient, as a float8 layer's scales are, and the "
             f"values of {micro_batches} micro-batches would be added up. Train on one tower with "
-            "--grad_accum=1, or use --precision=mixed_bfloat16 in place of float8."
+            "--grad_accum=1, or use --precision=mixed_bfloat16 in place of float8.",
+            "they go on being added up",
         )
 
 
@@ -44,13 +58,16 @@ def check_synchronized(layers: Sequence[keras.Layer], grad_accum: int) -> None:
         )
 
 
-def check_overwritten(weights: Iterable[keras.Variable], flags: Mapping[str, object]) -> None:
+def check_overwritten(
+    weights: Iterable[keras.Variable], flags: Mapping[str, object], refusals: Refusals
+) -> None:
     """`flags` has those that rescale gradients or average weights, with whether each is in use."""
     used = [name for name, value in flags.items() if value]
     if used and (path := _overwritten(weights)):
-        raise UsageError(
+        refusals.refuse(
             f"{path} is overwritten by its gradient, as a float8 layer's scales are, and "
-            f"{used[0]} would change that value. Drop it, or train without float8."
+            f"{used[0]} would change that value. Drop it, or train without float8.",
+            "it goes on changing it",
         )
 
 

@@ -1,7 +1,7 @@
 """A micro-batch: a pure function from weights and rows to gradients, state and metric sums."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,12 +11,11 @@ import tensorflow as tf
 from trainer.base import hashing
 from trainer.base.gradients import Gradient
 from trainer.batching import BatchSplit, Rows
-from trainer.engine import backward, forward, global_sums, sync_batch_norm
+from trainer.engine import backward, forward, global_sums, recomputation, sync_batch_norm
 from trainer.engine.dependence import STATEFUL_RANDOM
 from trainer.engine.network import Network
 from trainer.engine.objective import Measured, Objective
 from trainer.engine.portion import Portion
-from trainer.engine.segments import Segments
 from trainer.global_batch import GlobalBatch
 from trainer.randomness import LayerDraws, seed_of_phase
 
@@ -52,6 +51,7 @@ class Facts:
     foreign: frozenset[str]  # the weights that a SavedModel's functions read themselves
     captures: bool  # whether it reads any variable or table that is not passed to it
     random: bool  # whether a layer draws random numbers
+    recomputes: bool  # whether the backward pass does
     op_count: int
     op_types: frozenset[str]
     unseeded: tuple[str, ...]  # ops that draw from a generator with state
@@ -107,6 +107,7 @@ class MicroBatchFunction:
             assigned=tuple(path for path in self.network.variables if path in state),
             sparse=frozenset(p for p, g in gradients.items() if isinstance(g, tf.IndexedSlices)),
             captures=any(tensor.dtype == tf.resource for tensor in function.captured_inputs),
+            recomputes=any(name.startswith(recomputation.SCOPE) for name, _ in operations),
             op_count=len(operations),
             op_types=frozenset(kind for _, kind in operations),
             unseeded=tuple(name for name, kind in operations if STATEFUL_RANDOM.match(kind)),
@@ -114,17 +115,17 @@ class MicroBatchFunction:
         )
         return Traced(function, facts)
 
-    def trace_weighing(self, specs: Specs) -> Segments:
+    def trace_weighing(self, specs: Specs, in_parts: Callable[[Any], Any]) -> Any:
         """A function whose `metrics` are the rows' share of the weight of each weighted mean.
 
-        It keeps only the ops that lead to those, which for a mask are few.
+        `in_parts` cuts it up, and keeps only the ops that lead to those: for a mask, few.
         """
 
         def weigh(inputs: Inputs) -> Sums:
             return self._weigh(inputs, backward.Pass(self.network))
 
         function = tf.function(weigh, autograph=False)
-        return Segments(function.get_concrete_function(self._signature(specs, 0)))
+        return in_parts(function.get_concrete_function(self._signature(specs, 0)))
 
     def _weigh(self, inputs: Inputs, way: backward.Pass) -> Sums:
         weights, portion = self.network.where_used(inputs.weights), self._portion(inputs)
@@ -139,7 +140,7 @@ class MicroBatchFunction:
         share = inputs.rows.ids.shape[0] / self.split.batch_size
         with tf.name_scope("forward"):
             weights = network.where_used(inputs.weights)
-        with network.tracing(weights, draws, self.cudnn) as scope:
+        with network.tracing(weights, draws, self.cudnn, recomputing=True) as scope:
             before = {path: scope.get_current_value(v) for path, v in network.variables.items()}
             with way.recording(before):
                 batch, measured, counts, facts = self._forward(inputs, portion, scope, way)

@@ -1,4 +1,9 @@
-"""Muon: momentum that is orthogonalised, for a model's hidden matrices."""
+"""Muon: momentum that is orthogonalised, for a model's hidden matrices.
+
+The settings are the defaults of `keras.optimizers.Muon`. Embeddings, biases, norms' scales,
+depthwise filters, matrices of one row or column, and the last matrix are left to AdamW. Only that
+one is taken for an output layer, so a model with further heads should give them a `Group`.
+"""
 
 import math
 from dataclasses import dataclass
@@ -20,6 +25,7 @@ _BY_CHANNEL = keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D
 @dataclass(frozen=True)
 class Muon:
     input_axes: int  # these first axes of a weight are the matrix's rows
+    is_elementwise = False
 
     def new_slots(self, path: str, variable: keras.Variable, copies: Copies) -> dict[str, Copies]:
         return zero_slots(["velocity"], copies)

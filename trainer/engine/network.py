@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from trainer.base import console, device_names, internals, patterns, scopes
 from trainer.base.errors import UsageError, suggest
-from trainer.engine import custom_gradients, embeddings, recurrent, tapes
+from trainer.base.refusals import Refusals
+from trainer.engine import custom_gradients, embeddings, recomputation, recurrent, tapes
 from trainer.engine.weight_scope import WeightScope
 from trainer.randomness import LayerDraws
 from trainer.run_folder.checkpoint_keys import BESIDE_MODEL
@@ -26,8 +27,14 @@ class Network:
     model's, under `task.ATTRIBUTE/`, and are never trained.
     """
 
-    def __init__(self, task: Task, place: Sequence[str] = ()) -> None:
-        self.task = task
+    def __init__(
+        self,
+        task: Task,
+        place: Sequence[str] = (),
+        remat: Sequence[str] = (),
+        began_earlier: bool = False,
+    ) -> None:
+        self.task, self.refusals = task, Refusals(began_earlier)
         self.variables: dict[str, keras.Variable] = {}
         self._paths: dict[int, str] = {}
         self._warned: set[str] = set()
@@ -68,6 +75,21 @@ class Network:
             for name, device in self.layer_pins.items()  # outer layers first, so inner ones win
             for variable in self.layers[name].weights
         }
+        self.recomputed = self._to_recompute(remat)
+
+    def matching(self, pattern: str, flag: str) -> list[str]:
+        """The paths of the layers whose name or path matches. It refuses to find none."""
+        matched = [
+            path
+            for (path, layer), rooted in zip(self.layers.items(), self._rooted, strict=True)
+            if patterns.matches(pattern, layer.name, rooted, _short(rooted))
+        ]
+        if not matched:
+            listed = dict.fromkeys(layer.name for layer in self.layers.values())
+            raise UsageError(
+                f"--{flag}: {pattern!r} matches no layer. {suggest(pattern, listed, most=200)}"
+            )
+        return matched
 
     def layer_of(self, path: str) -> str | None:
         """The path of the layer that has the variable with this path."""
@@ -119,6 +141,23 @@ class Network:
         view.task, view.trainable = task, [path for path in self.trainable if path in trainable]
         return view
 
+    def in_shards(
+        self, names: Mapping[str, Sequence[str]], held: Mapping[str, Sequence[tf.Variable]]
+    ) -> "Network":
+        """A view with a variable for each of a weight's names. `held` has this worker's storage."""
+        view = copy.copy(self)
+        view.trainable = [name for path in self.trainable for name in names[path]]
+        view.variables = {}
+        for path, variable in self.variables.items():
+            for name in names[path]:
+                is_part = name != path and name in held
+                view.variables[name] = (
+                    internals.twin(variable, held[name][0]) if is_part else variable
+                )
+                if path in self._owners:
+                    self._owners[name] = self._owners[path]
+        return view
+
     def train_only(self, reached: Collection[str]) -> None:
         """As Keras does, it leaves the other trainable weights alone, with a warning."""
         if idle := [path for path in self.trainable if path not in reached]:
@@ -149,20 +188,27 @@ class Network:
 
     @contextlib.contextmanager
     def tracing(
-        self, values: Mapping[str, tf.Tensor], draws: LayerDraws, cudnn: Sequence[keras.Layer] = ()
+        self,
+        values: Mapping[str, tf.Tensor],
+        draws: LayerDraws,
+        cudnn: Sequence[keras.Layer] = (),
+        recomputing: bool = False,
     ) -> Iterator[WeightScope]:
         """Inside, the model reads `values`, and its other variables in place, and writes none.
 
-        `cudnn` has the layers that may use cuDNN's recurrent op.
+        `cudnn` has the layers that may use cuDNN's recurrent op. `recomputing` is for a pass that
+        will be differentiated.
         """
         scope = WeightScope(
             [(v, values.get(path, v.value)) for path, v in self.variables.items()],
             [self.variables[path] for path in self.trainable],
         )
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self.refusals.installed())
             stack.enter_context(embeddings.checked(scope, self.tables().values()))
             for name, layer in self.layers.items():
-                stack.enter_context(_calling(layer, name, self.layer_pins.get(name)))
+                again = recomputing and name in self.recomputed
+                stack.enter_context(_calling(layer, name, self.layer_pins.get(name), again))
             stack.enter_context(draws.installed())
             stack.enter_context(custom_gradients.installed(scope, draws))
             stack.enter_context(tapes.seeing(scope, self._differentiable))
@@ -173,10 +219,11 @@ class Network:
     def _refuse_lost_state(self, scope: WeightScope) -> None:
         for prefix, root in self._roots.items():
             if late := [v for v in root.weights if id(v) not in self._paths]:
-                raise UsageError(
+                self.refusals.refuse(
                     f"{prefix}{late[0].path} was made after the model was built, so it would be "
                     "neither trained nor saved. Build its layer in the model's function, with "
-                    "`build(shape)` or a first call."
+                    "`build(shape)` or a first call.",
+                    "that weight stays untrained",
                 )
         if not scope.strays:
             return
@@ -185,26 +232,18 @@ class Network:
         holders = [self.task, *layers]
         held = {id(v) for holder in holders for _, v in _attributes(holder, keras.Variable)}
         for variable in (v for v in scope.strays if id(v) in held):
-            raise UsageError(
+            self.refusals.refuse(
                 f"The forward pass assigns to {variable.path}, which is not among the model's "
                 "weights, so the value would be lost. Make it with "
-                "`add_weight(trainable=False)` in a layer, or keep it in `Task.row_state`."
+                "`add_weight(trainable=False)` in a layer, or keep it in `Task.row_state`.",
+                "the value goes on being lost",
             )
 
     def _match(self, place: Sequence[str]) -> dict[str, str]:
-        """The device of each pinned layer. A pattern matches a layer's name or its path."""
+        """The device of each pinned layer."""
         pins: dict[str, str] = {}
         for pattern, device in map(device_names.rule, place):
-            matched = [
-                path
-                for (path, layer), rooted in zip(self.layers.items(), self._rooted, strict=True)
-                if patterns.matches(pattern, layer.name, rooted, _short(rooted))
-            ]
-            if not matched:
-                listed = dict.fromkeys(layer.name for layer in self.layers.values())
-                raise UsageError(
-                    f"--place: {pattern!r} matches no layer. {suggest(pattern, listed, most=200)}"
-                )
+            matched = self.matching(pattern, "place")
             if all(path in pins for path in matched):
                 raise UsageError(
                     f"--place: earlier rules already pin all that {pattern!r} matches, and the "
@@ -212,6 +251,22 @@ class Network:
                 )
             pins = dict.fromkeys(matched, device) | pins
         return {path: pins[path] for path in self.layers if path in pins}
+
+    def _to_recompute(self, remat: Sequence[str]) -> list[str]:
+        """The outermost layers that match, but never the whole model, which would save nothing."""
+        matched: set[str] = set()
+        for pattern in remat:
+            own = [
+                p for p in self.matching(pattern, "remat") if self.layers[p] is not self.task.model
+            ]
+            if not own:
+                raise UsageError(
+                    f"--remat: {pattern!r} is the whole model, whose activations would all be in "
+                    "memory again in the backward pass. Name its blocks, or use --remat='*'."
+                )
+            matched.update(own)
+        inner = {id(each) for path in matched for _, each in list(_walk(self.layers[path]))[1:]}
+        return [p for p, layer in self.layers.items() if p in matched and id(layer) not in inner]
 
 
 def _short(rooted: str) -> str:
@@ -248,11 +303,13 @@ def _walk(
 
 
 @contextlib.contextmanager
-def _calling(layer: keras.Layer, path: str, device: str | None) -> Iterator[None]:
+def _calling(layer: keras.Layer, path: str, device: str | None, recomputed: bool) -> Iterator[None]:
     """Gives a layer's ops its path, and its device if it is pinned."""
-    call = layer.call
+    call = (
+        functools.partial(recomputation.call_layer, layer, layer.call) if recomputed else layer.call
+    )
 
-    @functools.wraps(call)
+    @functools.wraps(layer.call)
     def scoped(*args: Any, **kwargs: Any) -> Any:
         pinned = tf.device(device) if device else contextlib.nullcontext()
         with tf.name_scope(scopes.layer(path)), pinned:

@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from trainer import classification
-from trainer.base import internals, keras_internals
+from trainer.base import keras_internals
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec
 from trainer.engine import (
@@ -75,7 +75,7 @@ class Objective:
     ) -> Measured:
         """`relabelled` says whether `augment` has replaced the labels."""
         task, model, spared = self.task, self.task.model, []
-        own_layers = functools.cache(lambda: set(map(id, _layers_in(model))))
+        own_layers = functools.cache(lambda: set(map(id, keras_internals.layers_in(model))))
 
         def added(layer: keras.Layer, value: tf.Tensor) -> tf.Tensor:
             counts = id(layer) in own_layers()  # those of a teacher do not
@@ -224,12 +224,6 @@ def full_precision(value: Any) -> Any:
     wide = tf.cast(value, keras.config.floatx())
     keras_internals.set_mask(wide, keras_internals.mask_of(value))
     return wide
-
-
-def _layers_in(layer: keras.Layer) -> Iterator[keras.Layer]:
-    yield layer
-    for inner in internals.sublayers(layer):
-        yield from _layers_in(inner)
 
 
 def _keras_metrics(

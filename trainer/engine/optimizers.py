@@ -27,6 +27,10 @@ Apply = Callable[[tf.Variable, Slots, Gradient], None]
 
 
 class Optimizer(Protocol):
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether some of a weight's rows can be updated apart from the others."""
+
     def new_slots(self, path: str, variable: keras.Variable, copies: Copies) -> dict[str, Copies]:
         """The state for a weight, with a copy beside each of the weight's."""
 
@@ -40,6 +44,7 @@ class Momentum:
 
     momentum: float = 0.0
     nesterov: bool = False
+    is_elementwise = True
 
     def new_slots(self, path: str, variable: keras.Variable, copies: Copies) -> dict[str, Copies]:
         return zero_slots(["velocity"] if self.momentum else [], copies)
@@ -74,6 +79,7 @@ class Adam:
     beta_1: float
     beta_2: float
     epsilon: float
+    is_elementwise = True
 
     def new_slots(self, path: str, variable: keras.Variable, copies: Copies) -> dict[str, Copies]:
         return zero_slots(["mean", "square"], copies)

@@ -23,9 +23,7 @@ class Turn(NamedTuple):
 @dataclass(frozen=True)
 class Phases:
     turns: Sequence[Turn]
-    done: (
-        tf.Variable
-    )  # the run's count of steps, which a task with no phases shares with its update
+    done: tf.Variable  # the run's count of steps; a task with no phases shares it with its update
     after_update: Callable[[tf.Tensor], None] | None
 
     @property

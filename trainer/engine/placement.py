@@ -1,8 +1,9 @@
 """Moves a network's variables to where the strategy and the pins want them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
+import tensorflow as tf
 
 from trainer.base import device_names, internals
 from trainer.base.errors import UsageError
@@ -18,8 +19,8 @@ def tables_in_place(network: Network, large_ones: bool = True) -> frozenset[str]
     """The embedding tables of which only the rows that a step needs should travel."""
 
     def is_large(path: str) -> bool:
-        table = network.variables[path].value
-        return table.shape.num_elements() * table.dtype.size >= LARGE_TABLE_BYTES
+        table = network.variables[path]
+        return table.shape.num_elements() * tf.as_dtype(table.dtype).size >= LARGE_TABLE_BYTES
 
     pinned = network.variable_pins
     return frozenset(p for p in network.tables() if p in pinned or (large_ones and is_large(p)))
@@ -36,12 +37,14 @@ def place_weights(
     strategy: Strategy,
     tables: Collection[str] = (),
     foreign: Collection[str] = (),
+    stage_of: Callable[[str], int] = lambda path: 0,
 ) -> dict[str, Copies]:
     """What is pinned, or is read in place, has one copy under every strategy."""
     single = {*network.variable_pins, *tables, *foreign}
-    placed = strategy.place(
-        {p: np.asarray(v.numpy()) for p, v in network.variables.items() if p not in single}
-    )
+    placed: dict[str, Copies] = {}
+    for stage in range(len(strategy.stages)):
+        own = (path for path in network.variables if path not in single and stage_of(path) == stage)
+        placed |= strategy.place({p: np.asarray(network.variables[p].numpy()) for p in own}, stage)
     for path, variable in network.variables.items():
         pin, home = network.variable_pins.get(path), device_names.short(variable.value.device)
         if path in placed:

@@ -7,12 +7,17 @@ are exactly those of the model without recomputation.
 
 import contextlib
 import contextvars
+import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
-from trainer.base import graph_internals, internals
+from trainer.base import graph_internals, internals, scopes
+
+SCOPE = "backward/recompute"
 
 
 class _Arrival(NamedTuple):
@@ -22,6 +27,7 @@ class _Arrival(NamedTuple):
     span: slice  # of the block's ops among the graph's
     gradient: tf.Tensor
     ops_before: int
+    joins: bool  # whether it may be recomputed together with the blocks beside it
 
 
 _ARRIVALS: contextvars.ContextVar[list[_Arrival]] = contextvars.ContextVar("arrivals")
@@ -30,13 +36,23 @@ _ENCLOSING: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar("bl
 
 def call(block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls `block`, and marks it to be recomputed if it is differentiated in `backward_pass`."""
+    return _call(functools.partial(block, *args, **kwargs), joins=False)
+
+
+def call_layer(layer: keras.Layer, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """As `call`. Keras's simple layers keep little but their inputs, so neighbours are joined."""
+    is_simple = type(layer).__module__.startswith("keras.") and not internals.sublayers(layer)
+    return _call(functools.partial(method, *args, **kwargs), joins=is_simple)
+
+
+def _call(block: Callable[[], Any], joins: bool) -> Any:
     graph = tf.compat.v1.get_default_graph()
     # A loop or a branch is recomputed as a whole, with the block that it is in.
     if tf.executing_eagerly() or _ENCLOSING.get() not in (None, graph):
-        return block(*args, **kwargs)
+        return block()
     start, token = len(graph.get_operations()), _ENCLOSING.set(graph)
     try:
-        outputs = block(*args, **kwargs)
+        outputs = block()
     finally:
         _ENCLOSING.reset(token)
     span = slice(start, len(graph.get_operations()))
@@ -45,7 +61,7 @@ def call(block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         arrivals = _ARRIVALS.get([])
         if not any(each.span is span for each in arrivals):
             values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-            arrivals.append(_Arrival(graph, span, values, len(graph.get_operations())))
+            arrivals.append(_Arrival(graph, span, values, len(graph.get_operations()), joins))
         return gradient
 
     def marked(output: Any) -> Any:
@@ -82,16 +98,42 @@ def backward_pass(warn: Callable[[str], None]) -> Iterator[None]:
     graph = tf.compat.v1.get_default_graph()
     if any(each.graph is not graph for each in arrivals):
         warn(
-            "A block under keras.remat or tf.recompute_grad is inside a loop, a branch or a "
-            "tf.function, where its activations are kept. Wrap the whole of that to save memory."
+            "A block under --remat, keras.remat or tf.recompute_grad is inside a loop, a branch or "
+            "a tf.function, where its activations are kept. Recompute the whole of that instead."
         )
     ops = graph.get_operations()
     newest: dict[tf.Operation, tf.Operation] = {}
-    for arrival in (each for each in arrivals if each.graph is graph):  # outer blocks come first
+    for arrival in _joined([each for each in arrivals if each.graph is graph], ops):
         members = {newest.get(op, op): op for op in ops[arrival.span]}
         # An earlier op may be one that the gradient itself waits for.
         copies = _recompute(members, arrival.gradient, ops[arrival.ops_before :])
         newest |= {members[op]: copy for op, copy in copies.items()}
+
+
+def _joined(arrivals: Sequence[_Arrival], ops: Sequence[tf.Operation]) -> list[_Arrival]:
+    """In the order of arrival, so with outer blocks first.
+
+    A run of n simple layers becomes blocks of about the root of n, which keeps the least.
+    """
+    runs: list[list[_Arrival]] = []
+    for arrival in sorted((a for a in arrivals if a.joins), key=lambda a: a.span.start):
+        if runs and _has_no_other_layer(ops[runs[-1][-1].span.stop : arrival.span.start]):
+            runs[-1].append(arrival)
+        else:
+            runs.append([arrival])
+    blocks = [arrival for arrival in arrivals if not arrival.joins]
+    for run in runs:
+        size = math.ceil(math.sqrt(len(run)))
+        for own in (run[start : start + size] for start in range(0, len(run), size)):
+            first = min(own, key=lambda arrival: arrival.ops_before)
+            blocks.append(first._replace(span=slice(own[0].span.start, own[-1].span.stop)))
+    return sorted(blocks, key=lambda arrival: arrival.ops_before)
+
+
+def _has_no_other_layer(between: Sequence[tf.Operation]) -> bool:
+    """The first op marks a layer's output, so its name has that layer and those around it."""
+    layers = {scopes.origin(op.name).layer for op in between}
+    return all(scopes.layer(layer) in between[0].name for layer in layers if layer)
 
 
 def _recompute(
@@ -107,7 +149,7 @@ def _recompute(
     for op in reversed(list(members)):
         if op in needed:
             needed.update(tensor.op for tensor in op.inputs if tensor.op in pure)
-    with tf.name_scope("backward/recompute"), tf.device(gradient.device or None):
+    with tf.name_scope(SCOPE), tf.device(gradient.device or None):
         # Always true, which no optimiser can tell. So none merges the copies with the originals.
         sample = tf.reduce_sum(tf.cast(tf.reshape(gradient, [-1])[:1], tf.float32))
         ready = ~((sample < 0) & (sample > 0))
@@ -125,7 +167,7 @@ def _recompute(
         return held[tensor.name, device]
 
     for op in (op for op in members if op in needed):
-        name = f"backward/recompute/{members[op].name}"
+        name = f"{SCOPE}/{members[op].name}"
         inputs = [again(tensor, op.device, name) for tensor in op.inputs]
         if any(new is not old for new, old in zip(inputs, op.inputs, strict=True)):
             copies[op] = graph_internals.copy_of(op, inputs, name)

@@ -1,7 +1,7 @@
 """Decides when an LSTM or a GRU runs as cuDNN's op, which Keras takes whenever it sees a GPU."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -9,6 +9,13 @@ import keras
 from trainer.base import internals
 
 _OWN_LOOPS = {kind: kind.inner_loop for kind in (keras.layers.LSTM, keras.layers.GRU)}
+
+
+def drop_unused_state(layers: Iterable[keras.Layer]) -> None:
+    """In the first release a stateful layer began each batch at zero, and only fixed its size."""
+    for layer in layers:
+        if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:
+            layer.stateful = any(state.numpy().any() for state in keras.tree.flatten(layer.states))
 
 
 @contextlib.contextmanager

@@ -75,11 +75,17 @@ class Replicas:
         with tf.name_scope("input"):
             own = self.rows_of(batches, cursor, replica), row_state
             several = len(work) > 1 or len(work[0].numbers) > 1
-            by_size = {each: _mapped(_cut(each, work), own) for each in work if several}
+            by_size = {
+                each: mapped(
+                    cut_rows(each.start - work[0].start, len(each.numbers), each.rows), own
+                )
+                for each in work
+                if several
+            }
 
         def micro_batch(same_size: MicroBatches, cursor: Cursor | None) -> list[Gradient]:
             with tf.name_scope("input"):
-                rows, state = _mapped(cursor.take, by_size[same_size]) if cursor else own
+                rows, state = mapped(cursor.take, by_size[same_size]) if cursor else own
                 index = cursor.index if cursor else tf.constant(0, tf.int64)
                 number = same_size.numbers.start + index
             inputs = self._inputs(replica, received, rows, state, number, clock)
@@ -116,23 +122,26 @@ class Replicas:
             return [bucket.pack(values[bucket.kind]) for bucket in self.buckets]
 
     def _read_row_state(self, replica: int) -> dict[str, tf.Tensor]:
-        rows, state = self.split.rows_of(self.first + replica), {}
-        for name, variable in self.row_state.items():
-            with tf.device(variable.device), tf.name_scope(f"input/{scopes.variable(name)}"):
-                state[name] = variable.value()[rows.start : rows.stop]
-        return state
+        return read_row_state(self.row_state, self.split.rows_of(self.first + replica))
 
 
-def _cut(same_size: MicroBatches, work: Sequence[MicroBatches]) -> Callable[[tf.Tensor], tf.Tensor]:
-    """From a replica's rows to those of these micro-batches, with a leading axis for them."""
-    start, count, rows = same_size.start - work[0].start, len(same_size.numbers), same_size.rows
+def read_row_state(variables: Mapping[str, tf.Variable], rows: range) -> dict[str, tf.Tensor]:
+    state = {}
+    for name, variable in variables.items():
+        with tf.device(variable.device), tf.name_scope(f"input/{scopes.variable(name)}"):
+            state[name] = variable.value()[rows.start : rows.stop]
+    return state
+
+
+def cut_rows(start: int, count: int, rows: int) -> Callable[[tf.Tensor], tf.Tensor]:
+    """From a replica's rows to those of `count` micro-batches, with a leading axis for them."""
 
     def cut(array: tf.Tensor) -> tf.Tensor:
-        own = array[start : start + count * rows] if work[1:] else array
+        own = array if array.shape[0] == count * rows else array[start : start + count * rows]
         return tf.reshape(own, [count, rows, *array.shape[1:]])
 
     return cut
 
 
-def _mapped(function: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> Any:
+def mapped(function: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> Any:
     return tf.nest.map_structure(lambda x: None if x is None else function(x), structure)

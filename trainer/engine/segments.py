@@ -6,77 +6,39 @@ its graph is then cut wherever the device changes or an op must stay outside XLA
 It is also cut into stages at the marks of `global_sums.py`, between which the micro-batches meet.
 """
 
-import collections
-import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from trainer.base import internals
 from trainer.engine.global_sums import MARK
-
-_OPAQUE = (tf.resource, tf.string, tf.variant)  # these cannot pass in or out of a compiled function
-FEWEST_COMPILED_OPS = 4  # fewer cost less by themselves than a program's launch does
-_OF_SHAPE: dict[str, Callable[[list[int]], Any]] = {
-    "Shape": list,
-    "ShapeN": list,
-    "Size": np.prod,
-    "Rank": len,
-}
-
-
-Values = dict[str, Any]  # of one call, by the names of tensors in the traced graph
-
-
-class Place(NamedTuple):
-    device: str  # empty for the caller's
-    compilable: bool
-
-
-class Segment(NamedTuple):
-    device: str
-    inputs: list[str]  # the names of tensors in the traced graph
-    outputs: list[str]
-    function: Any
+from trainer.engine.subgraphs import Optimize, Place, Subgraphs, Values, grouped
 
 
 class Segments:
     """Is called like the traced function. An argument that no op uses may be None."""
 
     def __init__(
-        self, traced: Any, compiled: Callable[[Any], Any] | None = None, optimized: bool = False
+        self,
+        traced: Any,
+        compiled: Callable[[Any], Any] | None = None,
+        optimize: Optimize | None = None,
     ) -> None:
-        """`compiled` takes a part's concrete function, and gives what to call in its place.
-
-        `optimized` has TensorFlow's graph optimiser work on each part now, as for a CPU.
-        """
-        self._optimized = optimized
-        self._traced, graph = traced, traced.graph
-        self._results = [result.op.inputs[0] for result in graph.outputs]  # behind their Identity
-        self._captured = {inner.name: outer for outer, inner in graph.captures}
-        self._arguments = [t.name for t in graph.inputs if t.name not in self._captured]
-        self._definition = graph.as_graph_def(add_shapes=True)
-        self._nodes = {node.name: node for node in self._definition.node}
-
-        given = {tensor.op for tensor in graph.inputs}
-        ops = [op for op in _needed(graph, self._results) if op not in given]
-        # Every part gets its own constants, as XLA must know shapes and axes when it compiles.
-        self._constants = _constants(ops)
-        stages, self.rounds = _staged([op for op in ops if op not in self._constants])
-        wanted = [[mark.inputs[0] for mark in marks] for marks in self.rounds] + [self._results]
-        groups = [_grouped(stage) for stage in stages]
+        """`compiled` takes a part's concrete function, and gives what to call in its place."""
+        results = [result.op.inputs[0] for result in traced.graph.outputs]  # behind their Identity
+        graph = self._graph = Subgraphs(traced, results, optimize)
+        stages, self.rounds = _staged([op for op in graph.ops if op not in graph.repeated])
+        wanted = [[mark.inputs[0] for mark in marks] for marks in self.rounds] + [results]
+        groups = [grouped(stage, {}) for stage in stages]
         for own, tensors in zip(groups, wanted, strict=True):
-            if constant := list(dict.fromkeys(t.op for t in tensors if t.op in self._constants)):
+            if constant := list(dict.fromkeys(t.op for t in tensors if t.op in graph.repeated)):
                 own.append((Place("", False), constant))
         ends = {tensor.name for tensors in wanted for tensor in tensors}
         for _, members in itertools.chain(*groups):
-            ends |= {tensor.name for tensor in self._inputs_of(members)}
+            ends |= {tensor.name for tensor in graph.inputs_of(members)}
         self._stages = [
-            [self._segment(place, members, ends, compiled) for place, members in own]
+            [graph.segment(place, members, ends, compiled) for place, members in own]
             for own in groups
         ]
 
@@ -84,14 +46,11 @@ class Segments:
         return self.finish(self.begin(*arguments))
 
     def begin(self, *arguments: Any) -> Values:
-        signature = tf.nest.flatten(self._traced.structured_input_signature[0])
-        given = zip(tf.nest.flatten(arguments), signature, strict=True)
-        values = dict(zip(self._arguments, (v for v, spec in given if spec), strict=True))
-        return values | self._captured
+        return self._graph.begin(*arguments)
 
     def terms(self, values: Values, number: int) -> list[tf.Tensor]:
         """Runs the stage before a round of global sums, and gives its own term of each."""
-        self._run(self._stages[number], values)
+        self._run(number, values)
         return [values[mark.inputs[0].name] for mark in self.rounds[number]]
 
     def resume(self, values: Values, number: int, totals: Sequence[tf.Tensor]) -> None:
@@ -100,128 +59,12 @@ class Segments:
 
     def finish(self, values: Values) -> Any:
         """Runs the last stage, which is the only one if there are no global sums."""
-        self._run(self._stages[-1], values)
-        results = [values[tensor.name] for tensor in self._results]
-        return tf.nest.pack_sequence_as(
-            self._traced.structured_outputs, results, expand_composites=True
-        )
+        self._run(-1, values)
+        return self._graph.end(values)
 
-    def _run(self, stage: Sequence[Segment], values: Values) -> None:
-        for segment in stage:
-            with tf.device(segment.device) if segment.device else contextlib.nullcontext():
-                made = segment.function(*(values[name] for name in segment.inputs))
-            values.update(zip(segment.outputs, made, strict=True))
-
-    def _inputs_of(self, members: Sequence[tf.Operation]) -> list[tf.Tensor]:
-        inside = {*members, *self._constants}
-        used = (t for op in members if op not in self._constants for t in op.inputs)
-        return list({t.name: t for t in used if t.op not in inside}.values())
-
-    def _segment(
-        self,
-        place: Place,
-        members: list[tf.Operation],
-        ends: set[str],
-        compiled: Callable[[Any], Any] | None,
-    ) -> Segment:
-        taken = self._inputs_of(members)
-        handles = [tensor for tensor in taken if tensor.dtype == tf.resource]
-        captured = {t.name: self._captured[t.name] for t in handles if t.name in self._captured}
-        inputs = [tensor for tensor in taken if tensor.name not in captured]
-        outputs = [tensor.name for op in members for tensor in op.outputs if tensor.name in ends]
-        definition, new_names = self._definition_of(members, taken)
-        wanted = [new_names.get(name, name) for name in outputs]
-        if self._optimized:
-            effects = [op.name for op in members if op.op_def.is_stateful]
-            ends_of_part = [*(new_names[tensor.name] for tensor in taken), *wanted, *effects]
-            definition = internals.optimized_for_cpu(definition, ends_of_part)
-
-        def run(*arguments: tf.Tensor) -> list[tf.Tensor]:
-            # A loop keeps a value on the device that it comes from, so arguments are brought here.
-            here = (each if each.dtype == tf.resource else tf.identity(each) for each in arguments)
-            given = dict(zip((tensor.name for tensor in inputs), here, strict=True))
-            for variable in self._traced.variables:
-                if any(variable.handle is handle for handle in captured.values()):
-                    internals.note_read(variable)
-            given |= {name: tf.convert_to_tensor(handle) for name, handle in captured.items()}
-            mapped = {new_names[name]: tensor for name, tensor in given.items()}
-            return tf.graph_util.import_graph_def(definition, mapped, wanted, name="") or []
-
-        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs]
-        function = tf.function(run, autograph=False).get_concrete_function(*specs)
-        if compiled and place.compilable and len(members) >= FEWEST_COMPILED_OPS:
-            function = compiled(function)
-        return Segment(place.device, [tensor.name for tensor in inputs], outputs, function)
-
-    def _definition_of(
-        self, members: Sequence[tf.Operation], taken: Iterable[tf.Tensor]
-    ) -> tuple[Any, dict[str, str]]:
-        """A graph of these ops, and the name in it of each tensor that they do not make."""
-        definition = type(self._definition)(versions=self._definition.versions)
-        new_names = {}
-
-        def stand_in(tensor: tf.Tensor, op: str) -> Any:
-            node = definition.node.add(name=f"{tensor.op.name}/{op}_{tensor.value_index}", op=op)
-            node.attr["dtype"].type = tensor.dtype.as_datatype_enum
-            new_names[tensor.name] = f"{node.name}:0"
-            return node
-
-        for tensor in taken:
-            stand_in(tensor, "Placeholder").attr["shape"].shape.CopyFrom(tensor.shape.as_proto())
-        copied, waiting = {}, list(members)
-        while waiting:
-            op = waiting.pop()
-            if op not in copied:
-                copied[op] = op not in self._constants or op.type not in _OF_SHAPE
-                waiting += [t.op for t in op.inputs if copied[op] and t.op in self._constants]
-        for op in (op for op, whole in copied.items() if not whole):
-            for source, tensor in zip(op.inputs, op.outputs, strict=True):
-                value = np.array(_OF_SHAPE[op.type](source.shape.as_list()), tensor.dtype.name)
-                stand_in(tensor, "Const").attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
-        for op in (op for op, whole in copied.items() if whole):
-            node = definition.node.add()
-            node.CopyFrom(self._nodes[op.name])
-            node.ClearField("device")  # the part is called on it
-            node.attr.pop("_class", None)
-            node.input[:] = [new_names.get(tensor.name, tensor.name) for tensor in op.inputs]
-            node.input.extend(f"^{each.name}" for each in op.control_inputs if copied.get(each))
-        if any(a.HasField("func") or a.list.func for n in definition.node for a in n.attr.values()):
-            definition.library.CopyFrom(self._definition.library)
-        return definition, new_names
-
-
-def _needed(graph: tf.Graph, results: Iterable[tf.Tensor]) -> list[tf.Operation]:
-    """The ops that give the results or have an effect, each after its inputs."""
-    needed, waiting = set(), [*(tensor.op for tensor in results), *graph.control_outputs]
-    while waiting:
-        op = waiting.pop()
-        if op not in needed:
-            needed.add(op)
-            waiting += [*op.control_inputs, *([] if _is_shape(op) else (t.op for t in op.inputs))]
-    # They are in the order of their making, except that recomputed ops come after their users.
-    ordered: dict[tf.Operation, None] = {}
-    waiting = [op for op in reversed(graph.get_operations()) if op in needed]
-    while waiting:
-        op = waiting[-1]
-        sources = (*op.control_inputs, *(tensor.op for tensor in op.inputs))
-        if missing := [source for source in sources if source in needed and source not in ordered]:
-            waiting += missing
-        else:
-            ordered[waiting.pop()] = None
-    return [op for op in ordered if op.type != "NoOp"]
-
-
-def _is_shape(op: tf.Operation) -> bool:
-    return op.type in _OF_SHAPE and all(tensor.shape.is_fully_defined() for tensor in op.inputs)
-
-
-def _constants(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
-    found = set()
-    for op in ops:
-        is_pure = not op.op_def.is_stateful and op.type not in ("PyFuncStateless", MARK)
-        if _is_shape(op) or (is_pure and all(tensor.op in found for tensor in op.inputs)):
-            found.add(op)
-    return found
+    def _run(self, number: int, values: Values) -> None:
+        for segment in self._stages[number]:
+            segment.run(values)
 
 
 def _staged(
@@ -249,41 +92,3 @@ def _staged(
     for op in ops:
         (rounds if op.type == MARK else stages)[latest[op]].append(op)
     return stages, rounds
-
-
-def _grouped(ops: Sequence[tf.Operation]) -> list[tuple[Place, list[tf.Operation]]]:
-    """Groups of ops with one place each, in an order in which they can run."""
-    places: dict[tf.Operation, Place] = {}
-    stages: dict[tf.Operation, int] = {}
-    before = {op: [*(tensor.op for tensor in op.inputs), *op.control_inputs] for op in ops}
-    after = collections.defaultdict(list)
-    for op in ops:
-        place = places[op] = _place(op, places)
-        sources = [source for source in before[op] if source in stages]
-        stages[op] = max((stages[s] + (places[s] != place) for s in sources), default=0)
-        for source in sources:
-            after[source].append(op)
-    # An op joins its first users, or every dropout mask would be made at the start and kept.
-    for op in reversed(ops):
-        first = min((stages[user] for user in after[op]), default=stages[op])
-        if all(places[user] == places[op] for user in after[op] if stages[user] == first):
-            stages[op] = first
-    groups = collections.defaultdict(list)
-    for op in ops:
-        groups[stages[op], places[op]].append(op)
-    return [(place, groups[stage, place]) for stage, place in sorted(groups)]
-
-
-def _place(op: tf.Operation, earlier: dict[tf.Operation, Place]) -> Place:
-    def may_vary(tensor: tf.Tensor) -> bool:  # XLA would compile anew for each of its shapes
-        from_outside = tensor.op in earlier and not earlier[tensor.op].compilable
-        return from_outside and not tensor.shape.is_fully_defined()
-
-    is_opaque = any(tensor.dtype in _OPAQUE for tensor in (*op.inputs, *op.outputs))
-    return Place(_short(op.device), not is_opaque and not any(map(may_vary, op.inputs)))
-
-
-@functools.cache
-def _short(device: str) -> str:
-    spec = tf.DeviceSpec.from_string(device)
-    return f"{spec.device_type}:{spec.device_index or 0}" if spec.device_type else ""

@@ -1,5 +1,6 @@
 """All that a step reads or writes. No strategy changes its names."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.base import device_names
+from trainer.engine.whole_state import WholeState
 from trainer.run_folder import checkpoint_keys
 
 # One variable, or one for each replica, and then all of them hold the same value.
@@ -77,6 +79,9 @@ class TrainState:
     counters: Counters
     # Each phase of a task that has some, with its own slots and counters, and these weights.
     phases: dict[str, "TrainState"] = field(default_factory=dict)
+    # Under `sharded`, the variables above are this worker's shards, and the methods that deal in a
+    # checkpoint's values are for all workers to call together.
+    whole: WholeState | None = None
 
     @property
     def updates(self) -> list["TrainState"]:
@@ -94,18 +99,35 @@ class TrainState:
     def values(self) -> dict[str, np.ndarray]:
         """What a checkpoint holds. It repeats the one count of updates for every weight."""
         updates = self.counters.read().updates.numpy()
-        return {k: copies[0].numpy() if copies else updates for k, copies in self._flat().items()}
+        if self.whole:
+            self.whole.hand_back(self.weights)
+        own = {k: copies[0].numpy() if copies else updates for k, copies in self._flat().items()}
+        return self.whole.joined(own) if self.whole else own
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Those of `values`."""
-        return {k: tuple(copies[0].shape) if copies else () for k, copies in self._flat().items()}
+        return self.whole.shapes(self._shapes()) if self.whole else self._shapes()
+
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, the model has all its weights."""
+        whole = self.whole
+        return whole.gathered(self.weights, self.average) if whole else contextlib.nullcontext()
+
+    def averages(self) -> dict[str, np.ndarray]:
+        """By the path of their weight. Call it inside `gathered`."""
+        own = {name: variable.numpy() for name, variable in self.average.items()}
+        return self.whole.with_others_averages(own) if self.whole else own
 
     def load(self, values: Mapping[str, np.ndarray]) -> None:
         flat = self._flat()
+        values = self.whole.own_part(values, self._shapes()) if self.whole else values
         for key, value in values.items():
             for variable in flat[key]:
                 with tf.device(variable.device):
                     variable.assign(value)
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {k: tuple(copies[0].shape) if copies else () for k, copies in self._flat().items()}
 
     def _flat(self) -> dict[str, Copies]:
         """A built-in optimizer has no variable for its count."""

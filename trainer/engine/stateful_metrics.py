@@ -1,7 +1,7 @@
 """Keras's stateful metrics, such as AUC: each batch starts them at zero, and the step sums them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +60,7 @@ class Watch:
                 self._start(variable)
         with contextlib.ExitStack() as stack:
             stack.enter_context(keras_internals.metric_variables_made_eagerly(self._start))
+            stack.enter_context(keras_internals.r2_result_wrapped(_adjusted_r2))
             if tf.executing_eagerly() and self._metrics():
                 stack.enter_context(eager_internals.ops_seen(self._follow))
             yield
@@ -124,6 +125,19 @@ class Watch:
             many = list(value.values()) if isinstance(value, dict) else value
             held += many if isinstance(many, list | tuple) else [value]
         return list({id(m): m for m in held if isinstance(m, keras.Metric)}.values())
+
+
+def _adjusted_r2(result: Callable[[Any], tf.Tensor], metric: Any) -> tf.Tensor:
+    """Keras adjusts for `num_regressors` in a Python branch, which cannot be traced."""
+    regressors, metric.num_regressors = metric.num_regressors, 0
+    try:
+        plain = result(metric)
+    finally:
+        metric.num_regressors = regressors
+    if not regressors:
+        return plain
+    freedom = tf.cast(metric.num_samples, plain.dtype) - 1
+    return tf.where(freedom > regressors, 1 - (1 - plain) * freedom / (freedom - regressors), plain)
 
 
 def _downstream(starts: Sequence[tf.Tensor]) -> set[Any]:

@@ -8,6 +8,7 @@ from trainer.base import gradients
 from trainer.engine import guard
 from trainer.engine.exchange import Exchange
 from trainer.engine.optimizers import Pace
+from trainer.engine.pipeline import Pipeline
 from trainer.engine.replica import Feed
 from trainer.engine.schedule import Schedule
 from trainer.engine.state import Clock, Counters
@@ -22,8 +23,8 @@ class Step:
     """One update. A task with phases has one of these for each: see phases.py."""
 
     weights: WeightReader
-    weighing: Exchange | None  # if the loss is a weighted mean, and the batch is cut
-    micro_batches: Exchange
+    weighing: Exchange | Pipeline | None  # if the loss is a weighted mean, and the batch is cut
+    micro_batches: Exchange | Pipeline
     updater: Updater
     parts: UpdateParts
     counters: Counters
@@ -44,7 +45,7 @@ class Step:
         # repeated rows of sparse ones are merged.
         sums = self.micro_batches(feed)
         with tf.name_scope("aggregate"):
-            sums = list(map(self.updater.merge_rows, self.micro_batches.replicas.buckets, sums))
+            sums = list(map(self.updater.merge_rows, self.micro_batches.buckets, sums))
 
         self.parts.run(self._update, self._sizes, sums, clock, clips=bool(self.clip_norm))
 

@@ -1,5 +1,6 @@
 """The vector of numbers that batches add up for their metrics, and how it is read."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +22,8 @@ class Tallies:
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(self.results(np.zeros(self.size), 1))
+        with warnings.catch_warnings(action="ignore"):  # of metrics that have seen no example
+            return tuple(self.results(np.zeros(self.size), 1))
 
     def results(self, sums: np.ndarray, batches: float) -> dict[str, float]:
         """`sums` is the sum of the vectors of so many global batches."""

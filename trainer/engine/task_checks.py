@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer.base import console, keras_internals
+from trainer.base import console, keras_internals, refusals
 from trainer.base.errors import UsageError
 from trainer.classification import Head
 from trainer.data import DataSpec
@@ -101,9 +101,10 @@ def check_classifier(task: Task, spec: DataSpec, heads: Sequence[Head], relabell
             )
         plain = not overrides(task, "forward") and not head.name
         if _is_squashed(outputs) or (plain and compiled.ends_in_probabilities(task.model)):
-            raise UsageError(
+            refusals.current().refuse(
                 "The model's last layer gives probabilities, and the loss takes logits. "
-                f"Drop its softmax or sigmoid, {_OWN_LOSS}."
+                f"Drop its softmax or sigmoid, {_OWN_LOSS}.",
+                "they go on being taken for logits",
             )
 
 

@@ -140,7 +140,8 @@ def cannot_compile(
             if own and (problem := xla.why_not(xla.program(own), tf.zeros((), tf.int64))):
                 return problem
 
-    kinds = {(rule, type(network.variables[path].constraint)): path for path, rule in rules.items()}
+    own_rules = {path: rule for path, rule in rules.items() if path in state.slots}
+    kinds = {(r, type(network.variables[path].constraint)): path for path, r in own_rules.items()}
     for (rule, _), path in kinds.items():
         if network.variables[path].constraint or isinstance(rule.optimizer, KerasOptimizer):
             weight, probe = state.weights[path][0], xla.program(functools.partial(update, path))

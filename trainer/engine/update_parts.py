@@ -16,6 +16,7 @@ from trainer.engine.norms import PhaseNorms
 from trainer.engine.state import Clock, TrainState
 from trainer.engine.update import Held, Totals, Updater
 from trainer.strategies.buckets import GRADIENTS, METRICS, ROWS, STATE, Bucket
+from trainer.strategies.strategy import Strategy
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,10 @@ class UpdateParts:
         buckets: Sequence[Bucket],
         compiled: bool,
         norms: PhaseNorms,
+        others: Strategy | None = None,
     ) -> None:
-        self._rules, self._buckets = rules, buckets
+        """`others` is given if other workers own some of the variables that have `rules`."""
+        self._rules, self._buckets, self._others = rules, buckets, others
         by_place = collections.defaultdict(list)
         for bucket in buckets:
             for copy, device in enumerate(bucket.first.homes):
@@ -89,16 +92,21 @@ class UpdateParts:
 
         def needs_sizes(part: Part) -> bool:
             lacks_some = len(part.trainable) < len(self._rules)
-            return (clips and len(self._parts) > 1) or (lacks_some and judges(part))
+            return (clips and len(self._parts) > 1) or (lacks_some and (clips or judges(part)))
 
         firsts = [part for part in self._parts if not part.copy and part.trainable]
         measured = []
-        for part in firsts if any(map(needs_sizes, self._parts)) else ():
+        for part in firsts if self._others or any(map(needs_sizes, self._parts)) else ():
             work = functools.partial(_measure, measure, part)
             with tf.device(part.device):
                 measured.append((xla.program(work) if part.compiled else work)(own(part), clock))
 
         order = [path for part in firsts for path in self._in_order(part.trainable)]
+        if self._others:
+            measured, order = (
+                [self._of_all_workers(self._others, measured, order)],
+                list(self._rules),
+            )
         traces: dict[Any, Any] = {}
         for part in self._parts:
             work = functools.partial(self._update, update, part, order)
@@ -132,6 +140,17 @@ class UpdateParts:
                 indices = tf.constant([place[path] for path in self._rules], tf.int64)
                 sizes = tf.gather(tf.concat(measured, 0), indices)
             update(held, totals, sizes, clock)
+
+    def _of_all_workers(
+        self, strategy: Strategy, measured: Sequence[tf.Tensor], order: Sequence[str]
+    ) -> tf.Tensor:
+        """The sizes of all gradients. The chief counts those of which every worker has a copy."""
+        shared = {m.name for b in self._buckets for m in b.members if m.worker is None}
+        place = {p: n for n, p in enumerate(order) if not (strategy.worker and p in shared)}
+        with tf.device(strategy.collectives.device), tf.name_scope("update"):
+            own = tf.concat([*measured, tf.zeros([1], tf.float64)], 0)
+            indices = tf.constant([place.get(path, len(order)) for path in self._rules], tf.int64)
+            return strategy.collectives.sum(tf.gather(own, indices))
 
     def _can_share_a_trace(self, part: Part) -> bool:
         """The later copies differ in their variables alone, unless an optimizer holds its own."""

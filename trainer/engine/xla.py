@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from trainer.base import internals
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.engine.segments import Segments
@@ -57,7 +58,7 @@ class Circumstances:
     one_device: bool  # whether the whole step, with all its variables, is on one
     ordered: bool
     accumulates: bool
-    towers: int
+    towers: int  # or, in a pipeline, all micro-batches: the copies of one in the step's graph
     cut: bool  # by pins, global sums, or variables that are read in place
     sparse_update: bool
     update_problem: Callable[[], str]  # why XLA cannot compile the update, if it cannot
@@ -65,6 +66,7 @@ class Circumstances:
     op_count: int
     captures: bool  # whether that reads any variable or table that is not passed to it
     repeats: bool  # whether a phase runs in a loop of its own
+    blocks: Callable[..., Any] | None = None  # makes `Blocks`, which then stand for `Segments`
 
 
 def in_words(level: str, reason: str) -> str:
@@ -94,7 +96,9 @@ def _choose(
         once = (is_large or case.ordered) and case.on_cpus and not case.captures
         if not once and not case.cut:
             return plan, dict(traced)
-        parts = {key: Segments(f, optimized=once) for key, f in traced.items()}
+        optimize = functools.partial(internals.optimized_for_cpu, as_written=case.ordered)
+        in_parts = functools.partial(case.blocks or Segments, optimize=optimize if once else None)
+        parts = {key: in_parts(function) for key, function in traced.items()}
         return dataclasses.replace(plan, optimized_once=once), parts
 
     if case.asked == "off":
@@ -110,7 +114,10 @@ def _choose(
     # A loop's gradient gets the fixed sizes that XLA needs only if it is traced under XLA.
     loops = not case.cut and any(kind.endswith("While") for kind in case.op_types)
     plain = {key: retrace(key) if loops else function for key, function in traced.items()}
-    compiled = {key: compiler.around(function, case.cut) for key, function in plain.items()}
+    compiled = {
+        key: case.blocks(function, compiler) if case.blocks else compiler.around(function, case.cut)
+        for key, function in plain.items()
+    }
     if compiler.failures and not (case.cut and compiler.successes):
         update = update and not case.on_cpus
         reason = "it cannot compile this model" + "; the update is compiled" * update
@@ -124,6 +131,8 @@ def _largest_programs(case: Circumstances, slow: bool, update: bool) -> Plan:
     """For a micro-batch that XLA can compile. `update` says whether it can compile that too."""
     each = functools.partial(Plan, "shard", update_is_program=update)
     several = not case.one_device or case.sparse_update or not update  # programs are needed
+    if case.blocks:
+        return each("block by block")
     if case.cut:
         return each("in parts, around pins, global sums and variables that are read in place")
     if case.ordered:

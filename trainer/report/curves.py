@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from markupsafe import Markup
 
 from trainer.report import markup
-from trainer.report.markup import Html, tag
 
 _MOST_POINTS = 600  # of one line: about a point a pixel
 _DOTTED_UP_TO = 25
@@ -35,15 +36,15 @@ class Chart:
 
 def page(title: str, intro_html: str, charts: list[Chart]) -> str:
     """A self-contained page. `intro_html` is trusted markup; all else is text."""
-    body = [tag("header", tag("h1", title)), tag("section", Html(intro_html)), grid(charts)]
-    return markup.document(title, body, ["curves.js"])
+    introduction = markup.render("introduction.html", title=title, intro=Markup(intro_html))
+    return markup.document(title, [introduction, grid(charts)], ["curves.js"])
 
 
-def grid(charts: Sequence[Chart]) -> Html:
+def grid(charts: Sequence[Chart]) -> Markup:
     """The charts side by side. A group has the same colour in all of them."""
     groups = dict.fromkeys(series.group for chart in charts for series in chart.series)
     colours = {group: _colour(index) for index, group in enumerate(groups)}
-    return tag("div.charts", *(_figure(chart, colours) for chart in charts))
+    return markup.render("charts.html", charts=[(chart, _plot(chart, colours)) for chart in charts])
 
 
 def thinned(points: Sequence[Point], most: int = _MOST_POINTS) -> list[Point]:
@@ -92,6 +93,21 @@ class Axis(NamedTuple):
         return round(100 * (value - self.low) / (self.high - self.low), 2)
 
 
+class _Line(NamedTuple):
+    colour: str
+    places: list[str]  # "x y", in percent from the top left
+    dotted: bool
+
+
+class _Plot(NamedTuple):
+    across: Axis
+    up: Axis
+    margin_rem: float  # room for the labels of `up`
+    lines: list[_Line]
+    legend: dict[str, str]
+    values: dict[str, Any]  # for curves.js
+
+
 def _colour(index: int) -> str:
     # Past the named colours, turns by the golden angle keep neighbours apart.
     return f"var(--c{index})" if index < _NAMED_COLOURS else f"hsl({index * 137.5:.0f} 55% 52%)"
@@ -104,31 +120,18 @@ def _points(series: Series, positive: bool) -> list[Point]:
     return thinned([point for point in kept if all(abs(value) < 1e300 for value in point)])
 
 
-def _figure(chart: Chart, colours: Mapping[str, str]) -> Html:
+def _plot(chart: Chart, colours: Mapping[str, str]) -> _Plot | None:
+    """None if the chart has no point to draw."""
     lines = [(s, points) for s in chart.series if (points := _points(s, chart.logarithmic))]
-    caption = tag("figcaption", chart.title)
     if not lines:
-        return tag("figure.chart.card", caption, tag("p.note", "No finite values."))
+        return None
     across = Axis.over([x for _, points in lines for x, _ in points])
     height, axis = (math.log10, Axis.over_powers) if chart.logarithmic else (float, Axis.over)
     up = axis([height(y) for _, points in lines for _, y in points], margin=0.06)
-    rules = "".join(f"M0 {100 - up.percent(tick):g}H100" for tick in up.ticks)
-    drawn = [tag("path.rule", d=rules)]
+    drawn = []
     for series, points in lines:
         places = [f"{across.percent(x):g} {100 - up.percent(height(y)):.4g}" for x, y in points]
-        style = f"stroke:{colours[series.group]}"
-        drawn.append(tag("path.line", d="M" + "L".join(places), style=style))
-        if len(points) <= _DOTTED_UP_TO:
-            drawn.append(tag("path.dots", d="".join(f"M{p}h0" for p in places), style=style))
-    # The picture stretches with the page. Its labels are HTML, so they do not.
-    plot = tag(
-        "div.plot",
-        tag("svg", *drawn, viewBox="0 0 100 100", preserveAspectRatio="none", role="img",
-            aria_label=f"{chart.title} by {chart.x_label}"),
-        *(tag("span.y", text, style=f"bottom:{up.percent(t)}%") for t, text in up.ticks.items()),
-        *(tag("span.x", s, style=f"left:{across.percent(t)}%") for t, s in across.ticks.items()),
-        style=f"margin-left:{max(map(len, up.ticks.values()), default=0) * 0.42 + 0.6:.1f}rem",
-    )  # fmt: skip
+        drawn.append(_Line(colours[series.group], places, len(points) <= _DOTTED_UP_TO))
     values = {
         "x": [chart.x_label, across.low, across.high],
         "lines": [
@@ -136,11 +139,6 @@ def _figure(chart: Chart, colours: Mapping[str, str]) -> Html:
             for series, points in lines
         ],
     }
-    groups = {series.group: colours[series.group] for series, _ in lines if series.group}
-    foot = tag("div.foot", legend(groups), tag("span.note", chart.x_label))
-    return tag("figure.chart.card", caption, plot, foot, markup.data("values", values))
-
-
-def legend(colours: Mapping[str, str]) -> Html:
-    keys = (tag("span", tag("i", style=f"background:{c}"), name) for name, c in colours.items())
-    return tag("div.legend", *keys)
+    legend = {series.group: colours[series.group] for series, _ in lines if series.group}
+    margin_rem = max(map(len, up.ticks.values()), default=0) * 0.42 + 0.6
+    return _Plot(across, up, margin_rem, drawn, legend, values)

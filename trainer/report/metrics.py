@@ -6,7 +6,14 @@ from typing import Any
 from trainer.report.curves import Chart, Series
 
 _SPLITS = {"validation": "validation", "eval": "test"}
-_NOT_DRAWN = ("step", "epoch", "train_seconds", "examples", "examples_per_second")
+_NOT_DRAWN = (
+    "step",
+    "epoch",
+    "train_seconds",
+    "examples",
+    "examples_per_second",
+    "tokens_per_second",
+)
 # The ends of their names, which a phase's name may begin.
 _NORMS = {
     "gradient_norm": "gradient norm",

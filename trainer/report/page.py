@@ -1,18 +1,29 @@
 """Builds report.html from the files of a run folder alone."""
 
-import base64
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jinja2
+from markupsafe import Markup
+
 from trainer.base import console, files
 from trainer.base.errors import UsageError
-from trainer.report import curves, figures, markup, metrics, placement, steps
-from trainer.report.markup import Html, join, number, tag
+from trainer.report import curves, figures, markup, memory, metrics, placement, sample, steps
+from trainer.report.markup import number, render
 from trainer.run_folder import folder, records
 from trainer.timeline.words import milliseconds
 
 _HEADLINE_METRICS = 3
+_OF_A_DAMAGED_FILE = (
+    UsageError,
+    OSError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    jinja2.UndefinedError,
+)
 
 Json = Mapping[str, Any]
 
@@ -26,12 +37,17 @@ def write(run: Path) -> Path:
     data = description.get("data", {}).get("name", "its data")
     title = f"{model} on {Path(data).name}"
     devices = summary.get("devices") or description.get("devices", [])
-    sections: dict[str, Callable[[], Html]] = {
+    sections: dict[str, Callable[[], Markup]] = {
         folder.SUMMARY: lambda: _header(title, run, summary, recorded, devices),
         folder.METRICS: lambda: _curves(recorded),
+        sample.SAMPLE: lambda: render("sample.html", sample=sample.load(run)),
         folder.TIMELINE: lambda: steps.section(run),
-        folder.AUDIT: lambda: join([placement.section(audit, devices), placement.findings(audit)]),
-        figures.FIGURES: lambda: _figures(run),
+        folder.AUDIT: lambda: (
+            placement.section(audit, devices)
+            + memory.section(audit, summary)
+            + placement.findings(audit)
+        ),
+        figures.FIGURES: lambda: render("figures.html", figures=list(figures.load(run))),
         folder.FLAGS: lambda: _flags(
             run, summary.get("versions") or description.get("versions", {})
         ),
@@ -51,23 +67,25 @@ def _optional(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _or_apology(source: Path, make: Callable[[], Html]) -> Html:
+def _or_apology(source: Path, make: Callable[[], Markup]) -> Markup:
     """One file that is not as we wrote it does not cost the whole page."""
     try:
         return make()
-    except (OSError, LookupError, TypeError, ValueError, AttributeError) as error:
+    except _OF_A_DAMAGED_FILE as error:
         console.warn(f"{source} cannot be shown, and is left out: {error!r}")
-        return tag("p.note", f"{source.name} cannot be shown: {error!r}")
+        return render("apology.html", source=source.name, error=repr(error))
 
 
 def _header(
     title: str, run: Path, summary: Json, recorded: Sequence[Json], devices: Sequence[str]
-) -> Html:
+) -> Markup:
     latest = summary or (recorded[-1] if recorded else {})
     status = summary.get("status", "unfinished").replace("_", " ")
     facts = [run.resolve().name]
     if summary:
         where = ", ".join(devices) if len(devices) <= 4 else console.plural(len(devices), "replica")
+        if stages := summary.get("stages"):
+            where = f"{console.plural(len(devices), 'pipeline')} of {stages} stages"
         facts += [f"{summary['strategy']} on {where}", f"{summary['input']} input"]
         part = "micro-batch" if summary["xla"] == "shard" else summary["xla"]
         facts.append("no XLA" if part == "off" else f"XLA compiles the {part}")
@@ -82,22 +100,14 @@ def _header(
     spellings: dict[str, tuple[str, Callable[[float], str]]] = {
         "step_ms": ("a step", milliseconds),
         "examples_per_second": ("examples/s", number),
+        "tokens_per_second": ("tokens/s", number),
         "train_seconds": ("of training", _duration),
         "peak_memory_mb": ("peak memory", lambda mb: console.size(mb * 1e6)),
     }
     tiles |= {
         label: spell(latest[key]) for key, (label, spell) in spellings.items() if latest.get(key)
     }
-    badge = tag("span.badge" + ".good" * (status == "finished"), status)
-    shown = (
-        tag("div.card", tag("b", text), tag("span.note", name)) for name, text in tiles.items()
-    )
-    return tag(
-        "header",
-        tag("h1", title),
-        tag("p.note", badge, " · ".join(facts)),
-        tag("div.tiles", *shown),
-    )
+    return render("header.html", title=title, status=status, facts=facts, tiles=tiles)
 
 
 def _scores(summary: Json, recorded: Sequence[Json]) -> dict[str, str]:
@@ -121,29 +131,11 @@ def _duration(seconds: float) -> str:
     return f"{seconds / scale:,.1f} {unit}"
 
 
-def _curves(recorded: Sequence[Json]) -> Html:
+def _curves(recorded: Sequence[Json]) -> Markup:
     charts = metrics.charts(recorded)
-    nothing = tag("div.card", tag("p.note", "The run has made no record yet."))
-    return join([tag("h2", "Curves"), curves.grid(charts) if charts else nothing])
+    return render("curves.html", grid=curves.grid(charts) if charts else None)
 
 
-def _figures(run: Path) -> Html:
-    shown = [
-        tag(
-            "figure.card",
-            tag("figcaption", figure.title, tag("span.note", f" · step {figure.step}")),
-            tag(
-                "img",
-                src=f"data:image/png;base64,{base64.b64encode(figure.png).decode()}",
-                alt=figure.title,
-            ),
-        )
-        for figure in figures.load(run)
-    ]
-    return join([tag("h2", "Figures"), tag("div.pictures", *shown)] if shown else [])
-
-
-def _flags(run: Path, versions: Json) -> Html:
+def _flags(run: Path, versions: Json) -> Markup:
     flags = (run / folder.FLAGS).read_text("utf-8", errors="replace")
-    made_by = " · ".join(f"{name} {version}" for name, version in versions.items())
-    return join([tag("h2", "Flags"), tag("div.card", tag("pre", flags)), tag("p.note", made_by)])
+    return render("flags.html", flags=flags, versions=versions)

@@ -1,16 +1,14 @@
 """The report's view of the traced steps. Its size is bounded, however many there are."""
 
 import heapq
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from trainer.base import console
-from trainer.report import curves, markup
-from trainer.report.markup import Html, join, table, tag
+from markupsafe import Markup
+
+from trainer.report.markup import render
 from trainer.timeline import trace_files
-from trainer.timeline.words import milliseconds
 
 _MOST_SHOWN = 6  # timelines on the page, though every worker gets one
 _MOST_READ = 40  # traces, for the history
@@ -20,33 +18,43 @@ _LISTED = 6
 Summary = Mapping[str, Any]
 
 
-def section(run: Path) -> Html:
+class _Step(NamedTuple):
+    summary: Summary
+    why: str  # it was chosen
+    path: str
+    legend: dict[str, str]
+    slices: dict[str, Any]  # for timeline.js
+    left_out: int
+
+
+class _History(NamedTuple):
+    worker: int
+    summaries: Sequence[Summary]
+    traced: int
+    top_ms: float
+    legend: dict[str, str]
+
+
+def section(run: Path) -> Markup:
     traced = trace_files.traced_steps(run)
     sampled = {
         worker: found
         for worker, steps in traced.items()
         if (found := trace_files.summaries(run, worker, steps, max(_MOST_READ // len(traced), 3)))
     }
-    if not sampled:
-        hint = ["No step was traced. Add ", tag("code", "--trace_steps=10"), " to see one."]
-        return join([tag("h2", "Timeline"), tag("div.card", tag("p.note", *hint))])
-    room = max(_MOST_SHOWN // len(sampled), 1)
+    room = max(_MOST_SHOWN // max(len(sampled), 1), 1)
     shown = [(summary, why) for found in sampled.values() for summary, why in _chosen(found, room)]
-    options = (
-        tag("option", f"worker {s['worker']}, " * (len(sampled) > 1), f"step {s['step']:,}", why)
-        for s, why in shown
+    return render(
+        "timeline.html",
+        steps=[_step(run, summary, why, _MOST_SLICES // len(shown)) for summary, why in shown],
+        histories=[
+            _history(worker, found, len(traced[worker]))
+            for worker, found in sampled.items()
+            if len(found) > 1
+        ],
+        several_workers=len(sampled) > 1,
+        listed=_LISTED,
     )
-    picker = tag("select.picker", *options, aria_label="Traced step", autocomplete="off")
-    steps = [
-        _step(run, summary, _MOST_SLICES // len(shown), hidden=index > 0)
-        for index, (summary, _) in enumerate(shown)
-    ]
-    histories = [
-        _history(found, len(traced[worker]), f"Worker {worker}: " * (len(sampled) > 1))
-        for worker, found in sampled.items()
-        if len(found) > 1
-    ]
-    return join([tag("h2", "Timeline", picker), tag("div.stack", *steps, *histories)])
 
 
 def _chosen(found: Sequence[Summary], room: int) -> list[tuple[Summary, str]]:
@@ -63,99 +71,23 @@ def _chosen(found: Sequence[Summary], room: int) -> list[tuple[Summary, str]]:
     return list(chosen.values())[:room]
 
 
-def _step(run: Path, summary: Summary, most_slices: int, hidden: bool) -> Html:
-    path, step_ms = trace_files.path_of(run, summary["worker"], summary["step"]), summary["step_ms"]
-    drawn, left_out = _drawn(trace_files.read(path)["traceEvents"], most_slices)
-    parts = {part: ms for part, ms in summary["parts_ms"].items() if ms}
-    keys = {f"{part} {ms / step_ms:.0%}": f"var(--{part})" for part, ms in parts.items()}
-    whole = f" The {left_out:,} shortest ops are only there." if left_out else ""
-    main = tag(
-        "div.card",
-        tag("p.verdict", summary["bottleneck"]["sentence"]),
-        *(tag("p.note", note) for note in summary["notes"]),
-        tag("div.parts", *_stacked(parts)),
-        tag("div.foot", curves.legend(keys), tag("span.note", f"{milliseconds(step_ms)} in all")),
-        tag(
-            "div.controls",
-            tag("button", "+", data_zoom=0.5, aria_label="Zoom in"),
-            tag("button", "\N{MINUS SIGN}", data_zoom=2, aria_label="Zoom out"),
-            tag("button", "Fit", data_zoom="Infinity"),
-            tag(
-                "span.note",
-                "Ctrl and scroll to zoom, drag to pan. ",
-                tag("code", path.relative_to(run).as_posix()),
-                f" opens in Perfetto.{whole}",
-            ),
-        ),
-        tag("canvas", tabindex=0, role="img", aria_label="The step's ops, by device and time"),
-        markup.data("slices", drawn | {"busy": summary["busy"]}),
-    )
-    return tag("div.step.stack", main, _tables(summary), hidden="" if hidden else None)
-
-
-def _tables(summary: Summary) -> Html:
-    layers = [
-        (
-            layer["layer"] or "(loss and metrics)",
-            milliseconds(layer["forward_ms"]),
-            milliseconds(layer["backward_ms"]),
-            f"{layer['ms'] / summary['step_ms']:.0%}",
-        )
-        for layer in summary["layers"][:_LISTED]
-    ]
-    ops = [
-        (
-            tag("span.long", *_breakable(op["name"]), title=op["op"]),
-            op["device"],
-            milliseconds(op["ms"]),
-        )
-        for op in summary["slowest_ops"][:_LISTED]
-    ]
-    tables = {
-        "Costliest layers": table(["Layer", "Forward", "Backward", "Share"], layers, numeric=3),
-        "Slowest ops": table(["Op", "Device", "Time"], ops, numeric=2),
-    }
-    cards = (tag("div.card", tag("h3", title), listed) for title, listed in tables.items())
-    return tag("div.pair", *cards)
-
-
-def _breakable(name: str) -> list[str]:
-    """Lets a line break after each slash."""
-    return [piece for part in re.split("(?<=/)", name) for piece in (part, Html("<wbr>"))]
-
-
-def _stacked(parts: Mapping[str, float]) -> list[Html]:
-    total = sum(parts.values())
-    return [
-        tag("span", style=f"flex:{ms / total:.4f};background:var(--{part})")
-        for part, ms in parts.items()
+def _step(run: Path, summary: Summary, why: str, most_slices: int) -> _Step:
+    path = trace_files.path_of(run, summary["worker"], summary["step"])
+    slices, left_out = _drawn(trace_files.read(path)["traceEvents"], most_slices)
+    slices["busy"] = summary["busy"]
+    legend = {
+        f"{part} {ms / summary['step_ms']:.0%}": f"var(--{part})"
+        for part, ms in summary["parts_ms"].items()
         if ms
-    ]
+    }
+    return _Step(summary, why, path.relative_to(run).as_posix(), legend, slices, left_out)
 
 
-def _history(found: Sequence[Summary], traced: int, whose: str) -> Html:
+def _history(worker: int, found: Sequence[Summary], traced: int) -> _History:
     # A first step can be a thousand times the others, so it is cut off at the top.
-    longest = trace_files.by_time(found)[-1]["step_ms"]
-    columns = (
-        tag(
-            "div",
-            *_stacked(summary["parts_ms"]),
-            style=f"height:{min(summary['step_ms'] / longest, 1):.1%}",
-            title=f"step {summary['step']:,}: {milliseconds(summary['step_ms'])}",
-        )
-        for summary in found
-    )
-    some = f"{len(found)} of " if len(found) < traced else ""
-    keys = curves.legend({part: f"var(--{part})" for part in found[0]["parts_ms"]})
-    span = (
-        f"steps {found[0]['step']:,} to {found[-1]['step']:,}; the top is {milliseconds(longest)}"
-    )
-    return tag(
-        "div.card",
-        tag("h3", f"{whose}{some}{console.plural(traced, 'traced step')}"),
-        tag("div.history", *columns),
-        tag("div.foot", keys, tag("span.note", span)),
-    )
+    top_ms = trace_files.by_time(found)[-1]["step_ms"]
+    legend = {part: f"var(--{part})" for part in found[0]["parts_ms"]}
+    return _History(worker, found, traced, top_ms, legend)
 
 
 def _drawn(events: Sequence[Mapping[str, Any]], most: int) -> tuple[dict[str, Any], int]:

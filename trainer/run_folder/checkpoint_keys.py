@@ -1,4 +1,22 @@
-"""The flat keys under which a checkpoint holds a run's state. No other module spells them."""
+"""The flat keys under which a checkpoint holds a run's state. No other module spells them.
+
+    weights/PATH, average/PATH   the live weights, and their moving average
+    weights/task.ATTRIBUTE/PATH  layers that the task keeps beside its model
+    optimizer/PATH/N             a weight's optimizer state: 0 is the count of updates, and then
+                                 come the velocity, Adam's mean and square, or a Keras optimizer's
+                                 variables in its own order
+    optimizer/PHASE/PATH/N       the same for one phase of a task
+    loop/NAME, loop/PHASE/NAME   the step, the rate, the sums of the metrics and the loss scale
+    rows/NAME                    a task's state for each row of the batch
+    adapted/NAME                 vocabularies and the like, which are no weights
+    callbacks/NAME               the arrays among the callbacks' attributes
+    replaced/PATH                the last step's weights, if a callback put others in their place
+
+checkpoints.py adds `progress`, which is JSON with the times and the best result so far. Order and
+randomness follow from the seed and the step, so they have no state to save.
+
+TensorFlow's own loaders take `[...]` in a path for a pattern. Give them such a folder by a link.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar

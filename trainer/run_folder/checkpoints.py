@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import console, files
+from trainer.base import console, files, wildcards
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.run_folder import checkpoint_keys
@@ -130,7 +130,7 @@ class Checkpoints:
             raise UsageError(
                 "--checkpoint=best: this run kept none. Train with --best_metric, or use latest."
             )
-        if not str(step).isdigit() or int(step) not in self.steps():
+        if not str(step).isdecimal() or int(step) not in self.steps():
             raise UsageError(
                 f"--checkpoint={which}: there is none. Use latest, best, or one of the steps "
                 f"{', '.join(map(str, self.steps()))}."
@@ -149,7 +149,7 @@ class Checkpoints:
         """That part alone of the newest checkpoint that has it whole. Empty if there is none."""
         for step in reversed(self.steps()):
             with contextlib.suppress(*_DAMAGE):
-                reader = tf.train.load_checkpoint(str(self._path(step) / _PREFIX))
+                reader = self._reader(step)
                 keys = {key: key for key in sorted(reader.get_variable_to_shape_map())}
                 wanted = checkpoint_keys.adapted_in(keys).items()
                 return {name: np.asarray(reader.get_tensor(key)) for name, key in wanted}
@@ -164,12 +164,15 @@ class Checkpoints:
                 self._path(later).rename(aside)
 
     def _read(self, step: int) -> Checkpoint:
-        # The reader checks every tensor against its checksum.
-        reader = tf.train.load_checkpoint(str(self._path(step) / _PREFIX))
+        reader = self._reader(step)
         progress = json.loads(reader.get_tensor(_PROGRESS))
         check_version(progress.pop("format_version"), self._path(step))
         keys = sorted(set(reader.get_variable_to_shape_map()) - {_PROGRESS})
         return Checkpoint(step, {key: np.asarray(reader.get_tensor(key)) for key in keys}, progress)
+
+    def _reader(self, step: int) -> Any:
+        """It checks every tensor against its checksum."""
+        return tf.train.load_checkpoint(str(wildcards.for_tensorflow(self._path(step)) / _PREFIX))
 
     def _path(self, step: int) -> Path:
         return self._root / f"step_{step:06d}"

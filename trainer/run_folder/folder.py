@@ -1,8 +1,13 @@
-"""A run folder: its files' names, its format version, and the lock that keeps it to one run."""
+"""A run folder: its files' names, its format version, and the lock that keeps it to one run.
+
+run.json describes the first start: the flags that decide the weights (`experiment`), the `data`,
+`devices`, `versions`, `git`, the `optimizer` in words, and hashes of the model's file
+(`model_sha256`) and of the user's other `code`. `starts` lists every start, with the `step` that it
+went on from and its own devices, versions, commit, hashes and optimizer.
+"""
 
 import contextlib
 import itertools
-import json
 import os
 import re
 import time
@@ -14,6 +19,7 @@ import filelock
 
 from trainer.base.errors import UsageError
 from trainer.base.files import PARTIAL
+from trainer.run_folder import json_files, shapes
 
 FORMAT_VERSION = 1
 DESCRIPTION, FLAGS, METRICS, SUMMARY = "run.json", "flags.cfg", "metrics.jsonl", "summary.json"
@@ -29,17 +35,17 @@ def read_description(path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} is not a run folder: it {state}. Give the folder that training named."
         )
-    description = read_json(path / DESCRIPTION)
-    versions = [description.get("format_version")]
+    # The version comes first, as a newer format may have other entries.
+    versions = [json_files.read(path / DESCRIPTION, {}).get("format_version")]
     if not isinstance(versions[0], int):
         raise UsageError(
             f"{path / DESCRIPTION} has no format_version, so it is not ours. Choose another folder."
         )
     with contextlib.suppress(UsageError):
-        versions.append(read_json(path / SUMMARY).get("format_version"))
+        versions.append(json_files.read(path / SUMMARY, {}).get("format_version"))
     for version in versions:
         check_version(version, path)
-    return description
+    return read_json(path / DESCRIPTION)
 
 
 def check_version(version: Any, path: Path) -> None:
@@ -51,17 +57,8 @@ def check_version(version: Any, path: Path) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UsageError(
-            f"{path} cannot be read: {error}. Restore it from a copy, or use another folder."
-        ) from None
-    if not isinstance(value, dict):
-        raise UsageError(
-            f"{path} is not a JSON object. Restore it from a copy, or use another folder."
-        )
-    return value
+    known = {DESCRIPTION: shapes.DESCRIPTION, SUMMARY: shapes.SUMMARY}
+    return json_files.read(path, known.get(path.name, {}))
 
 
 def new_folder(model: str) -> Path:

@@ -1,4 +1,28 @@
-"""metrics.jsonl: one JSON object a line, at most one for each step, in order."""
+"""metrics.jsonl: one JSON object a line, at most one for each step, in order.
+
+    step, epoch, learning_rate    at the record; steps count from 1
+    loss, accuracy, ...           means since the record before; `loss` includes regularisers
+    PHASE_loss, PHASE_METRIC      a phase's own; `loss` is their sum, if all phases ran
+    gradient_norm                 of the record's own step, before clipping and weight decay
+    layer_gradient_norms          the same by layer, under --norms_by_layer
+    layer_update_norms            the norm of each layer's change, under that flag too
+    eval, validation              `examples`, `loss` and metrics, on the test and validation data
+    step_ms, examples_per_second  since the record before, less the first call and traced steps
+    tokens_per_second             the same, for a corpus
+    train_seconds                 over all starts, with building, loading and compiling
+    peak_memory_mb                of the process
+    gpu_peak_memory_mb            of each GPU
+    gpu_utilization               of each GPU, with the `gpu` extra
+    loss_scale, skipped_steps     under mixed_float16
+
+summary.json has the last evaluation, the median speeds, the memory, and these:
+
+    status                  finished, stopped (by --stop_after), stopped_early or interrupted
+    eval_split              `test`, or `validation` if `eval` has that data for want of a test set
+    best                    for --best_metric: its `metric`, `mode`, `value` and `step`
+    target, time_to_target  for --target_accuracy; like `best`, by validation data if there is some
+    stands_in_for           the model's own data set, if the run had to use `fashion_sample`
+"""
 
 import contextlib
 import json

@@ -9,7 +9,7 @@ from trainer.base.errors import UsageError
 from trainer.config import layers, values
 from trainer.config.flag import Trait, flag, having, parse_all
 from trainer.config.schema import FLAGS, Config
-from trainer.run_folder import folder
+from trainer.run_folder import folder, json_files, shapes
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,10 @@ def find(
 ) -> SavedRun:
     path = named_folder(arguments, options.run_dir)
     description = folder.read_description(path)
+    _check_layout(path / folder.DESCRIPTION, description["data"])
     held = layers.read_flagfile(path / folder.FLAGS)
+    if absent := {"model", "dataset"} - held.keys():
+        raise UsageError(f"{path / folder.FLAGS} has no --{min(absent)}. Restore it from a copy.")
     kept = {name: held[name] for name in having(FLAGS, Trait.REOPENS) if name in held}
     if layers.absolute(FLAGS["dataset"], flags.get("dataset", kept["dataset"])) != kept["dataset"]:
         kept = layers.for_other_data(FLAGS, kept)
@@ -52,9 +55,27 @@ def find(
         raise UsageError(
             "A saved model runs in one process. Use --towers in place of --strategy=multi_worker."
         )
+    if flags.get("precision") == "auto":  # the run has made that choice
+        flags = {name: value for name, value in flags.items() if name != "precision"}
     # Whatever the model's recipe says of placement, the flags given now decide it.
-    placement = {"strategy": "towers", "place": (), "grad_accum": 1} | (
+    placement = {"strategy": "towers", "place": (), "pipeline": 1, "grad_accum": 1} | (
         {} if "devices" in flags else {"towers": 1}
     )
     asked = layers.overlay(FLAGS, parse_all(FLAGS, kept), placement | dict(flags), merge=True)
     return SavedRun(path, description, Config(**asked), options)
+
+
+def _check_layout(path: Path, data: Mapping[str, Any]) -> None:
+    """It says how new files are read, so a changed one could give wrong inputs in silence."""
+    layout = data["layout"]
+    if "layout_sha256" not in data:
+        is_table = layout.get("format") == "table"
+        shape = shapes.FIRST_TABLE_LAYOUT if is_table else shapes.FIRST_LAYOUT
+        json_files.read(path, {"data": {"layout": shape}})
+        if is_table and data["spec"]["num_classes"] and "class_names" not in layout:
+            raise UsageError(f"{path} has no data.layout.class_names. Restore it from a copy.")
+    elif data["layout_sha256"] != json_files.checksum(layout):
+        raise UsageError(
+            f"data.layout in {path} is not as the run wrote it. Restore the file from a copy or, "
+            "if the edit is meant, delete its entry layout_sha256."
+        )

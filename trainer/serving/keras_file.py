@@ -11,21 +11,24 @@ from typing import Any
 import keras
 
 from trainer.assembly.trained import Trained
-from trainer.base import internals
-from trainer.base.errors import UsageError
+from trainer.base.errors import UsageError, cause
+from trainer.base.keras_internals import layers_in
 from trainer.serving import outputs
 from trainer.serving.names import CLASS_NAME, INPUTS
-from trainer.serving.probes import Probes, cause, for_each_input
+from trainer.serving.probes import Probes, for_each_input
+from trainer.serving.table_inputs import TableInputs
 
 CLASS_NAMES = "class_names.json"
 _INSTEAD = "Export a SavedModel, with an --output that does not end in .keras. Or"
 
 
-def write(trained: Trained, probes: Probes, path: Path) -> tuple[Any, Any]:
+def write(
+    trained: Trained, probes: Probes, path: Path, table: TableInputs | None = None
+) -> tuple[Any, Any]:
     """Writes, loads and checks the export. Returns its inputs and outputs."""
-    model = _assembled(trained)
+    model = _assembled(trained, table)
     if foreign := sorted(
-        {type(layer).__name__ for layer in _within(model) if not _is_stock(layer)}
+        {type(layer).__name__ for layer in layers_in(model) if not _is_stock(layer)}
     ):
         raise UsageError(
             f"A .keras file cannot hold the code of {', '.join(foreign)}. "
@@ -36,8 +39,8 @@ def write(trained: Trained, probes: Probes, path: Path) -> tuple[Any, Any]:
         model.save(path)
         with zipfile.ZipFile(path, "a") as archive:
             foreign = sorted(set(_foreign_names(json.loads(archive.read("config.json")))))
-            if trained.spec.class_names:
-                archive.writestr(CLASS_NAMES, json.dumps(trained.spec.class_names))
+            if names := trained.spec.class_names or trained.spec.label_classes:
+                archive.writestr(CLASS_NAMES, json.dumps(names))
         loaded = None if foreign else keras.saving.load_model(path, safe_mode=True)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise UsageError(
@@ -57,7 +60,7 @@ def write(trained: Trained, probes: Probes, path: Path) -> tuple[Any, Any]:
     return model.input if isinstance(model.input, dict) else {INPUTS: model.input}, model.output
 
 
-def _assembled(trained: Trained) -> keras.Model:
+def _assembled(trained: Trained, table: TableInputs | None) -> keras.Model:
     """The task's own methods, run on symbols, with stock layers in place of the others."""
     task, source = copy.copy(trained.network.task), outputs.loss_source(trained)
     for name, value in vars(task).items():
@@ -67,9 +70,9 @@ def _assembled(trained: Trained) -> keras.Model:
     def symbol(name: str | None, shape: tuple[int, ...], dtype: str) -> keras.KerasTensor:
         return keras.Input(shape, dtype=dtype, name=(name or INPUTS).replace("/", "_"))
 
-    inputs = for_each_input(trained.spec, symbol)
+    inputs = for_each_input(table.spec if table else trained.spec, symbol)
     try:
-        found = outputs.of_raw(task, trained.spec, source, inputs)
+        found = outputs.of_raw(task, trained.spec, source, table(inputs) if table else inputs)
         found.pop(CLASS_NAME, None)
         return keras.Model(inputs, found, name="export")
     except Exception as error:
@@ -95,13 +98,7 @@ def _call_stock(layer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _has_stand_in(layer: Any) -> bool:
-    return any(hasattr(inner, "as_keras") for inner in _within(layer))
-
-
-def _within(layer: keras.Layer) -> Iterator[keras.Layer]:
-    yield layer
-    for inner in internals.sublayers(layer):
-        yield from _within(inner)
+    return any(hasattr(inner, "as_keras") for inner in layers_in(layer))
 
 
 def _is_stock(layer: keras.Layer) -> bool:

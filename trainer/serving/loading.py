@@ -23,7 +23,9 @@ def load(
 
     It calls the model's function again, and needs neither the run's data nor its devices. The
     model takes what `Task.prepare` returns. So where training divided uint8 pixels by 255, which
-    it does unless the model rescales them itself, give it floats from 0 to 1.
+    it does unless the model rescales them itself, give it floats from 0 to 1. Where a table's
+    columns became features, the model takes the raw columns, as an export does, and the trained
+    one is its last layer.
 
     Args:
         run_dir: The run folder.
@@ -42,11 +44,13 @@ def load(
     folder.read_description(path)
     load_tensorflow()
     from trainer.assembly import trained
+    from trainer.serving.table_inputs import on_raw_rows
 
     if model is None:
         _check_function(layers.read_flagfile(path / folder.FLAGS)["model"])
     options = saved.CheckpointOptions(str(path), str(checkpoint), live_weights)
-    return trained.plain_model(saved.find(options, (), {} if model is None else {"model": model}))
+    run = saved.find(options, (), {} if model is None else {"model": model})
+    return trained.plain_model(run, lambda task: on_raw_rows(task, run.description))
 
 
 def _check_function(reference: str) -> None:

@@ -73,12 +73,16 @@ def of_stored(task: Task, spec: DataSpec, source: Source, stored: Any) -> dict[s
 
 
 def with_class_name(outputs: dict[str, tf.Tensor], spec: DataSpec) -> dict[str, tf.Tensor]:
-    if CLASS_ID not in outputs or CLASS_NAME in outputs or not spec.class_names:
-        return outputs
-    # A model may have more logits than the data has classes. Those go by their numbers.
-    ids, last = outputs[CLASS_ID], len(spec.class_names) - 1
-    names = tf.gather(tf.constant(spec.class_names), tf.minimum(ids, last))
-    return {CLASS_NAME: tf.where(ids <= last, names, tf.strings.as_string(ids))} | outputs
+    """Of several label columns, each one's outputs start with its name."""
+    columns = {f"{column}_": classes for column, classes in (spec.label_classes or {}).items()}
+    named = {}
+    for prefix, classes in (columns | {"": spec.class_names}).items():
+        if prefix + CLASS_ID in outputs and prefix + CLASS_NAME not in outputs and classes:
+            # A model may have more logits than the data has classes. Those go by their numbers.
+            ids, last = outputs[prefix + CLASS_ID], len(classes) - 1
+            names = tf.gather(tf.constant(classes), tf.minimum(ids, last))
+            named[prefix + CLASS_NAME] = tf.where(ids <= last, names, tf.strings.as_string(ids))
+    return named | outputs
 
 
 def _chances(logits: Any, compiled_model: keras.Layer | None) -> Any:

@@ -1,5 +1,6 @@
 """Made-up inputs, on which an export must give what `predict` gives."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from trainer.base.errors import UsageError
 from trainer.data import DataSpec
 from trainer.serving.names import CLASS_ID, CLASS_NAME, PROBABILITIES
 from trainer.serving.predictor import Predictor, as_array
+from trainer.serving.table_inputs import TableInputs
 
 _TEXTS = ("Is this the one?", "", "WIN £100 now!!! Call 0800 123", "café, naïve", "no " * 300)
 # The largest difference that rounding explains, as a share of an output's largest value.
@@ -27,7 +29,9 @@ def for_each_input(spec: DataSpec, make: Callable[[str | None, tuple[int, ...], 
 class Probes:
     """Make them before the export: an error in the task's own code then keeps its traceback."""
 
-    def __init__(self, trained: Trained, precision: str, seed: int) -> None:
+    def __init__(
+        self, trained: Trained, precision: str, seed: int, table: TableInputs | None = None
+    ) -> None:
         random = np.random.default_rng(0)
 
         def draw(_: str | None, shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -41,8 +45,11 @@ class Probes:
                 dtype
             )
 
-        self._inputs, self._tolerance = for_each_input(trained.spec, draw), _TOLERANCE[precision]
-        self._expected = Predictor(trained, seed)(self._inputs)
+        if table:
+            self._inputs, read = table.made_up(len(_TEXTS), random)
+        else:
+            self._inputs = read = for_each_input(trained.spec, draw)
+        self._expected, self._tolerance = Predictor(trained, seed)(read), _TOLERANCE[precision]
 
     def check(self, exported: Callable[[Any], Mapping[str, tf.Tensor]], remedy: str) -> None:
         """Tries two sizes of batch."""
@@ -65,12 +72,6 @@ class Probes:
             scale = np.abs(whole[np.isfinite(whole)]).max(initial=0)
             return np.allclose(found, expected, 0, self._tolerance * scale, equal_nan=True)
         # Rounding may tip a choice between classes. Their probabilities are compared.
-        is_choice = name in (CLASS_ID, CLASS_NAME) and PROBABILITIES in self._expected
+        chances = re.sub(f"({CLASS_ID}|{CLASS_NAME})$", PROBABILITIES, name)
+        is_choice = chances != name and chances in self._expected
         return is_choice or np.array_equal(found, expected)
-
-
-def cause(error: Exception) -> str:
-    """An exception's first sentence or so, without Keras's colours and TensorFlow's traceback."""
-    lines = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").splitlines()
-    telling = (line.strip() for line in lines if not line.startswith("Exception encountered"))
-    return f"{type(error).__name__}: {next(filter(None, telling), '').split('. ')[0][:300]}"

@@ -11,12 +11,12 @@ import tensorflow as tf
 
 from trainer.assembly.trained import Trained
 from trainer.base import files
-from trainer.base.errors import UsageError
+from trainer.base.errors import UsageError, cause
 from trainer.data import DataSpec
 from trainer.serving import outputs
 from trainer.serving.names import INPUTS
-from trainer.serving.probes import Probes, cause, for_each_input
-from trainer.task import Task
+from trainer.serving.probes import Probes, for_each_input
+from trainer.serving.table_inputs import TableInputs
 
 _ROW_BY_ROW = (
     "An example's outputs must not depend on chance or on the rest of its batch: change the "
@@ -24,16 +24,20 @@ _ROW_BY_ROW = (
 )
 
 
-def write(trained: Trained, probes: Probes, path: Path) -> tuple[Any, Any]:
+def write(
+    trained: Trained, probes: Probes, path: Path, table: TableInputs | None = None
+) -> tuple[Any, Any]:
     """Writes, loads and checks the export. Returns its signature's inputs and outputs."""
     task, spec = trained.network.task, trained.spec
-    keys, source = _signature_keys(spec), outputs.loss_source(trained)
+    raw = table.spec if table else spec
+    keys, source = _signature_keys(raw), outputs.loss_source(trained)
 
     def serve(inputs: Any) -> dict[str, tf.Tensor]:
+        inputs = table(inputs) if table else inputs
         return outputs.with_class_name(outputs.of_raw(task, spec, source, inputs), spec)
 
     like = for_each_input(
-        spec, lambda name, shape, dtype: tf.TensorSpec((None, *shape), dtype, keys[name])
+        raw, lambda name, shape, dtype: tf.TensorSpec((None, *shape), dtype, keys[name])
     )
     root = tf.Module()
     root.__call__ = tf.function(serve, [like], autograph=False)
@@ -46,7 +50,7 @@ def write(trained: Trained, probes: Probes, path: Path) -> tuple[Any, Any]:
             "in place of x.shape[0]."
         ) from error
     _refuse_python(traced.graph)
-    root.weights, root.resources = list(traced.variables), list(_resources(task))
+    root.weights, root.resources = list(traced.variables), list(_resources(task, table))
     try:
         tf.saved_model.save(root, str(path), signatures=traced)
     except AssertionError as error:
@@ -93,14 +97,14 @@ def _refuse_python(graph: tf.Graph) -> None:
         )
 
 
-def _resources(task: Task) -> Iterator[Any]:
-    """The tables, files and loaded SavedModels among the task's attributes, at any depth.
+def _resources(*owners: Any) -> Iterator[Any]:
+    """The tables, files and loaded SavedModels among the owners' attributes, at any depth.
 
     Keras's layers are searched and not kept: saving one would trace it again, on its own terms.
     """
     kept = (tf.saved_model.experimental.TrackableResource, tf.saved_model.Asset)
     closed = (type, types.ModuleType, tf.Tensor, tf.Variable, tf.Graph, keras.KerasTensor)
-    pending: list[Any] = [task]
+    pending: list[Any] = [*owners]
     seen: dict[int, Any] = {}  # holding each object keeps its id from being used again
     while pending:
         item = pending.pop()

@@ -21,6 +21,7 @@ class Member(NamedTuple):
     scope: str  # for ops that serve it alone
     pin: str | None = None  # the device that computes it, if that is not each replica's own
     sparse: bool = False
+    worker: int | None = None  # the one that has its variable, if not all of them do
 
     @property
     def bytes(self) -> int:
@@ -91,10 +92,10 @@ class Packing(NamedTuple):
             if member.pin or member.sparse or not dtype.is_floating or member.bytes >= self.below:
                 filled.append([member])
                 continue
-            bucket, used = being_filled.get((dtype, member.homes), ([], 0))
+            bucket, used = being_filled.get(key := (dtype, member.homes, member.worker), ([], 0))
             if not bucket or used + member.bytes > self.capacity:
                 bucket, used = [], 0
                 filled.append(bucket)
             bucket.append(member)
-            being_filled[dtype, member.homes] = bucket, used + member.bytes
+            being_filled[key] = bucket, used + member.bytes
         return [Bucket(kind, number, tuple(each)) for number, each in enumerate(filled)]

@@ -24,15 +24,20 @@ class Mirrored(Strategy):
 
     def __init__(self, options: Options, layout: Layout) -> None:
         super().__init__(options, layout)
-        self._strategy = tf.distribute.MirroredStrategy(
-            self.devices, _CROSS_DEVICE_OPS[self.reduce]()
-        )
+        self._by_stage = [
+            tf.distribute.MirroredStrategy(devices, _CROSS_DEVICE_OPS[self.reduce]())
+            for devices in self.stages
+        ]
+        self._mirrored: dict[str, tf.Variable] = {}
 
-    def place(self, values: Mapping[str, np.ndarray]) -> dict[str, list[tf.Variable]]:
-        with self._strategy.scope():
-            self._mirrored = {path: tf.Variable(value, name=path) for path, value in values.items()}
-        copies_of = self._strategy.experimental_local_results
-        return {path: list(copies_of(variable)) for path, variable in self._mirrored.items()}
+    def place(
+        self, values: Mapping[str, np.ndarray], stage: int = 0
+    ) -> dict[str, list[tf.Variable]]:
+        strategy = self._by_stage[stage]
+        with strategy.scope():
+            made = {path: tf.Variable(value, name=path) for path, value in values.items()}
+        self._mirrored |= made
+        return {path: list(strategy.experimental_local_results(v)) for path, v in made.items()}
 
     def run(self, work: Callable[[int], Result]) -> list[Result]:
         if tf.executing_eagerly():  # in a replica's context, Keras would divide its losses again
@@ -45,24 +50,27 @@ class Mirrored(Strategy):
             with tf.name_scope(scopes.tower(replica)):
                 results[replica] = work(replica)
 
-        self._strategy.run(tf.autograph.experimental.do_not_convert(on_replica))
+        self._by_stage[0].run(tf.autograph.experimental.do_not_convert(on_replica))
         return [results[replica] for replica in sorted(results)]
 
     def all_reduce(self, bucket: Bucket, terms: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        variable = self._mirrored[bucket.first.name]
+        strategy = variable.distribute_strategy
         if self.reduce == "hierarchical" and len(terms) % 2:
-            terms = self._last_moved_back(terms)
-        spread = self._strategy.experimental_distribute_values_from_function(
+            terms = _last_moved_back(terms, bucket.first.homes)
+        spread = strategy.experimental_distribute_values_from_function(
             lambda context: terms[context.replica_id_in_sync_group]
         )
         # `reduce_to` would swap NCCL for add_n on the CPUs that stand for GPUs in an audit.
-        (total,) = self._strategy.extended.batch_reduce_to(
-            tf.distribute.ReduceOp.SUM, [(spread, self._mirrored[bucket.first.name])]
+        (total,) = strategy.extended.batch_reduce_to(
+            tf.distribute.ReduceOp.SUM, [(spread, variable)]
         )
-        return list(self._strategy.experimental_local_results(total))
+        return list(strategy.experimental_local_results(total))
 
-    def _last_moved_back(self, terms: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """TensorFlow's hierarchy has two equal halves, and leaves an odd last term out."""
-        with tf.device(self.devices[-2]):
-            both = terms[-2] + terms[-1]
-        with tf.device(self.devices[-1]):
-            return [*terms[:-2], both, tf.zeros_like(terms[-1])]
+
+def _last_moved_back(terms: Sequence[tf.Tensor], devices: Sequence[str]) -> list[tf.Tensor]:
+    """TensorFlow's hierarchy has two equal halves, and leaves an odd last term out."""
+    with tf.device(devices[-2]):
+        both = terms[-2] + terms[-1]
+    with tf.device(devices[-1]):
+        return [*terms[:-2], both, tf.zeros_like(terms[-1])]

@@ -40,8 +40,8 @@ class MultiWorker(Towers):
             with self._health.watching():
                 device, algorithm = link.agree(self._asked, self._layout, self.exchange)
                 self.reduce = "ordered" if self.ordered else algorithm
-                self._collectives = Collectives(self.workers, device, algorithm)
-                self._health.step_marks = self._collectives.marks
+                self.collectives = Collectives(self.workers, device, algorithm)
+                self._health.step_marks = self.collectives.marks
                 yield
                 self.exchange(b"")  # nobody leaves while another still needs it
         finally:
@@ -58,8 +58,8 @@ class MultiWorker(Towers):
     def add(self, terms: Sequence[Gradient]) -> Gradient:
         own = super().add(terms)
         if isinstance(own, tf.IndexedSlices):
-            return self._collectives.gather_rows(own)
-        return self._collectives.sum(own)
+            return self.collectives.gather_rows(own)
+        return self.collectives.sum(own)
 
     def sum_in_order(self, sums: Mapping[range, tf.Tensor], split: BatchSplit) -> tf.Tensor:
         """Every worker gets the sums of every worker's blocks, and adds them up itself."""
@@ -69,7 +69,7 @@ class MultiWorker(Towers):
         ]
         own = [summation_tree.total(sums, block) for block in blocks[self.worker]]
         padded = own + own[:1] * (max(map(len, blocks)) - len(own))
-        gathered = tf.unstack(self._collectives.gather(tf.stack(padded)))
+        gathered = tf.unstack(self.collectives.gather(tf.stack(padded)))
         everyone = {
             block: total
             for theirs, totals in zip(blocks, gathered, strict=True)

@@ -16,9 +16,11 @@ class Replicated(Strategy):
         super().__init__(options, layout)
         self._reduce_dtype = options.reduce_dtype
 
-    def place(self, values: Mapping[str, np.ndarray]) -> dict[str, list[tf.Variable]]:
+    def place(
+        self, values: Mapping[str, np.ndarray], stage: int = 0
+    ) -> dict[str, list[tf.Variable]]:
         placed: dict[str, list[tf.Variable]] = {path: [] for path in values}
-        for device in self.devices:
+        for device in self.stages[stage]:
             with tf.device(device):
                 for path, value in values.items():
                     placed[path].append(tf.Variable(value, name=path))
@@ -26,8 +28,8 @@ class Replicated(Strategy):
 
     def all_reduce(self, bucket: Bucket, terms: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         if bucket.kind != GRADIENTS:  # state is small, may be integer, and must keep its precision
-            return reductions.add_n(terms, self.devices, bucket.number)
+            return reductions.add_n(terms, bucket.first.homes, bucket.number)
         reduce = reductions.BY_NAME[self.reduce]
         if self._reduce_dtype:
             reduce = reductions.narrowed(reduce, tf.as_dtype(self._reduce_dtype))
-        return reduce(terms, self.devices, bucket.number)
+        return reduce(terms, bucket.first.homes, bucket.number)

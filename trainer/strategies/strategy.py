@@ -12,6 +12,7 @@ import tensorflow as tf
 from trainer.base import device_names, gradients, scopes
 from trainer.base.gradients import Gradient
 from trainer.batching import BatchSplit
+from trainer.cluster.collectives import Collectives
 from trainer.cluster.discovery import Cluster
 from trainer.devices.layout import Layout
 from trainer.strategies import reductions, summation_tree
@@ -36,9 +37,12 @@ class Options(NamedTuple):
 class Strategy(ABC):
     worker = 0  # this process's number; 0 is the chief
     workers = 1
+    collectives: Collectives  # only if there are several workers
+    is_sharded = False  # whether each variable has one owner among all replicas of all workers
 
     def __init__(self, options: Options, layout: Layout) -> None:
-        self.devices = layout.towers  # of this process's replicas
+        self.devices = layout.towers  # of this process's replicas, or of their first stages
+        self.stages = list(map(layout.of_stage, range(layout.stages)))  # each one's devices
         self.home = layout.towers[0]  # of the step counter and of all that has a single copy
         self.reduce = options.reduce
         if options.reduce == "auto":
@@ -47,7 +51,7 @@ class Strategy(ABC):
         self.ordered = options.reduce == "ordered"
         self._pack_bytes = options.pack_bytes
         self._on_cpus = all(
-            device_names.kind(layout.stands_for.get(d, d)) == "CPU" for d in self.devices
+            device_names.kind(layout.stands_for.get(d, d)) == "CPU" for d in layout.devices
         )
 
     @property
@@ -63,14 +67,16 @@ class Strategy(ABC):
         return list(self.devices)
 
     @abstractmethod
-    def place(self, values: Mapping[str, np.ndarray]) -> dict[str, list[tf.Variable]]:
-        """Variables for these values: one for each, or one for each replica."""
+    def place(
+        self, values: Mapping[str, np.ndarray], stage: int = 0
+    ) -> dict[str, list[tf.Variable]]:
+        """Variables for one stage's values: one for each, or one for each replica."""
 
-    def packing(self, kind: str) -> Packing:
-        """Which tensors of this kind travel together."""
+    def packing(self, kind: str, below: float = math.inf) -> Packing:
+        """Which tensors of this kind travel together. By default, none of `below` bytes or more."""
         if kind == GRADIENTS and self._pack_bytes:
             return Packing(self._pack_bytes, capacity=math.inf)
-        return Packing(_SMALL_ON_A_CPU if self._on_cpus and self.workers == 1 else math.inf)
+        return Packing(_SMALL_ON_A_CPU if self._on_cpus and self.workers == 1 else below)
 
     def run(self, work: Callable[[int], Result]) -> list[Result]:
         """Calls `work` with the number of each replica in this process, on its device."""

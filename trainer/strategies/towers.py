@@ -16,11 +16,14 @@ class Towers(Strategy):
         super().__init__(options, layout)
         self.reduce = "ordered" if self.ordered else "add_n"
         self._balanced = options.variable_device == "balanced"
-        if options.variable_device and not self._balanced:
-            self.home = options.variable_device
+        self._named = None if self._balanced else options.variable_device
+        self.home = self._named or self.home
 
-    def place(self, values: Mapping[str, np.ndarray]) -> dict[str, list[tf.Variable]]:
-        load = dict.fromkeys(self.devices if self._balanced else [self.home], 0)
+    def place(
+        self, values: Mapping[str, np.ndarray], stage: int = 0
+    ) -> dict[str, list[tf.Variable]]:
+        devices = self.stages[stage]
+        load = dict.fromkeys(devices if self._balanced else [self._named or devices[0]], 0)
         placed = {}
         for path in sorted(
             values, key=lambda path: -values[path].nbytes

@@ -1,4 +1,8 @@
-"""A sweep's folder: sweep.json says what the sweep is and how each run went."""
+"""A sweep's folder: sweep.json says what the sweep is and how each run went.
+
+Beside it are a run folder for each point and seed, each run's command and output under logs/, the
+flags that --config held in base.cfg, and the final comparison as .html, .csv, .json and .md.
+"""
 
 import contextlib
 import fcntl
@@ -13,19 +17,29 @@ from typing import Any
 from trainer.base import files
 from trainer.base.errors import UsageError
 from trainer.config import flagfile
-from trainer.run_folder import folder
+from trainer.run_folder import folder, json_files
+from trainer.run_folder.json_files import ANY_KEY
 from trainer.sweeps import plan as plans
 from trainer.sweeps.plan import Plan
+from trainer.sweeps.precision import as_released
 
 LEDGER, BASE, LOGS = "sweep.json", "base.cfg", "logs"
 _LOCK = ".lock"
+_FLAGS = {ANY_KEY: str}
+_SHAPE = {
+    "preset": _FLAGS,
+    "points": {ANY_KEY: {"flags": _FLAGS, "resolved": _FLAGS}},
+    "runs": {
+        ANY_KEY: {"point": str, "seed": int, "status": str, "error": str, "side_by_side": bool}
+    },
+}
 
 
 def default_folder(plan: Plan, preset: str | None) -> Path:
     """It follows from the sweep alone, so the same command finds it again."""
     stem = Path(preset).stem if preset else plan.settings[0].config.model.rpartition(":")[2]
     what = json.dumps(
-        [plan.preset, [s.flags for s in plan.settings], plan.seeds[0]], sort_keys=True
+        [as_released(plan.preset), [s.flags for s in plan.settings], plan.seeds[0]], sort_keys=True
     )
     name = re.sub(r"\W+", "_", stem).removeprefix("sweep_")
     return Path("runs", f"sweep_{name}-{hashlib.sha256(what.encode()).hexdigest()[:8]}")
@@ -36,6 +50,12 @@ def read(path: Path) -> dict[str, Any]:
     folder.check_version(found.get("format_version"), path)
     if not all(isinstance(found.get(key), dict) for key in ("preset", "points", "runs")):
         raise UsageError(f"{path / LEDGER} is not a sweep's. Choose another folder.")
+    found = json_files.read(path / LEDGER, _SHAPE)
+    if lost := {run["point"] for run in found["runs"].values()} - found["points"].keys():
+        raise UsageError(
+            f"{path / LEDGER} has no entry points.{min(lost)}. Restore it from a copy, or use "
+            "another folder."
+        )
     return found
 
 
@@ -43,9 +63,10 @@ class Ledger:
     def __init__(self, path: Path, plan: Plan, lock: int) -> None:
         self.path, self.lock = path, lock
         before = earlier(path, plan)
+        preset = read(path)["preset"] if before else plan.preset  # they may differ in `auto`
         self._content: dict[str, Any] = {
             "format_version": folder.FORMAT_VERSION,
-            "preset": plan.preset,
+            "preset": preset,
             "points": {
                 setting.name: {
                     "flags": setting.flags,
@@ -59,8 +80,8 @@ class Ledger:
             },
         }
         files.write_json(path / LEDGER, self._content)  # first: it marks the folder as ours
-        if plan.preset:
-            files.write_text(path / BASE, plans.as_flagfile(plan.preset))
+        if preset:
+            files.write_text(path / BASE, plans.as_flagfile(preset))
         with files.write_errors(path / LOGS):
             (path / LOGS).mkdir(exist_ok=True)
 
@@ -98,6 +119,11 @@ def earlier(path: Path, plan: Plan) -> dict[str, Any]:
     return before["runs"]
 
 
+def holds(path: Path, plan: Plan) -> bool:
+    """Whether this sweep has begun in the folder."""
+    return (path / LEDGER).is_file() and not _difference(read(path), plan)
+
+
 @contextlib.contextmanager
 def claimed(path: Path, plan: Plan) -> Iterator[Ledger]:
     """Each run's supervisor inherits the lock, so it lasts until a killed sweep's runs save."""
@@ -128,8 +154,9 @@ def _difference(before: dict[str, Any], plan: Plan) -> str:
     """More seeds leave a sweep the same one, as they are what settles a close result."""
     if len(before["points"]) != len(plan.settings):
         return f"it has {len(before['points'])} points, and this one {len(plan.settings)}"
+    presets = as_released(before["preset"]), as_released(plan.preset)
     for (name, point), setting in zip(before["points"].items(), plan.settings, strict=True):
-        for old, new in ((point["flags"], setting.flags), (before["preset"], plan.preset)):
+        for old, new in ((point["flags"], setting.flags), presets):
             for flag in old | new:
                 there, here = (side.get(flag, "not given") for side in (old, new))
                 if there != here:

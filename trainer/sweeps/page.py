@@ -2,7 +2,7 @@
 
 from trainer.report import curves
 from trainer.report.curves import Chart, Series
-from trainer.report.markup import join, table, tag
+from trainer.report.markup import render
 from trainer.sweeps import formats
 from trainer.sweeps.comparison import SPLITS, Comparison
 
@@ -10,16 +10,18 @@ from trainer.sweeps.comparison import SPLITS, Comparison
 def as_html(comparison: Comparison) -> str:
     heading, *rows = formats.cells(comparison)
     (basis, *lead), warnings = formats.remarks(comparison)
-    card = tag(
-        "div.card",
-        *(tag("p.verdict", text) for text in lead),
-        table(heading, rows, numeric=len(comparison.figures) + 1),
-        tag("p.note", basis),
-        *(tag("p", tag("span.badge", "warning"), text) for text in warnings),
+    card = render(
+        "comparison.html",
+        lead=lead,
+        heading=heading,
+        rows=rows,
+        numeric=len(comparison.figures) + 1,
+        basis=basis,
+        warnings=warnings,
     )
     varied = ", ".join(comparison.rows[0].group.differing)
     title = f"Runs compared by {varied}" if varied else "Runs compared"
-    return curves.page(title, join([card]), _charts(comparison))
+    return curves.page(title, card, _charts(comparison))
 
 
 def _charts(comparison: Comparison) -> list[Chart]:

@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
+from trainer.base import console
 from trainer.base.errors import UsageError
 from trainer.config import layers
 from trainer.run_folder import folder, records
@@ -16,7 +17,7 @@ _DONE = ("finished", "stopped_early")
 # What a record holds beside the task's training metrics.
 _BOOKKEEPING = {
     *("step", "epoch", "learning_rate", "loss_scale", "skipped_steps", "step_ms"),
-    *("examples_per_second", "train_seconds", "peak_memory_mb", "examples"),
+    *("examples_per_second", "tokens_per_second", "train_seconds", "peak_memory_mb", "examples"),
 }
 
 
@@ -49,10 +50,10 @@ class Run:
 
     def curve(self, split: str, metric: str, over: str = "step") -> list[tuple[float, float]]:
         pairs = ((r.get(over), _figures(r, split).get(metric)) for r in self.records)
-        return [(x, y) for x, y in pairs if x is not None and y is not None and is_number(y)]
+        return [(x, y) for x, y in pairs if is_number(x) and is_number(y)]
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
@@ -93,7 +94,7 @@ def _figures(holder: dict[str, Any], split: str) -> dict[str, Any]:
     found = holder if split == "training" else holder.get("eval" if split == "test" else split)
     return {
         name: value
-        for name, value in (found or {}).items()
+        for name, value in (found if isinstance(found, dict) else {}).items()
         if name not in _BOOKKEEPING and not isinstance(value, dict)
     }
 
@@ -107,6 +108,8 @@ def _summary(path: Path) -> dict[str, Any]:
 
 def _of_run(path: Path, entry: dict[str, Any]) -> Run:
     description, summary = folder.read_description(path), _summary(path)
+    if not summary and (path / folder.SUMMARY).exists():
+        console.warn(f"{path / folder.SUMMARY} is damaged. Starting the run again writes it anew.")
     held = layers.read_flagfile(path / folder.FLAGS)
     # Older folders leave an empty flag out, and must still be pooled with newer ones.
     flags = {name: str(value) for name, value in held.items() if value != ""}

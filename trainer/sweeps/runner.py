@@ -13,7 +13,7 @@ from pathlib import Path
 
 from trainer.base import console, files
 from trainer.base.signals import stop_requests
-from trainer.sweeps import results, space, supervisor
+from trainer.sweeps import precision, results, space, supervisor
 from trainer.sweeps.ledger import BASE, Ledger, log_of
 from trainer.sweeps.plan import Plan, Setting
 from trainer.sweeps.slots import Slot
@@ -24,10 +24,14 @@ _ASKED_TO_STOP = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 _LOG_TAIL_BYTES = 16_384
 
 
-def arguments(plan: Plan, path: Path, name: str, setting: Setting, seed: int) -> list[str]:
+def flags(plan: Plan, path: Path, name: str, setting: Setting, seed: int) -> dict[str, object]:
     preset = {"config": path / BASE} if plan.preset else {}
-    flags = {**preset, **setting.flags, "seed": seed, "run_dir": path / name}
-    return [f"--{flag}={value}" for flag, value in flags.items()]
+    agreed = precision.of_other_seeds(plan, path, name, setting)
+    return {**preset, **setting.flags, **agreed, "seed": seed, "run_dir": path / name}
+
+
+def arguments(plan: Plan, path: Path, name: str, setting: Setting, seed: int) -> list[str]:
+    return [f"--{flag}={value}" for flag, value in flags(plan, path, name, setting, seed).items()]
 
 
 def run(plan: Plan, ledger: Ledger, slots: Sequence[Slot]) -> int:

@@ -1,4 +1,17 @@
-"""Where a step's time went. Every instant is counted once, so the parts add up to the step."""
+"""Where a step's time went. Every instant is counted once, so the parts add up to the step.
+
+A trace's `summary` has these keys:
+
+    step_ms      the wait for the batch, and the time from the first op's start to the last op's end
+    parts_ms     input, forward, backward, aggregate, update, other and idle
+    input        the `mode`, the `wait_ms` for a batch, and the `read_ms` that it takes to make one
+    copies_ms    the time in which only a copy to or from a GPU ran; it is also in the parts
+    busy         for each device, the share of the step in which it ran an op
+    pipeline     stages_busy, idle, together and slowest_stage; see stages.py
+    layers       the ten costliest layers, with their time in the forward and backward passes
+    slowest_ops  the ten slowest ops, by their own duration
+    bottleneck   its `kind`, its `layer` if it has one, and the `sentence`
+"""
 
 import collections
 from collections.abc import Sequence
@@ -8,14 +21,18 @@ import numpy as np
 
 from trainer.base import scopes
 from trainer.input.waits import InputSpeed
-from trainer.timeline import bottleneck
+from trainer.timeline import bottleneck, stages
 from trainer.timeline.spans import Role, Span
 
 _LISTED = 10
 
 
 def summarize(
-    spans: Sequence[Span], speed: InputSpeed, devices: Sequence[str], first: bool
+    spans: Sequence[Span],
+    speed: InputSpeed,
+    devices: Sequence[str],
+    first: bool,
+    pipeline: Sequence[stages.Stage] = (),
 ) -> dict[str, Any]:
     """`devices` are the replicas', and `first` says that some of the code had not run before."""
     compute_ms = (max(span.end for span in spans) - min(span.start for span in spans)) / 1e3
@@ -31,7 +48,9 @@ def summarize(
     work = [span for span in spans if span.role is Role.WORK]
     busy = {
         device: shares([span for span in work if span.device == device]).sum() / 1e3 / step_ms
-        for device in sorted({*devices, *(span.device for span in work)})
+        for device in sorted(
+            {*devices, *(d for s in pipeline for d in s.devices), *(span.device for span in work)}
+        )
     }
     summary = {
         "step_ms": step_ms,
@@ -43,6 +62,8 @@ def summarize(
         "slowest_ops": _slowest(work),
         "first": first,
     }
+    if pipeline:
+        summary["pipeline"] = stages.summarize(spans, pipeline, step_ms)
     return _rounded(summary | {"bottleneck": bottleneck.name(summary)})
 
 

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from trainer.timeline import stages
 from trainer.timeline.spans import Role, Span
 
 _INPUT, _TRANSFERS, _LAUNCHES = "Input", "Transfers", "Host launches"
@@ -17,6 +18,10 @@ def trace(spans: Sequence[Span], summary: Mapping[str, Any]) -> dict[str, Any]:
     if wait:
         about = {"note": "estimated from recent steps and from the time to read a batch"}
         lanes[_INPUT] = [_slice("waiting for the batch", "input", 0, wait, about)]
+    for device, number, phase, *times in stages.passes(spans) if "pipeline" in summary else ():
+        start, end = (time - spans[0].start + wait for time in times)
+        which = {"device": device, "micro_batch": number}
+        lanes[f"{device} passes"].append(_slice(f"{number} {phase}", phase, start, end, which))
     lanes.update({device: [] for device in summary["busy"]})
     for span in spans:
         name, category = span.label, span.origin.phase or "other"

@@ -42,11 +42,12 @@ class Span:
     @property
     def label(self) -> str:
         """Such as `tower_1/backward/conv2/Conv2DBackpropInput`."""
-        tower, phase, layer, variable, task_phase = self.origin
+        tower, phase, layer, variable, task_phase, micro_batch = self.origin
         kind = re.sub(r"^_Mkl(Native)?", "", self.type)
         parts = (
             task_phase,
             None if tower is None else scopes.tower(tower),
+            None if micro_batch is None else f"micro_batch_{micro_batch}",
             phase,
             variable or layer,
             kind,
@@ -109,6 +110,7 @@ def _within(call: str, op_name: str) -> scopes.Origin:
     """Every tower runs the same compiled micro-batch, so only the call knows which this one is."""
     inner, outer = _origin(op_name), _origin(call)
     inner = inner._replace(task_phase=inner.task_phase or outer.task_phase)
+    inner = inner._replace(micro_batch=outer.micro_batch)
     return inner if outer.tower is None else inner._replace(tower=outer.tower)
 
 

@@ -26,4 +26,6 @@ def describe(summary: Mapping[str, Any]) -> str:
         about = f"{milliseconds(op['ms'])}  {op['name']} on {op['device']}"
         rows.append(["" if index else "slowest", about])
     lines = [*console.table(rows).splitlines(), summary["bottleneck"]["sentence"]]
+    if "pipeline" in summary:
+        lines.append(summary["pipeline"]["sentence"])
     return "\n".join(f"  {line}" for line in lines + summary["notes"])

@@ -26,6 +26,7 @@ def check(strategy: Strategy, config: Config, own: dict[str, Any]) -> None:
         return
     flags = {name: values.spell(getattr(config, name)) for name in having(FLAGS, Trait.AGREED)}
     flags |= {
+        "strategy": config.strategy,
         "towers": str(len(strategy.devices)),
         "model (its file's hash)": str(own["model_sha256"])[:12],
     }

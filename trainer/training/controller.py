@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from trainer.base import console
+from trainer.base.errors import RunError
 from trainer.base.signals import StopRequest
 from trainer.run_folder.progress import Goals, Progress
+from trainer.training import failures, snapshot
 from trainer.training.callbacks.runner import Callbacks
 from trainer.training.display import ProgressDisplay
 from trainer.training.observers.observer import Observer
@@ -36,6 +38,8 @@ class Trainable(Protocol):
     def advance(self, steps: int) -> None: ...
     def take_metrics(self) -> dict[str, float]: ...
     def evaluate(self, on_batch: Callable[[], None]) -> Figures: ...
+    def gathered(self) -> contextlib.AbstractContextManager[None]: ...
+    def values(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Agenda:
     every: Intervals
     goals: Goals
     steps_per_loop: int | None
+    saves_together: bool = False  # whether the other workers have some of the state
+    records_read_weights: bool = False  # whether the task's `on_record` may
 
 
 @dataclass
@@ -67,13 +73,17 @@ class Controller:
         self._last, self._every = self.agenda.last, self.agenda.every
         self._pace = Pace(self.agenda.steps_per_loop)
         self.saved_step, self._saved_at = self.model.step, time.monotonic()
-        self._unsaved = False
+        self._unsaved = self._mid_step = False
         self._figures: Figures | None = None  # of the weights as they are now
 
     def run(self) -> dict[str, Any]:
         """Trains to the end, or until it is stopped. Returns the summary."""
-        finished = self.train_until(min(self.agenda.stop_after or self._last, self._last))
-        return self._finish(interrupted=not finished)
+        with contextlib.ExitStack() as whole:
+            with self._saved_on_failure():
+                finished = self.train_until(min(self.agenda.stop_after or self._last, self._last))
+                whole.enter_context(self.model.gathered())
+                figures = self._save_at_end(interrupted=not finished)
+            return self._finish(figures, interrupted=not finished)
 
     def train_until(self, end: int) -> bool:
         """False if a signal stopped it."""
@@ -88,6 +98,52 @@ class Controller:
             return False
         return True
 
+    @contextlib.contextmanager
+    def _saved_on_failure(self) -> Iterator[None]:
+        """A failure between steps, on any worker, ends all workers once the chief has saved."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if self._mid_step:  # the state may be half updated, and the others in a collective
+                raise
+            elsewhere = self._meet(error)
+            self._save_despite(error)
+            self._meet(None)  # or a launcher might end the chief in its save
+            if not elsewhere:
+                raise
+        else:
+            if elsewhere := failures.of_another(self.exchange):
+                self._save_despite(RunError(elsewhere))
+                self._meet(None)
+        if elsewhere:
+            raise RunError(f"{elsewhere.rstrip('.')}.")
+
+    def _meet(self, error: BaseException | None) -> str | None:
+        with contextlib.suppress(Exception):  # a peer is gone, which must not keep the save back
+            return failures.of_another(self.exchange, error)
+        return None
+
+    def _save_despite(self, error: BaseException) -> None:
+        where = self.watchdog.where
+        try:
+            self._save()
+        except Exception as second:
+            if str(second) != str(error):
+                console.warn(f"Step {self.model.step:,} could not be saved. {second}")
+        self.watchdog.at(where)
+
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        self._mid_step = True
+        yield
+        self._mid_step = False  # and not after a failure
+
+    def _undone_on_failure(self) -> contextlib.AbstractContextManager[None]:
+        """So that a resume makes the step's record again, and ends its epoch."""
+        sums = [each.metrics for each in self.summarizer.counters]
+        of_epoch = vars(self.callbacks.metrics) if self.callbacks else {}
+        return snapshot.undone_on_failure(vars(self.progress), sums, of_epoch)
+
     def _why_stop(self) -> str:
         """The reason to stop before the schedule's end; empty if there is none."""
         if self.progress.out_of_patience(self.agenda.goals):
@@ -99,12 +155,15 @@ class Controller:
         step, callbacks = self.model.step, self.callbacks
         evaluate = step == self._last or due(self._every.evaluate, step)
         if callbacks and callbacks.epoch_has_ended(step):
-            self._record(evaluate or callbacks.evaluates)
-            self.watchdog.at(f"running the callbacks after step {step}")
-            if callbacks.end_epoch(step, self._figures or {}):
-                self._figures = None
+            with self.model.gathered(), self._undone_on_failure():
+                self._record(evaluate or callbacks.evaluates)
+                self.watchdog.at(f"running the callbacks after step {step}")
+                if callbacks.end_epoch(step, self._figures or {}):
+                    self._figures = None
         elif evaluate or due(self._every.log, step):
-            self._record(evaluate)
+            whole = self.model.gathered if evaluate or self.agenda.records_read_weights else None
+            with (whole or contextlib.nullcontext)(), self._undone_on_failure():
+                self._record(evaluate)
         if self._checkpoint_is_due():
             self._save()
 
@@ -131,19 +190,19 @@ class Controller:
                 return False
             waited = elapsed()
             if not self.model.compiled:
-                self._compile()
+                with self._stepping():
+                    self._compile()
             if self.callbacks:
                 self.callbacks.before_steps(step)
                 count = min(count, self.callbacks.most_steps(step))
             with contextlib.ExitStack() as stack:
-                slowed = [
-                    stack.enter_context(observer.around_call(step)) for observer in self.observers
-                ]
-                started = elapsed()
-                self.model.advance(count)
+                with self._stepping():
+                    slowed = [stack.enter_context(o.around_call(step)) for o in self.observers]
+                    started = elapsed()
+                    self.model.advance(count)
+                self._figures, self._unsaved = None, True
                 self._pace.note(count, waited + elapsed() - started, any(slowed))
         self.watchdog.at()
-        self._figures, self._unsaved = None, True
         self.display.advance(count)
         if self.callbacks:
             self.callbacks.after_steps(self.model.step)
@@ -205,14 +264,23 @@ class Controller:
         return (
             is_best
             or due(self._every.checkpoint, step)
-            or (overdue and self._every.checkpoint_by_time)
+            or (self._every.checkpoint_by_time and self._as_on_the_chief(overdue))
         )
+
+    def _as_on_the_chief(self, decision: bool) -> bool:
+        if not self.agenda.saves_together:
+            return decision
+        chief_s, *_ = map(int, self.exchange(b"%d" % decision))  # fails on a notice of failure
+        return bool(chief_s)
 
     def _save(self) -> None:
         self.progress.step_ms = self._pace.steady_ms() or self.progress.step_ms
-        if self.writer and self._unsaved:
+        if (self.writer or self.agenda.saves_together) and self._as_on_the_chief(self._unsaved):
             self.watchdog.at(f"saving step {self.model.step}")
-            self.writer.checkpoint(self.progress, self.callbacks.values() if self.callbacks else {})
+            values = self.model.values()
+            if self.writer:
+                of_callbacks = self.callbacks.values() if self.callbacks else {}
+                self.writer.checkpoint(values, self.progress, of_callbacks)
         self.saved_step, self._saved_at = self.model.step, time.monotonic()
         self._unsaved = False
 
@@ -223,7 +291,7 @@ class Controller:
             self._figures, self._unsaved = None, self.model.step > 0
         return self._evaluated(self.watchdog.at)
 
-    def _finish(self, interrupted: bool) -> dict[str, Any]:
+    def _save_at_end(self, interrupted: bool) -> Figures:
         figures = (self._figures or {}) if interrupted else self._evaluated(self.watchdog.at)
         recorded = figures
         if not interrupted and (self.model.step == self._last or self._why_stop()):
@@ -231,6 +299,9 @@ class Controller:
         self._save()
         if self.model.step > self.progress.recorded_step:
             self._publish(recorded)  # after the save, so that a resume takes it back
+        return figures
+
+    def _finish(self, figures: Figures, interrupted: bool) -> dict[str, Any]:
         self.display.close()
         status = "finished" if self.model.step == self._last else "stopped"
         if interrupted:

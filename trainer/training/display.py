@@ -32,6 +32,8 @@ def result(summary: Mapping[str, Any]) -> None:
         else "no test data (see --test_split)"
     )
     pace = f", {summary['step_ms']:.3g} ms a step" if summary["step_ms"] else ""
+    if tokens := summary.get("tokens_per_second"):
+        pace += f", {tokens:,} tokens a second"
     line = f"result   step {summary['step']:,} on {summary['dataset']}  {scores}"
     line += f"  ({summary['train_seconds']:.1f} s{pace})"
     if missing := summary.get("stands_in_for"):

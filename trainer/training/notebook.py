@@ -1,11 +1,12 @@
 """A progress bar for a notebook: one output of the cell, which is updated in place."""
 
-import html
 import sys
 import time
 from typing import Any
 
 from tqdm import tqdm
+
+from trainer.report.markup import render
 
 _REFRESH_SECONDS = 0.5  # Jupyter drops the output of a kernel that sends too many messages
 
@@ -49,8 +50,8 @@ class Bar:
             bar_format="step {n:,}/{total:,} [{elapsed}<{remaining}]",
         )
         text = f"{text}  {self._postfix}".rstrip()
-        bar = f'<progress value="{self._done}" max="{self._total}"></progress>'
-        forms = {"text/plain": text, "text/html": f"{bar} <samp>{html.escape(text)}</samp>"}
+        bar = render("progress.html", done=self._done, total=self._total, text=text)
+        forms = {"text/plain": text, "text/html": str(bar)}
         if self._output is None:
             display = sys.modules["IPython"].display.display
             self._output = display(forms, raw=True, display_id=True)

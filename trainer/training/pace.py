@@ -33,7 +33,7 @@ class Intervals:
         evaluate = math.ceil(epochs * per_epoch) if eval_every is None else eval_every
         checkpoint = evaluate if checkpoint_every is None else checkpoint_every
         log = log_every or min(
-            n * 10**p for p in range(1, 10) for n in (1, 2, 5) if 100 * n * 10**p >= steps
+            n * 10**p for p in range(1, 20) for n in (1, 2, 5) if 100 * n * 10**p >= steps
         )
         return cls(log, evaluate, checkpoint, checkpoint_every is None)
 

@@ -17,13 +17,17 @@ from trainer.assembly import model_loading
 from trainer.assembly.experiment import Experiment
 from trainer.assembly.runtime import Runtime
 from trainer.base import console
+from trainer.base.device_names import HOST
 from trainer.base.signals import StopRequest
 from trainer.config.schema import Config
+from trainer.devices.layout import Layout
 from trainer.engine.guard import NotFinite
 from trainer.engine.non_finite import Kind, Tracker
 from trainer.input.modes.feed import Feed
 from trainer.run_folder import checkpoint_keys
 from trainer.run_folder.checkpoints import Checkpoints
+from trainer.strategies.strategy import Options
+from trainer.strategies.towers import Towers
 from trainer.training import agreement, diagnosis, resume
 from trainer.training.pace import Pace
 from trainer.training.watchdog import Watchdog
@@ -47,7 +51,8 @@ class Replay:
         self._experiment, self._folder = experiment, folder
         self._watchdog, self._stop = watchdog, stop
         size = sum(map(math.prod, experiment.state.shapes().values()))
-        is_kept = not experiment.step and size <= _MOST_KEPT
+        self._is_spread = bool(experiment.pipelining) and experiment.strategy.workers > 1
+        is_kept = not experiment.step and size <= _MOST_KEPT and not self._is_spread
         self._first = _without_zeros(experiment.state.values()) if is_kept else None
 
     def explained(self, error: NotFinite) -> str:
@@ -67,6 +72,11 @@ class Replay:
 
     def _cause(self, error: NotFinite) -> str:
         experiment = self._experiment
+        if self._is_spread:
+            raise _GivenUp(
+                "op by op, a model does not run in blocks on several workers. Resume the run in "
+                "one process, with as many micro-batches, to replay it there"
+            )
         self._go_back(error.step)
         spoilt_by = self._spoilt(None if experiment.step else 0)
         for end, blamed in ((error.step - 2, None), (error.step - 1, error.step - 1)):
@@ -95,7 +105,7 @@ class Replay:
         raise _GivenUp("no micro-batch was seen to fail, so their sum or its norm may overflow")
 
     def _spoilt(self, step: int | None) -> dict[str, int | None]:
-        values = self._experiment.network.values()
+        values = self._experiment.weights()
         return {path: step for path, value in values.items() if not _is_finite(value)}
 
     def _go_back(self, failed: int) -> None:
@@ -146,7 +156,11 @@ class Replay:
     def _eager_twin(self, values: Values) -> Iterator[Experiment]:
         """The same experiment in this state, built anew to run op by op."""
         first = self._experiment
-        runtime = Runtime(first.layout, first.strategy, first.all_devices)
+        runtime = Runtime(first.layout, first.strategy, first.all_devices, first.precision)
+        if first.pipelining:  # which may not fit on any one card, and cannot be cut op by op
+            layout = Layout((HOST,) * len(first.strategy.devices), 1, (), "")
+            strategy = Towers(Options(first.strategy.reduce), layout)
+            runtime = runtime._replace(layout=layout, strategy=strategy)
         config, began_earlier = _eager(first.config), first.began_earlier
         with model_loading.precision(config.precision):  # which has layers numbered as before
             twin = Experiment(

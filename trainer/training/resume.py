@@ -32,8 +32,8 @@ def keep_micro_batches(config: Config, checkpoint: Checkpoint, replicas: int) ->
 
 
 def keep_optimizer(config: Config) -> Config:
-    """For a run that began when compile() was ignored, and idle flags for the rate were let be."""
-    typed = [name for name in RATE_FLAGS if rules.given(config, name)]
+    """For a run that began when compile() was ignored, and some idle flags were let be."""
+    typed = [name for name in (*RATE_FLAGS, "label_smoothing") if rules.given(config, name)]
     unset = [] if rules.stated(config, "optimizer") else ["optimizer"]
     return rules.as_if_from_flagfile(config, [*unset, *typed])
 

@@ -1,12 +1,13 @@
 """One start of a training run: finds its folder, resumes it, and runs the controller."""
 
 import contextlib
+import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.assembly import corrections, description, out_of_memory, overview
+from trainer.assembly import corrections, description, out_of_memory, overview, precision
 from trainer.assembly.experiment import Experiment
 from trainer.assembly.runtime import open_runtime
 from trainer.base import console
@@ -15,12 +16,13 @@ from trainer.base.signals import stop_requests
 from trainer.config import no_effect, rules
 from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
+from trainer.engine import compiled
 from trainer.engine.guard import NotFinite
 from trainer.input.loading import Data
 from trainer.run_folder import folder
 from trainer.run_folder.checkpoints import Checkpoint, Checkpoints
 from trainer.run_folder.progress import Progress, check_metrics
-from trainer.training import agreement, resume, wiring
+from trainer.training import agreement, rehearsal, resume, wiring
 from trainer.training.callbacks import setup as callback_setup
 from trainer.training.callbacks.runner import Callbacks
 from trainer.training.replay import Replay
@@ -33,6 +35,7 @@ def run(config: Config, data: Data, callbacks: Sequence[Any] = ()) -> tuple[dict
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(contextlib.closing(Watchdog(config.stall_seconds)))
         runtime = stack.enter_context(open_runtime(config))
+        config = precision.settled(config, runtime.precision)
         runtime.strategy.watch(lambda: watchdog.where)
         stack.enter_context(out_of_memory.explained(runtime.split(config), runtime.strategy.home))
         now = description.describe(config, data, runtime.all_devices)
@@ -69,6 +72,8 @@ def run(config: Config, data: Data, callbacks: Sequence[Any] = ()) -> tuple[dict
             else Progress()
         )
         if before and is_older:
+            if not compiled.has_loss_or_metrics(experiment.task.model):
+                now[description.COMPILE_UNUSED] = True
             resume.tell_of_optimizer(config.optimizer, experiment.optimization)
             resume.tell_of_pixels(bool(experiment.rescaled))
             if description.last_start_predates_compile(before):
@@ -98,7 +103,11 @@ def run(config: Config, data: Data, callbacks: Sequence[Any] = ()) -> tuple[dict
         _check_metric_flags(experiment)
         _warn_of_idle_flags(experiment)
         runner = callback_setup.runner_of(experiment)
+        rehearsal.check_signatures(experiment)
         overview.show(experiment, path)
+        watchdog.building("trying an evaluation")
+        rehearsal.try_evaluation(experiment)
+        watchdog.at("starting")
         if runner:
             callback_setup.show(runner)
             stack.callback(runner.close)
@@ -130,6 +139,13 @@ def _train(
             saved = controller.saved_step
             kept = f" The checkpoint of step {saved} is kept." if saved else ""
             raise RunError(f"{message}{kept}") from None
+        except (Exception, SystemExit):
+            if saved := controller.saved_step:
+                console.warn(
+                    f"The run has failed, and its checkpoint of step {saved} is kept. Once the "
+                    f"cause is mended, it resumes with --run_dir={shlex.quote(str(path))}."
+                )
+            raise
         signal = stop.signal if summary["status"] == "interrupted" else 0
         return summary | {"run_dir": str(path)}, signal
 
@@ -155,6 +171,7 @@ def _open_folder(
         return path, None, None
     description.refuse_another_experiment(before, now, path)
     description.warn_of_edits(before, now, path)
+    description.warn_of_other_data(before, now)
     resume.warn_of_other_rounding(config, path)
     return path, before, checkpoint
 

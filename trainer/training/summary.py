@@ -23,6 +23,7 @@ class Summarizer:
     progress: Progress
     has_target: bool
     take_norms: Callable[[], dict[str, Any]] = dict
+    tokens_per_example: int | None = None  # of a corpus
 
     def record(
         self, step: int, metrics: Mapping[str, float], step_ms: float | None, figures: Figures
@@ -71,9 +72,11 @@ class Summarizer:
         }
 
     def _speed(self, step_ms: float | None) -> dict[str, Any]:
+        tokens = self.batch_size * (self.tokens_per_example or 0)
         return {
             "step_ms": step_ms and float(f"{step_ms:.5g}"),
             "examples_per_second": step_ms and round(self.batch_size / step_ms * 1e3, 1),
+            **({"tokens_per_second": step_ms and round(tokens / step_ms * 1e3)} if tokens else {}),
             "train_seconds": round(self.progress.train_seconds, 3),
         }
 

@@ -36,7 +36,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         told = None
-        while not self._closed.wait(min(self._seconds, _PATIENCE_SECONDS) / 4):
+        while not self._closed.wait(max(min(self._seconds, _PATIENCE_SECONDS) / 4, 0.01)):
             stage, since = self._untold, self._since
             if stage and time.monotonic() - since > _PATIENCE_SECONDS:
                 self._untold = None

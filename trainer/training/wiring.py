@@ -10,7 +10,10 @@ from trainer.assembly.experiment import Experiment
 from trainer.base.signals import StopRequest
 from trainer.config import flagfile
 from trainer.config.schema import Config
+from trainer.engine.task_checks import overrides
 from trainer.run_folder.progress import Goals, Progress
+from trainer.serving import sampling
+from trainer.timeline.stages import Stage
 from trainer.training.callbacks.runner import Callbacks
 from trainer.training.controller import Agenda, Controller
 from trainer.training.display import ProgressDisplay
@@ -52,8 +55,10 @@ def open_controller(
                 flagfile.text(config, experiment.optimization.flags),
                 config.keep_checkpoints,
             )
-            state, adapted = experiment.state, experiment.adapted
-            writer = opened(RunWriter(path, description, flags, state, progress, keep, adapted))
+            model = experiment.network, experiment.step
+            writer = opened(
+                RunWriter(path, description, flags, *model, progress, keep, experiment.adapted)
+            )
         observers = list(map(opened, _observers(experiment, agenda, path))) if observed else []
         if callbacks and config.eval_every is None:  # the ends of epochs take the default's place
             every = dataclasses.replace(agenda.every, evaluate=0)
@@ -82,7 +87,15 @@ def _agenda(experiment: Experiment) -> Agenda:
     every = Intervals.of(
         last, per_epoch, config.log_every, config.eval_every, config.checkpoint_every
     )
-    return Agenda(last, config.stop_after, every, goals_of(config), config.steps_per_loop)
+    return Agenda(
+        last,
+        config.stop_after,
+        every,
+        goals_of(config),
+        config.steps_per_loop,
+        saves_together=experiment.strategy.is_sharded and experiment.strategy.workers > 1,
+        records_read_weights=overrides(experiment.task, "on_record"),
+    )
 
 
 def _summarizer(experiment: Experiment, progress: Progress) -> Summarizer:
@@ -98,15 +111,18 @@ def _summarizer(experiment: Experiment, progress: Progress) -> Summarizer:
         "xla": experiment.xla.level,
         "stands_in_for": experiment.data.stands_in_for,
     }
+    if experiment.layout.stages > 1:
+        choices["stages"] = experiment.layout.stages
     return Summarizer(
         choices,
         config.batch_size,
         experiment.data.examples,
-        experiment.strategy.devices,
+        experiment.layout.devices,
         [update.counters for update in experiment.state.updates],
         progress,
         has_target=bool(config.target_accuracy),
         take_norms=experiment.norms.take,
+        tokens_per_example=experiment.data.context,
     )
 
 
@@ -115,7 +131,13 @@ def _observers(experiment: Experiment, agenda: Agenda, path: Path) -> Iterator[O
     if config.trace_steps:
         parts = experiment.loop, experiment.inputs, strategy
         periods = [each.update.phase.every for each in experiment.updates if each.update.phase]
-        yield Tracer(path, config.trace_steps, experiment.step, last, *parts, periods)
+        cut = (
+            experiment.pipelining.cut.stages
+            if strategy.stages[1:] and experiment.pipelining
+            else ()
+        )
+        stages = [Stage(strategy.stages[n], stage.in_words) for n, stage in enumerate(cut)]
+        yield Tracer(path, config.trace_steps, experiment.step, last, *parts, periods, stages)
     if strategy.worker:
         return
     if config.tensorboard:
@@ -125,4 +147,4 @@ def _observers(experiment: Experiment, agenda: Agenda, path: Path) -> Iterator[O
         yield TensorBoard(path, flags, weights, agenda.every.evaluate, last)
     if not config.eager:
         yield Auditor(experiment, path)
-    yield Reporter(path, experiment.pictures)
+    yield Reporter(path, experiment.pictures, lambda: sampling.for_report(experiment))

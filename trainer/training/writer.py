@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer.base import files
 from trainer.base.errors import RunError
-from trainer.engine.state import TrainState
+from trainer.engine.network import Network
 from trainer.run_folder import checkpoint_keys
 from trainer.run_folder import folder as names
 from trainer.run_folder.checkpoints import Checkpoints
@@ -24,21 +24,23 @@ class RunWriter:
         folder: Path,
         description: dict[str, Any],
         flags: str,
-        state: TrainState,
+        network: Network,
+        step: int,
         progress: Progress,
         keep_checkpoints: int,
         adapted: Mapping[str, np.ndarray],
     ) -> None:
-        """`flags` is the text of flags.cfg. What was written after `state`'s step is taken back."""
-        self._folder, self._state, self._keep = folder, state, keep_checkpoints
+        """`flags` is the text of flags.cfg. What was written after `step` is taken back."""
+        self._folder, self._network, self._keep = folder, network, keep_checkpoints
         self._checkpoints, self._adapted = Checkpoints(folder), checkpoint_keys.of_adapted(adapted)
         files.write_json(folder / names.DESCRIPTION, description)  # it marks the folder as ours
         files.write_text(folder / names.FLAGS, flags)
-        self._checkpoints.set_aside_after(int(state.counters.step.numpy()))
+        self._checkpoints.set_aside_after(step)
         self.records = RecordLog(folder, progress.recorded_step)
 
-    def checkpoint(self, progress: Progress, of_callbacks: Mapping[str, np.ndarray]) -> None:
-        values = self._state.values()
+    def checkpoint(
+        self, values: dict[str, Any], progress: Progress, of_callbacks: Mapping[str, np.ndarray]
+    ) -> None:
         step = int(values[checkpoint_keys.STEP])
         self._refuse_non_finite(values, step)
         self.records.sync()
@@ -52,7 +54,7 @@ class RunWriter:
             files.replacing(self._folder / names.WEIGHTS) as file,
             zipfile.ZipFile(file, "w") as archive,
         ):
-            for path, (weight, *_) in self._state.weights.items():
+            for path, weight in self._network.variables.items():
                 with archive.open(f"{path}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(
                         member, _portable(np.asarray(weight.numpy())), allow_pickle=False
@@ -65,7 +67,7 @@ class RunWriter:
     def _refuse_non_finite(self, values: dict[str, Any], step: int) -> None:
         """A finite gradient can overflow a weight, which must not displace a good checkpoint."""
         weights = checkpoint_keys.weights_in(values)
-        trainable = {id(weights[path]) for path in self._state.trained}
+        trainable = {id(weights[path]) for path in self._network.trainable}
         for key, value in values.items():
             array = np.asarray(value)
             # State may start at infinity, as a running minimum does.

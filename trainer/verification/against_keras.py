@@ -21,7 +21,7 @@ from trainer.base.device_names import HOST
 from trainer.base.errors import RunError, UsageError
 from trainer.batching import Rows
 from trainer.config.schema import Config
-from trainer.data import ArraySplit, Split
+from trainer.data import Split
 from trainer.engine import muon, task_checks
 from trainer.engine.network import Network
 from trainer.input import generators, order, stored
@@ -216,7 +216,7 @@ def _second_build(config: Config, data: Data) -> tuple[Network, stored.Storer]:
     with adapted.stand_ins(task.model):
         phases.build(task, data.spec, sample.map(lambda array: array[:2]))
     network = Network(task)
-    first = storer.split(train) if isinstance(train, Split) else ArraySplit(sample)
+    first = storer.split(train) if isinstance(train, Split) else data.stored_start(storer)
     if task_checks.labels_become_floats(task, data.spec):
         first = stored.with_float_targets(first, config.precision)
     warm_start.initialize(network, first, config.init_from, None)
@@ -236,10 +236,11 @@ def _rows(config: Config, data: Data, storer: stored.Storer) -> Iterator[Rows]:
     if isinstance(train, Split):
         for own in positions:
             ids, epochs = order.examples_at(own, len(train), config.seed)
-            yield Rows(storer(train.take(ids)), ids, epochs)
+            examples = data.crops.take(ids, epochs) if data.crops else train.take(ids)
+            yield Rows(storer(examples), ids, epochs)
         return
     numbers = range(1, steps + 1)
     made = generators.batches(train, config.batch_size, config.seed, numbers, 0, lambda _: None)
     with contextlib.closing(made):
-        for ids, examples in zip(positions, made, strict=False):
-            yield Rows(storer(examples), ids, np.zeros_like(ids))
+        for own, examples in zip(positions, made, strict=False):
+            yield Rows(storer(examples), *generators.examples_at(own, train))

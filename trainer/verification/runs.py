@@ -51,7 +51,7 @@ def first(config: Config, data: Data, evaluate: bool) -> tuple[list[Weights], Fa
         found, changed = list(_until(experiment, experiment.schedule.steps)), []
         if evaluate and overrides(experiment.task, "summarize"):
             experiment.evaluate()
-            after = numeric(experiment.network.values())
+            after = numeric(experiment.weights())
             changed = [path for path, value in after.items() if distance(value, found[-1][path])]
         random = any(facts.random for facts in experiment.facts)
         reasons = experiment.why_micro_batches_matter()
@@ -111,4 +111,4 @@ def stays_narrow(weights: Weights) -> str:
 def _until(experiment: Experiment, stop: int) -> Iterator[Weights]:
     while experiment.step < stop:
         experiment.advance(1)
-        yield numeric(experiment.network.values())
+        yield numeric(experiment.weights())

@@ -16,11 +16,11 @@ from trainer.input.loading import Data
 from trainer.verification import against_keras, runs
 from trainer.verification.outcome import Outcome, in_one_line
 from trainer.verification.runs import Weights
-from trainer.verification.ways import KERAS, REPEATED, RESUMED, ways
+from trainer.verification.ways import KERAS, OTHER_PROGRAMS, REPEATED, RESUMED, ways
 
 # The largest difference that counts as rounding, as a share of the largest weight (or of 1).
 # Training amplifies rounding, so below float64 only the first step can be judged.
-_ROUNDING = {"float64": 1e-9, "float32": 1e-5, "mixed_float16": 5e-3, "mixed_bfloat16": 4e-2}
+ROUNDING = {"float64": 1e-9, "float32": 1e-5, "mixed_float16": 5e-3, "mixed_bfloat16": 4e-2}
 
 
 class Verifier:
@@ -39,6 +39,8 @@ class Verifier:
             input="auto",
             xla=self.xla,
             resident_split=False,
+            pipeline=1,
+            remat=(),
         )
         self._data = data
         self.ways = ways(config, data.examples is None)
@@ -97,7 +99,7 @@ class Verifier:
                 f"the last step leaves out {', '.join(paths)}, which the workers' evaluation sets"
             )
         precision = own
-        if self.ordered and way != "xla":  # compiled and uncompiled ops round differently
+        if self.ordered and way not in OTHER_PROGRAMS:
             unequal = (
                 (n, p) for n, step in enumerate(differences, 1) for p, d in step.items() if d
             )
@@ -112,7 +114,7 @@ class Verifier:
         for step, by_variable in enumerate(judged, 1):
             weights = self._baseline(precision)[step - 1]
             for path, difference in by_variable.items():
-                if not difference <= _ROUNDING[precision] * np.abs(weights[path]).max(initial=1):
+                if not difference <= ROUNDING[precision] * np.abs(weights[path]).max(initial=1):
                     outcome.mismatch = step, path
                     return outcome
         return outcome

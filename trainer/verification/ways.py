@@ -2,13 +2,16 @@
 
 from typing import Any
 
+from trainer.config import rules
 from trainer.config.schema import Config
 
 RESUMED, REPEATED, KERAS = "resume", "repeat", "keras"
+# These change what is compiled together, and XLA rounds by what it fuses.
+OTHER_PROGRAMS = "xla", "sharded", "pipeline", "remat"
 
 
 def micro_batches(config: Config) -> int:
-    return (config.towers or len(config.devices) or 1) * config.grad_accum
+    return rules.towers(config) * config.grad_accum
 
 
 def ways(config: Config, generated: bool, accumulates: bool = True) -> dict[str, dict[str, Any]]:
@@ -35,6 +38,9 @@ def ways(config: Config, generated: bool, accumulates: bool = True) -> dict[str,
             "towers": count // workers,
             "grad_accum": 1,
         },
+        "sharded": spread | {"strategy": "sharded"},
+        "pipeline": alone | {"pipeline": 2},
+        "remat": alone | {"remat": "*"},
         "xla": alone | {"xla": "on"},
         "stream": alone | {"input": "stream"},
         "feed": alone | {"input": "feed"},

@@ -102,6 +102,7 @@ def generated(**flags):
     return toy("two_classes", "counted_batches", xla="off", **flags)
 
 
+@pytest.mark.slow
 def test_a_generator_gives_one_result_in_any_mode_and_across_a_resume(tmp_path):
     expected = trained_weights(**generated())
     assert (

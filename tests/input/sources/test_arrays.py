@@ -130,6 +130,39 @@ def test_npy_files(tmp_path, load, every, refusal):
     assert "x_test.npy is cut short at index 2 of 3" in refusal(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "trainX trainY testX testY",
+        "Xtrain ytrain Xtest ytest",
+        "trainingData trainingLabels testData testLabels",
+    ],
+)
+def test_a_split_joined_to_its_role(names, npz, tmp_path, load, every):
+    arrays = dict(zip(names.split(), (X, Y, X[1:4], Y[1:4]), strict=True))
+    (folder := tmp_path / "files").mkdir()
+    for name, array in arrays.items():
+        np.save(folder / name, array)
+    train, label, test, _ = names.split()
+    one = {"dataset": folder / f"{train}.npy", "test_dataset": str(folder / f"{test}.npy")}
+    for dataset in (
+        load(npz(**arrays)),
+        load(folder),
+        load(**one),
+        load(**one, label_column=label),
+    ):
+        assert np.array_equal(every(dataset.train).inputs, X)
+        assert np.array_equal(every(dataset.test).inputs, X[1:4])
+        assert np.array_equal(every(dataset.test).labels, Y[1:4])
+
+
+def test_joined_names_stay_whole_where_that_was_already_read(npz, load):
+    assert load(npz(x=X, y=Y, xval=X[:2], yval=Y[:2])).validation is None
+    path = npz(trainX=X, trainY=Y, testX=X[:2])
+    named = load(path, input_columns=("trainX",), label_column="trainY")
+    assert named.test is None and len(open_inputs(Request(str(path)), layout(named))) == 12
+
+
 def test_idx_by_name_folder_and_file(tmp_path, load, every):
     write_mnist(tmp_path)
     for dataset in (

@@ -28,6 +28,15 @@ def test_an_entry_is_built_once_and_replaced_when_its_file_changes(source):
     assert not entries[0][0].exists()
 
 
+@pytest.mark.parametrize("damage", [b"", b'{"machine": "a', b"\xff\0\0", b"{}", b"null"])
+def test_a_damaged_entry_is_built_again(damage, source):
+    folder, _ = cache.cached("kind", [source], None, lambda folder: {"build": 1})
+    (folder / "entry.json").write_bytes(damage)
+    for build in (2, 3):
+        entry = cache.cached("kind", [source], None, lambda _, build=build: {"build": build})
+        assert entry == (folder, {"build": 2})
+
+
 def test_an_interrupted_build_leaves_nothing(source):
     def build(folder):
         (folder / "half").write_text("...")

@@ -1,3 +1,5 @@
+import itertools
+import re
 import shutil
 
 import numpy as np
@@ -84,3 +86,73 @@ def test_new_images_get_the_training_shape(save, load, every):
         inputs, labels = every(split)
         assert split.names() == names and labels is None
         assert np.array_equal(inputs[-1], np.full((28, 28, 1), 90))
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{trainset,testset}/%s",
+        "{TrainingSet,TestSet}/%s",
+        "{trainImages,testImages}/%s",
+        "{train2017,eval2017}/%s",
+        "{petstrain,petstest}/%s",
+        "{TRAIN_DATA,HoldOut}/%s",
+        "%s/{train,test}",
+        "{seg_train/seg_train,seg_test/seg_test}/%s",
+    ],
+)
+def test_splits_as_people_name_them(pattern, save, tmp_path, load):
+    before, train, test, after = re.split("[{,}]", pattern)
+    for split, names in ((train, ("cat", "dog")), (test, ("dog",))):
+        for name in names:
+            save(f"{before}{split}{after}/1.png" % name)
+    dataset = load(tmp_path / "pets")
+    assert dataset.class_names == ("cat", "dog") and dataset.validation is None
+    assert (dataset.train.all_labels().tolist(), dataset.test.all_labels().tolist()) == (
+        [0, 1],
+        [1],
+    )
+
+
+@pytest.mark.parametrize("tops", [("learn", "test"), ("trainset", "extra"), ("train", "trainset")])
+def test_folders_that_may_be_splits_are_not_guessed(tops, save, tmp_path, load, refusal):
+    for top, name in itertools.product(tops, ("cat", "dog")):
+        save(f"{top}/{name}/1.png")
+    assert "labels=classes" in refusal(tmp_path / "pets")
+    dataset = load(tmp_path / "pets", dataset_args={"labels": "classes"})
+    assert set(dataset.class_names) == set(tops)
+
+
+def test_classes_with_the_same_folders_in_them_are_pointed_out(save, tmp_path, load, capsys):
+    for top, name in itertools.product(("strain", "latest"), ("40x", "100x")):
+        save(f"{top}/{name}/1.png")
+    assert load(tmp_path / "pets").class_names == ("latest", "strain")
+    assert "though each has 100x, 40x in it" in capsys.readouterr().err
+
+
+def test_a_class_called_train_within_the_training_split(save, tmp_path, load):
+    for name in ("train/train/old", "train/truck", "test/train"):
+        save(f"{name}/1.png")
+    dataset = load(tmp_path / "pets")
+    assert dataset.class_names == ("train", "truck") and dataset.test.all_labels().tolist() == [0]
+
+
+def test_a_run_of_format_1_goes_on_with_its_classes(save, tmp_path, load, capsys):
+    for top, name in itertools.product(("trainset", "testset"), ("cat", "dog")):
+        save(f"{top}/{name}/1.png")
+    dataset = load(tmp_path / "pets", began={"format": "images"})
+    assert dataset.class_names == ("testset", "trainset") and dataset.test is None
+    assert "began when testset, trainset were not known as splits" in capsys.readouterr().err
+
+
+def test_cmyk_palette_and_grey_with_alpha(tmp_path, load, every):
+    (tmp_path / "cat").mkdir()
+    red = Image.new("RGB", (8, 6), (200, 0, 0))
+    red.convert("CMYK").save(tmp_path / "cat/1.JPEG", quality=100)
+    red.convert("CMYK").save(tmp_path / "cat/2.TIF")
+    red.quantize().save(tmp_path / "cat/3.gif")
+    red.quantize().save(tmp_path / "cat/4.png", transparency=0)
+    Image.new("LA", (8, 6), (55, 51)).save(tmp_path / "cat/5.png")
+    (tmp_path / "cat/Icon\r").touch()
+    corners = every(load(tmp_path).train).inputs[:, 0, 0].astype(int)
+    assert np.abs(corners - [*[(200, 0, 0)] * 3, (255,) * 3, (215,) * 3]).max() <= 1

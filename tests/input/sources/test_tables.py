@@ -206,6 +206,22 @@ def test_shards_and_archives(write, load, every, tmp_path):
         assert len(dataset.test) == 1
 
 
+def test_a_flaw_in_a_later_shard_is_placed_there(write, refusal, tmp_path):
+    write("a,label\n1,0\n2,1\n", "part1.csv")
+    for content, message in [
+        ("a,label\n\n3,255\n", "part2.csv, line 3: the label 255"),
+        ("a,label\n3,cat\n", "part2.csv, line 2: the columns are not of the same kinds"),
+    ]:
+        write(content, "part2.csv")
+        assert message in refusal(tmp_path / "part*.csv")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_few_signs_do_not_mislead_about_the_encoding(encoding, write, load, every):
+    path = write("text;label\n£5;1\n€6;0\n".encode(encoding))
+    assert every(load(path).train).inputs.tolist() == ["£5", "€6"]
+
+
 def test_new_rows_get_the_training_order_of_columns(write, load):
     trained = load(write("a,b,label\n1,2,0\n3,4,1\n"))
     for content in ("b,note,a\n6,x,5\n", "5,6\n", "a,b,label\n5,6,?\n"):

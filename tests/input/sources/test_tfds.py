@@ -91,6 +91,12 @@ def test_other_features_can_be_named(prepared, load, every, refusal):
     assert "does not apply" in refusal(folder, input_columns=("vector",), image_size=2)
 
 
+def test_images_that_are_cropped_at_random_keep_their_size(prepared, load):
+    train = load(prepared, image_size=2, augment=("crop",)).train
+    corners = train.columns.inputs.cropped(np.arange(6), [lambda *_: (5, 3, 7, 5)] * 6)
+    assert np.array_equal(corners, IMAGES[:, 3:, 5:])
+
+
 def test_array_records(tmp_path, load, every):
     config = tfds.download.DownloadConfig(try_download_gcs=False)
     builder = TinyPets(data_dir=tmp_path, file_format="array_record")

@@ -7,6 +7,8 @@ import tensorflow as tf
 from PIL import Image
 from trainer.input.sources import Request, layout, open_inputs
 
+from trainer.base.errors import UsageError
+
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 5, 7, 3), np.uint8)
 
 
@@ -19,6 +21,7 @@ def png(pixels):
 @pytest.fixture
 def write(tmp_path):
     def write(examples, name="data.tfrecord", compression=""):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         with tf.io.TFRecordWriter(str(tmp_path / name), compression) as writer:
             for features in examples:
                 example = tf.train.Example()
@@ -62,6 +65,45 @@ def test_named_features_and_new_files_without_labels(write, load, every):
     inputs, labels = every(open_inputs(Request(str(write(features, "new"))), layout(dataset)))
     assert labels is None and set(inputs) == {"v", "t"}
     assert inputs["v"].tolist() == [[0.5, 0], [0.5, -1]] and inputs["t"].tolist() == ["é0", "é1"]
+
+
+def test_single_values_stay_as_they_are_unless_features_are_wanted(write, load, every):
+    path = write([{"a": row / 2, "n": row, "label": row % 2} for row in range(4)])
+    for flags in ({}, {"table_inputs": "features", "began": {"format": "tfrecord"}}):
+        inputs = every(load(path, **{"table_inputs": "auto"} | flags).train).inputs
+        assert (inputs["a"][3].tolist(), inputs["n"].dtype) == ([1.5], np.int64)
+    inputs, labels = every(load(path, table_inputs="features").train)
+    assert inputs["numbers"][3].tolist() == [1.5, 3] and labels.tolist() == [0, 1, 0, 1]
+
+
+def test_a_feature_that_a_record_lacks_is_a_gap(write, tmp_path, load, every):
+    rows = [{"a": 0.5}, {"a": 1.5, "n": 7, "city": b"Oslo"}, {"n": 8}]
+    write([own | {"label": row % 2} for row, own in enumerate(rows)], "set/trainData.tfrecord")
+    write([{"a": 2.5, "label": 1}], "set/testData.tfrecord")
+    dataset = load(tmp_path / "set", table_inputs="auto")
+    inputs = every(dataset.train).inputs
+    assert np.array_equal(inputs["numbers"], [[0.5, np.nan], [1.5, 7], [np.nan, 8]], equal_nan=True)
+    assert inputs["text:city"].tolist() == ["", "Oslo", ""]
+    assert dataset.test.all_labels().tolist() == [1]
+    inputs = every(open_inputs(Request(str(write([{"n": 9}], "new"))), layout(dataset))).inputs
+    assert np.array_equal(inputs["numbers"], [[np.nan, 9]], equal_nan=True)
+    with pytest.raises(UsageError, match="has no 'a'"):
+        open_inputs(Request(str(write([{"other": 9}], "new"))), layout(dataset))
+
+
+@pytest.mark.parametrize("odd", [[1.0, 2.0], b"one"])
+def test_a_feature_that_cannot_be_a_column_is_named(odd, write, load, refusal):
+    path = write([{"a": 0.5, "b": 1.0, "label": 0}, {"a": 1.5, "b": odd, "label": 1}])
+    assert "record 2: b is a" in refusal(path, table_inputs="features")
+    assert len(load(path, table_inputs="features", input_columns=("a",)).train) == 2
+
+
+def test_a_run_of_format_1_goes_on_with_its_files(write, tmp_path, load, capsys):
+    for name in ("trainData", "testData"):
+        write([{"a": 0.5, "label": 0}, {"a": 1.5, "label": 1}], f"{name}.tfrecord")
+    assert len(load(tmp_path).train) == 2
+    assert len(load(tmp_path, began={"format": "tfrecord"}).train) == 4
+    assert "were not known as splits" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

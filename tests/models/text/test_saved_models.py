@@ -141,3 +141,9 @@ def test_fine_tuning_moves_the_models_own_trainable_variables(flags, tmp_path):
         own = [part.numpy() for part in experiment.task.loaded.model.parts]
     assert [np.allclose(part, [0.1, -0.2]) for part in own] == [False, True, False]
     assert np.array_equal([saved[f"embedding/Variable_{number}"] for number in range(3)], own)
+
+
+def test_a_folder_with_wildcards_in_its_name_is_loaded(saved_model, tmp_path):
+    path, texts = shutil.copytree(saved_model, tmp_path / "nnlm[2]"), tf.constant(["au, av"])
+    found, expected = (build(SPEC, str(each)).encode(texts).numpy() for each in (path, saved_model))
+    assert np.array_equal(found, expected) and found.any()

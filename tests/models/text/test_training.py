@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
-from sklearn import metrics
 from trainer.input.loading import open_data
 from trainer.models.text_classifier import build
 
@@ -129,7 +128,8 @@ def test_predict_and_an_export_repeat_the_test_figures(kind, write_texts, tmp_pa
         assert list(called) == list(
             predicted["probabilities"][:, 1] >= summary["eval"]["threshold"]
         )
-    assert metrics.f1_score(np.equal(labels, "spam"), called) == pytest.approx(
+    spam = np.equal(labels, "spam")
+    assert 2 * np.sum(spam & called) / (spam.sum() + called.sum()) == pytest.approx(
         summary["eval"]["f1"]
     )
     capsys.readouterr()

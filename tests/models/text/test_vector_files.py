@@ -60,6 +60,8 @@ SAME = {
     "cr": (HEADER + text()).replace(b"\n", b"\r"),
     "bom": b"\xef\xbb\xbf" + HEADER + text(),
     "utf-16": text().decode().encode("utf-16"),
+    "utf-16 with no mark": text().decode().encode("utf-16-be"),
+    "utf-32": text().decode().encode("utf-32"),
     "latin-1": text().decode().encode("latin-1"),
     "tabs": text().replace(b" ", b"\t"),
     "aligned": b" " + text().replace(b" ", b"   ").replace(b"\n", b"\n "),
@@ -100,6 +102,34 @@ def test_words_may_hold_spaces_even_on_the_first_line(read):
     found = read(text(words))
     assert found.words == words
     assert np.array_equal(found.table, TABLE)
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "gbk", "utf-8"])
+def test_a_named_encoding_is_used_for_text_and_for_binary(read, encoding):
+    words = ["да", "нет", *WORDS[:4], *WORDS[6:]]
+    for content in (text(words), binary(words)):
+        for word in words[:2]:
+            content = content.replace(word.encode(), word.encode(encoding))
+        found = read(content, encoding=encoding)
+        assert (found.words, found.checksum) == (words, read(text(words)).checksum)
+
+
+def test_a_named_encoding_must_exist_and_fit(read):
+    with pytest.raises(UsageError, match="encoding=klingon is not one"):
+        read(text(), encoding="klingon")
+    with pytest.raises(UsageError, match=r"not utf-8: b'caf.*--model_args=encoding="):
+        read(SAME["latin-1"], encoding="utf-8")
+
+
+def test_stray_bytes_change_only_their_own_words(read, capsys):
+    found = read(b"it\x92s 1 2\ncaf\xc3\xa9 3 4\n\xd0\xb4\xd0 5 6\n\x81 7 8\n")
+    assert found.words == ["it\u2019s", "café", "\xd0\xb4\xd0", "\x81"]
+    assert "--model_args=encoding=" in capsys.readouterr().err
+
+
+def test_a_binary_file_of_mostly_zeros_is_not_taken_for_utf_16(read):
+    table = np.eye(8, 3, dtype=np.float32)
+    assert np.array_equal(read(binary(table=table)).table, table)
 
 
 def test_repeats_and_a_missing_line_end_are_told_from_the_cache_too(tmp_path, capsys):
@@ -174,3 +204,13 @@ def test_real_files_agree_with_plain_readers(shared_data):
     found = vector_files.read(folder / "euclidean_vectors.bin")
     assert found.table.shape == (2747, 10)
     assert binary(found.words, found.table, b"") == (folder / "euclidean_vectors.bin").read_bytes()
+
+
+def test_damaged_json_in_the_cache_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRAINER_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "vectors").write_bytes(text())
+    first = vector_files.read(tmp_path / "vectors")
+    (stored,) = (tmp_path / "cache").rglob("*.json")
+    stored.write_bytes(stored.read_bytes()[:-20])
+    again = vector_files.read(tmp_path / "vectors")
+    assert (again.words, again.checksum) == (first.words, first.checksum)

@@ -9,6 +9,7 @@ NAMES = (
     "audit",
     "verify",
     "bench",
+    "tune",
     "sweep",
     "compare",
     "report",

@@ -6,6 +6,7 @@ from typing import Any
 from trainer.base import console, device_names, files
 from trainer.base.errors import UsageError
 from trainer.cli.command import Command, Invocation, groups
+from trainer.cluster import discovery
 from trainer.config import schema, values
 from trainer.config.flag import flag
 from trainer.config.schema import Config
@@ -74,7 +75,7 @@ def _run(invocation: Invocation) -> int:
     options = invocation.options
     _refuse_idle_flags(options, invocation.flags)
     config, data = Config(**invocation.flags, steps=_ENDLESS), None
-    if config.strategy == "multi_worker":
+    if discovery.is_wanted(config):
         raise UsageError("`bench` times this machine alone. Use --strategy=mirrored.")
     if "model" in options.suites:
         config, data = open_data(config)
@@ -111,15 +112,13 @@ def _run(invocation: Invocation) -> int:
     if "copy" in options.suites:
         report("copy", kernels.copies(devices, options.copy_mb or _COPY_MB, seconds), text.copies)
     if data:
-        rows = throughput.throughput(
-            configs, data, options.prices, options.seconds or _MODEL_SECONDS
-        )
+        seconds = options.seconds or _MODEL_SECONDS
+        timed = list(throughput.throughput(configs, data, options.prices, seconds))
         results["trained"] = {
-            name: getattr(config, name)
-            for name in ("model", "dataset", "batch_size", "strategy", "precision")
-        }
+            name: getattr(config, name) for name in ("model", "dataset", "batch_size", "strategy")
+        } | {"precision": " then ".join(dict.fromkeys(row["precision"] for row in timed))}
         title = "{model} on {dataset}, batch {batch_size}, {strategy}, {precision}\n"
-        report("model", rows, text.models, title.format(**results["trained"]))
+        report("model", timed, text.models, title.format(**results["trained"]))
     if options.json:
         console.say(files.to_json(results, indent=2))
     return 0

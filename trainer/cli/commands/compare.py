@@ -24,6 +24,7 @@ class Options(Ranking):
 def _run(invocation: Invocation) -> int:
     if not invocation.arguments:
         raise UsageError("Name the folders of some runs or sweeps, as in `compare runs/*`.")
+    outputs.check(map(Path, invocation.options.output))
     runs = results.load([Path(name).expanduser() for name in invocation.arguments])
     comparison = compare(runs, invocation.options)
     console.say(formats.as_text(comparison))

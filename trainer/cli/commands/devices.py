@@ -7,6 +7,7 @@ from typing import Any
 from trainer.base import console, files
 from trainer.base.errors import UsageError
 from trainer.cli.command import Command, Invocation
+from trainer.cluster import discovery
 from trainer.config import values
 from trainer.config.flag import flag
 from trainer.config.schema import Config
@@ -20,8 +21,8 @@ class Options:
 
 def _run(invocation: Invocation) -> int:
     config = Config(**invocation.flags)
-    if config.strategy == "multi_worker":
-        raise UsageError("`devices` looks at this machine alone. Drop --strategy=multi_worker.")
+    if discovery.is_wanted(config):
+        raise UsageError("`devices` looks at this machine alone. Drop the flags of the cluster.")
     load_tensorflow()
     from trainer.devices.inventory import inventory
 

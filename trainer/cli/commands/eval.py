@@ -8,7 +8,7 @@ import numpy as np
 from trainer.base import console, files
 from trainer.base.errors import UsageError
 from trainer.cli.command import Command, Invocation, groups
-from trainer.config import flagfile, layers, no_effect, schema, values
+from trainer.config import flagfile, layers, no_effect, rules, schema, values
 from trainer.config.flag import Trait, flag, having
 from trainer.data import Split
 from trainer.devices.startup import load_tensorflow
@@ -26,9 +26,7 @@ def _run(invocation: Invocation) -> int:
     run = saved.find(invocation.options, invocation.arguments, flags)
     config = run.config
     if "batch_size" in flags and "eval_batch_size" not in flags:
-        config = config.replace(
-            eval_batch_size=config.batch_size // (config.towers or len(config.devices))
-        )
+        config = config.replace(eval_batch_size=config.batch_size // rules.towers(config))
     splits = _splits(run, flags)
 
     load_tensorflow(verbose=config.log_device_placement)
@@ -56,7 +54,7 @@ def _run(invocation: Invocation) -> int:
 
 
 def _splits(run: SavedRun, flags: dict[str, Any]) -> dict[str, Split]:
-    from trainer.input import fingerprint, loading, sources
+    from trainer.input import fingerprint, loading, sources, table_features
     from trainer.input.sources.parts import FloatTargets
     from trainer.input.sources.request import notify
 
@@ -66,7 +64,8 @@ def _splits(run: SavedRun, flags: dict[str, Any]) -> dict[str, Split]:
         name = flags.get("test_dataset", config.dataset)
         of_data = having(schema.FLAGS, Trait.OF_DATASET)
         reading = {key: flags[key] for key in of_data if key in flags and key != "test_dataset"}
-        split = sources.open_inputs(sources.Request(name, **reading), known["layout"])
+        with loading.devices_first(config, name):
+            split = sources.open_inputs(sources.Request(name, **reading), known["layout"])
         first = split.take(np.arange(1))
         if known["spec"]["label_shape"] is not None and first.labels is None:
             raise UsageError(
@@ -77,8 +76,8 @@ def _splits(run: SavedRun, flags: dict[str, Any]) -> dict[str, Split]:
             notify(f"there are sample weights for {name}.")
         elif "weights" in known["layout"]:
             notify(f"{name} has no array {known['layout']['weights']!r}, so no sample weights.")
-        return {"test": split}
-    _, data = loading.open_data(config)
+        return {"test": table_features.as_in_training(split, known["layout"])}
+    data = loading.reopen_data(config.replace(run_dir=str(run.path)), known["layout"])
     if not data.held_out():
         raise UsageError("This run has no test or validation data. Name some with --test_dataset.")
     if not fingerprint.same(known["fingerprint"], data.fingerprint()):

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.base import console
+from trainer.base import console, wildcards
 from trainer.base.errors import UsageError
 from trainer.cli.command import Command, Invocation
 from trainer.config import values
 from trainer.config.flag import flag
 from trainer.devices.startup import load_tensorflow
+from trainer.run_folder import outputs as guarded
 from trainer.run_folder import saved
 from trainer.run_folder.saved import CheckpointOptions
 from trainer.serving import destination
@@ -33,30 +34,44 @@ def _run(invocation: Invocation) -> int:
             "--output=FILE.keras."
         )
     path = destination.checked(options.output, options.overwrite, saved_model=suffix != ".keras")
+    guarded.refuse_inputs(path, run.path, invocation.flags, is_earlier=True)
 
     load_tensorflow()
     import tensorflow as tf
 
     from trainer.assembly.trained import open_trained
     from trainer.base.device_names import HOST
-    from trainer.serving import keras_file, saved_model
+    from trainer.serving import keras_file, saved_model, vocabulary_files
     from trainer.serving.probes import Probes
+    from trainer.serving.table_inputs import table_inputs_of
 
     with open_trained(run) as trained:
         if refusal := trained.network.task.export_refusal:
             raise UsageError(refusal)
-        probes = Probes(trained, run.config.precision, run.config.seed)
+        with tf.device(HOST):
+            table = table_inputs_of(run.description)
+        probes = Probes(trained, run.config.precision, run.config.seed, table)
         write = keras_file.write if suffix == ".keras" else saved_model.write
         with destination.staged(path) as new, tf.device(HOST):
-            inputs, outputs = write(trained, probes, new)
+            inputs, outputs = write(
+                trained, probes, wildcards.for_tensorflow(new.parent) / new.name, table
+            )
+            added = vocabulary_files.add(new, run.description["data"]["layout"])
 
     console.say(f"Exported step {trained.step:,} to {options.output}. It agrees with `predict`.")
+    if suffix != ".keras" and wildcards.are_in(path):
+        console.warn(
+            f"TensorFlow reads [ ] and \\ in {path} as a pattern. If its loader finds no "
+            "variables, move the export to a plainer path."
+        )
     rows = [
         (role, name, tf.as_dtype(tensor.dtype).name, tuple(tensor.shape) if tensor.shape else "")
         for role, tensors in (("takes", inputs), ("gives", outputs))
         for name, tensor in sorted(tensors.items())
     ]
     console.say(console.table(rows))
+    for name in added:
+        console.say(f"It takes token ids, which its {name} defines.")
     return 0
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,13 +14,14 @@ from tqdm import tqdm
 
 from trainer.base import console
 from trainer.base.errors import UsageError
+from trainer.cli import prompting
 from trainer.cli.command import Command, Invocation, groups
 from trainer.config import schema, values
 from trainer.config.flag import flag
 from trainer.data import DataSpec
 from trainer.devices.startup import load_tensorflow
+from trainer.run_folder import outputs as guarded
 from trainer.run_folder import saved
-from trainer.run_folder.saved import CheckpointOptions
 from trainer.serving import destination, writers
 from trainer.serving.names import OUTPUTS
 
@@ -27,7 +29,7 @@ _READING = ("data_dir", "input_columns", "dataset_args")
 
 
 @dataclass(frozen=True)
-class Options(CheckpointOptions):
+class Options(prompting.PromptOptions):
     dataset: str | None = flag(None, values.text, "The new examples: a path or FILE.py:NAME.")
     output: str | None = flag(
         None, values.text, "A .csv, .jsonl or .npz file. Default: CSV on standard output."
@@ -37,26 +39,37 @@ class Options(CheckpointOptions):
 
 
 def _run(invocation: Invocation) -> int:
-    from trainer.input import sources
+    from trainer.input import loading, sources, table_features
 
     options, flags = invocation.options, dict(invocation.flags)
     reading = {name: flags.pop(name) for name in _READING if name in flags}
     if len(flags.get("devices", ())) > 1:
         raise UsageError("`predict` runs on one device. Name one in --devices.")
+    prompting.check(options, reading)
+    if options.prompt:
+        return prompting.run(saved.find(options, invocation.arguments, flags), options)
     if not options.dataset:
-        raise UsageError("Name the examples to predict for, as in --dataset=new.csv.")
+        raise UsageError(
+            "Name the examples to predict for, as in --dataset=new.csv, or give a language model a "
+            "--prompt."
+        )
     run, path, table = (
         saved.find(options, invocation.arguments, flags),
         _output(options),
         sys.stdout,
     )
+    if path:
+        given = invocation.flags | {"dataset": options.dataset}
+        guarded.refuse_inputs(path, run.path, given, _is_earlier_output(path))
 
     # Standard output is for the predictions alone, whatever a model's or a reader's code prints.
     with contextlib.redirect_stdout(sys.stderr):
         request = sources.Request(options.dataset, **reading)
-        split = sources.open_inputs(request, run.description["data"]["layout"])
+        with loading.devices_first(run.config, options.dataset):
+            split = sources.open_inputs(request, run.description["data"]["layout"])
         if not len(split):
             raise UsageError(f"{options.dataset} has no examples. Check the path.")
+        split = table_features.as_in_training(split, run.description["data"]["layout"])
         load_tensorflow(verbose=run.config.log_device_placement)
         from trainer.assembly.trained import open_trained
         from trainer.serving.predictor import Predictor
@@ -86,9 +99,13 @@ def _output(options: Options) -> Path | None:
     path = destination.checked(options.output, options.overwrite)
     if path.suffix.lower() not in writers.SUFFIXES:
         raise UsageError(f"--output={options.output} must end in {', '.join(writers.SUFFIXES)}.")
-    if path == Path(options.dataset or "").expanduser().resolve():
-        raise UsageError(f"--output={options.output} is the file to be read. Give another name.")
     return path
+
+
+def _is_earlier_output(path: Path) -> bool:
+    """Every format begins with the column `example`."""
+    first = rb'example,|\{"example":|PK.{28}example\.npy'
+    return path.is_file() and bool(re.match(first, guarded.head_of(path), re.DOTALL))
 
 
 def _batches(
@@ -121,7 +138,7 @@ def _batches(
 
 
 COMMAND = Command(
-    summary="Run a run's model on new files, and write its classes or outputs.",
+    summary="Run a run's model on new files and write its outputs, or continue a prompt.",
     example="python -m trainer predict --run_dir=runs/first --dataset=photos/ --output=classes.csv",
     run=_run,
     flags=("model", "embeddings", *_READING, "precision", "devices", *groups(schema.RUNTIME)),

@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.base import console
 from trainer.base.console import plural
@@ -12,9 +12,8 @@ from trainer.cli import main
 from trainer.cli.command import Command, Invocation
 from trainer.config import layers, values
 from trainer.config.flag import Trait, flag, flags_of, having, parse_all
-from trainer.config.schema import FLAGS, Config
-from trainer.run_folder import folder, provenance
-from trainer.sweeps import formats, ledger, outputs, results, runner, space
+from trainer.config.schema import FLAGS
+from trainer.sweeps import formats, ledger, outputs, results, runner, space, staleness
 from trainer.sweeps import plan as plans
 from trainer.sweeps.comparison import Ranking, compare
 from trainer.sweeps.plan import Plan
@@ -66,20 +65,27 @@ class Options(Ranking, Search):
     pass
 
 
+class _Planned(NamedTuple):
+    options: Options
+    plan: plans.Plan
+    path: Path
+    machine: Machine
+    notes: list[str]
+
+
 def _run(invocation: Invocation) -> int:
-    fixed = dict(invocation.flags)
-    preset_name = fixed.pop("config", None)
-    options, preset = _with_preset(invocation, preset_name)
-    points, notes = _points(options, fixed, of_preset=invocation.options.vary is None)
-    machine = Machine(options.parallel)
-    plan = plans.make(
-        points, fixed, preset, options.seeds or 1, machine.check, options.skip_invalid
-    )
-    if options.rank == "time_to_target" and not any(
-        setting.config.target_accuracy for setting in plan.settings
-    ):
-        raise UsageError("--rank=time_to_target needs a target. Set --target_accuracy.")
-    path = Path(options.run_dir or ledger.default_folder(plan, preset_name)).expanduser()
+    name = invocation.flags.get("config")
+    options, plan, path, machine, notes = _planned(invocation, name)
+    if name and not ledger.holds(path, plan):
+        for version in layers.earlier_presets(name):
+            earlier = _planned(invocation, str(version))
+            if ledger.holds(earlier.path, earlier.plan):
+                options, plan, path, machine, notes = earlier
+                notes.append(
+                    f"The preset {name} has changed since this sweep began, which keeps the values "
+                    "that it recorded. For the new ones, use another --run_dir."
+                )
+                break
 
     if options.dry_run:
         known = ledger.earlier(path, plan)
@@ -93,6 +99,24 @@ def _run(invocation: Invocation) -> int:
             raise Interrupted(signal)
         _conclude(path, options)
     return 0
+
+
+def _planned(invocation: Invocation, preset_file: str | None) -> _Planned:
+    """The sweep that the command describes, with this version of its preset."""
+    fixed = dict(invocation.flags)
+    preset_name = fixed.pop("config", None)
+    options, preset = _with_preset(invocation, preset_file)
+    points, notes = _points(options, fixed, of_preset=invocation.options.vary is None)
+    machine = Machine(options.parallel)
+    plan = plans.make(
+        points, fixed, preset, options.seeds or 1, machine.check, options.skip_invalid
+    )
+    if options.rank == "time_to_target" and not any(
+        setting.config.target_accuracy for setting in plan.settings
+    ):
+        raise UsageError("--rank=time_to_target needs a target. Set --target_accuracy.")
+    path = Path(options.run_dir or ledger.default_folder(plan, preset_name)).expanduser()
+    return _Planned(options, plan, path, machine, notes)
 
 
 def _with_preset(invocation: Invocation, name: str | None) -> tuple[Options, dict[str, Any]]:
@@ -126,7 +150,11 @@ def _points(
 
 
 def _opening(plan: Plan, path: Path, machine: Machine, notes: list[str]) -> None:
-    done = [(name, setting) for name, setting, _ in plan.runs() if results.is_done(path / name)]
+    done = {
+        path / name: runner.flags(plan, path, name, setting, seed)
+        for name, setting, seed in plan.runs()
+        if results.is_done(path / name)
+    }
     console.say(
         f"sweep    {plural(len(plan.settings), 'point')} x {plural(len(plan.seeds), 'seed')} in "
         f"{path}" + (f"; {len(done)} of {len(plan.runs())} finished already" if done else "")
@@ -139,16 +167,11 @@ def _opening(plan: Plan, path: Path, machine: Machine, notes: list[str]) -> None
         ]
     for note in [*notes, *plan.notes]:
         console.say(f"note     {note}")
-    if stale := sum(_model_was_edited(path / name, s.config) for name, s in done):
+    for change, count in staleness.replaced(done).items():
         console.warn(
-            f"The model's file has changed since {plural(stale, 'run')} finished, and finished "
-            "runs are not repeated. To sweep the new code, use another --run_dir."
+            f"{change} since {plural(count, 'run')} finished, and finished runs are not repeated, "
+            "so their figures are the old ones. To sweep anew, use another --run_dir."
         )
-
-
-def _model_was_edited(run: Path, config: Config) -> bool:
-    now = provenance.of_code(config)["model_sha256"]
-    return folder.read_description(run).get("model_sha256") != now
 
 
 def _list(plan: Plan, path: Path, known: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from trainer.cluster import discovery, local
 from trainer.config import values
 from trainer.config.schema import FLAGS, Config
 from trainer.devices.startup import load_tensorflow
+from trainer.run_folder import earlier_preset
 
 
 def train(config: Config, *, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
@@ -52,20 +53,44 @@ def _train(
 ) -> tuple[dict[str, Any], int]:
     from trainer.input.loading import open_data
 
-    config, data = open_data(config)  # first, so that bad data is told without a wait
+    config = earlier_preset.kept(config)
+
+    def before_first_op() -> None:
+        from trainer.cluster import server
+        from trainer.devices import setup
+
+        _take_devices(config, only_run)
+        setup.configure(config)
+        if discovery.is_wanted(config):
+            server.start_early(discovery.find(config))
+
+    config, data = open_data(config, before_first_op)  # first, so bad data is told without a wait
     load_tensorflow(verbose=config.log_device_placement)
-    from trainer.devices import cards, setup
+    from trainer.audit import exhaustion
+    from trainer.base import internals
     from trainer.training import display, session
+
+    _take_devices(config, only_run)
+    with (
+        contextlib.nullcontext() if config.log_device_placement else _without_notices(),
+        internals.global_seed_kept(),  # or it would seed the pipeline that is made for a resume
+        exhaustion.advised(config, data),
+    ):
+        summary, signal = session.run(config, data, callbacks)
+    if not signal:
+        display.result(summary)
+    return summary, signal
+
+
+def _take_devices(config: Config, only_run: bool) -> None:
+    from trainer.assembly import threads
+    from trainer.devices import cards, setup
 
     setup.take_share_of_gpus(config, *discovery.card_sharers(config, len(cards.visible())))
     setup.check_tf32(config)
     if only_run:
         setup.hide_unused_gpus(config)
-    with contextlib.nullcontext() if config.log_device_placement else _without_notices():
-        summary, signal = session.run(config, data, callbacks)
-    if not signal:
-        display.result(summary)
-    return summary, signal
+        threads.set_default(config)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from trainer.base import console
 from trainer.base.errors import UsageError, suggest
 from trainer.cli.command import Command, Invocation, groups
-from trainer.config import schema, values
+from trainer.config import rules, schema, values
 from trainer.config.flag import flag
 from trainer.config.schema import Config
 from trainer.devices.startup import load_tensorflow
@@ -22,6 +22,9 @@ _NAMES = (
     "ring",
     "mirrored",
     "multi_worker",
+    "sharded",
+    "pipeline",
+    "remat",
     "xla",
     "stream",
     "feed",
@@ -47,7 +50,7 @@ def _run(invocation: Invocation) -> int:
             "ask for the same bits."
         )
     config = Config(**invocation.flags, steps=invocation.options.steps)
-    if (config.towers or len(config.devices) or 1) * config.grad_accum == 1:
+    if rules.towers(config) * config.grad_accum == 1:
         if not config.devices and "towers" not in invocation.flags:
             config = config.replace(towers=2)
         elif set(invocation.options.only) != {"keras"}:
@@ -55,10 +58,14 @@ def _run(invocation: Invocation) -> int:
                 "One micro-batch leaves the strategies nothing to differ in. "
                 "Give --towers=2, more --devices, or --only=keras."
             )
-    config, data = open_data(config)
+    # The ways choose their input modes, and a resident pipeline would have another order.
+    config, data = open_data(config.replace(input="auto", resident_split=False))
     load_tensorflow(verbose=config.log_device_placement)
+    from trainer.assembly import precision
+    from trainer.devices import setup
     from trainer.verification.verifier import Verifier
 
+    config = precision.settled(config, precision.choose(config, setup.plan(config)))
     verifier = Verifier(config, data, invocation.options.only)
     if missing := [name for name in invocation.options.only if name not in verifier.ways]:
         what = "generated data" if missing[0] == "feed" else "--reduce=ordered"
@@ -66,7 +73,7 @@ def _run(invocation: Invocation) -> int:
             f"--only={missing[0]}: {what} has no such way. {suggest(missing[0], verifier.ways)}"
         )
     baseline = verifier.baseline_config(config.precision)
-    towers = baseline.towers or len(baseline.devices)
+    towers = rules.towers(baseline)
     console.say(
         f"{config.model} on {config.dataset}: {console.plural(config.steps or 0, 'step')} of "
         f"batch {config.batch_size}, against --towers={towers} "

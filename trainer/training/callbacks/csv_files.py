@@ -1,9 +1,13 @@
-"""Keeps a CSVLogger's file in step with the checkpoints, as metrics.jsonl is."""
+"""Keeps a CSVLogger's file in step with the checkpoints, as metrics.jsonl is.
+
+No row is lost or doubled, except under `append=True` in a run that was killed before its first
+checkpoint, whose rows stay. A user's own logger sees again the epochs after the checkpoint.
+"""
 
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from keras.callbacks import Callback, CSVLogger
@@ -38,6 +42,20 @@ def continued(callback: Callback, saved: Mark | None) -> Iterator[None]:
         yield
     finally:
         callback.append = append
+
+
+@contextlib.contextmanager
+def undone_on_failure(callbacks: Sequence[Callback]) -> Iterator[None]:
+    """Drops the rows that were written inside, which a resume will write again."""
+    paths = [Path(each.filename) for each in callbacks if isinstance(each, CSVLogger)]
+    sizes = {path: path.stat().st_size for path in paths if path.is_file()}
+    try:
+        yield
+    except BaseException:
+        for path, size in sizes.items():
+            with contextlib.suppress(OSError):
+                os.truncate(path, size)
+        raise
 
 
 def close(callback: Callback) -> None:

@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 from keras.callbacks import Callback
 
+from trainer.assembly.callbacks import has_hook
+from trainer.base import console
 from trainer.run_folder import checkpoint_keys
+from trainer.training import snapshot
 from trainer.training.callbacks import csv_files, encoding, monitors
 from trainer.training.callbacks.attributes import Attributes
 from trainer.training.callbacks.epochs import EpochMetrics, Epochs
@@ -35,12 +38,15 @@ class Callbacks:
     worker: int
     workers: int
     exchange: Callable[[bytes], list[bytes]]
+    gathered: Callable[[], contextlib.AbstractContextManager[None]]  # in which weights are whole
 
     def __post_init__(self) -> None:
         self._here = () if self.worker else self.callbacks
         self._attributes: list[Attributes] = []
         self._logs: dict[str, Any] = {}  # of the last epoch
         self._before_end: dict[str, np.ndarray] | None = None
+        self._begins_epochs = any(has_hook(each, "on_epoch_begin") for each in self.callbacks)
+        self._was_cut = False  # whether a hook failed, and what it had done was not taken back
 
     @property
     def stopped(self) -> bool:
@@ -67,6 +73,11 @@ class Callbacks:
                 self.metrics.restore(saved["metrics"])
                 self.model.optimizer.learning_rate = self.rate.read()
                 self.model.stop_training, self._logs = saved["stopped"], saved["logs"]
+        if saved and saved.get("cut"):
+            console.warn(
+                "This run was saved after a callback's hook for batches had failed. That one "
+                "batch's hooks ran in part, so the run may not match an unbroken one."
+            )
 
     def most_steps(self, done: int) -> int:
         """That the call of the loop after `done` steps may run."""
@@ -75,7 +86,7 @@ class Callbacks:
     def before_steps(self, done: int) -> None:
         batch = self.epochs.steps_into(done)
         if not batch:
-            with self._shared():
+            with self._shared(compared=self._begins_epochs):
                 for callback in self._here:
                     callback.on_epoch_begin(self.epochs.ended_by(done), {})
         if self.each_step:
@@ -113,7 +124,7 @@ class Callbacks:
                 callback.on_train_end(self._logs)
             self.model.optimizer.learning_rate = self.rate.read()
             self.model.stop_training = stopped
-        replaced = {path: before[path] for path in changed if path in self.variables.weights}
+        replaced = {path: before[path] for path in changed if path not in self.variables.loose}
         self._before_end = state | checkpoint_keys.of_replaced(replaced)
         return bool(changed)
 
@@ -121,13 +132,14 @@ class Callbacks:
         """What a checkpoint holds of the callbacks, by its keys."""
         if self._before_end is not None:
             return self._before_end
-        loose = Variables({}, self.variables.loose)
+        loose = Variables(dict, self.variables.loose)
         state = identity(self.callbacks, self.epochs) | {
             "attributes": [each.saved() for each in self._attributes],
             "files": list(map(csv_files.mark, self._here)),
             "variables": loose.values(),
             "metrics": self.metrics.carried,
             "stopped": self.stopped,
+            "cut": self._was_cut,
             "logs": {n: float(v) for n, v in self._logs.items() if isinstance(v, float | int)},
         }
         return checkpoint_keys.of_callbacks(encoding.to_arrays(state))
@@ -147,23 +159,44 @@ class Callbacks:
     def _shared(self, compared: bool = False) -> Iterator[Values]:
         """The rate, the stop and the weights that are set inside reach every copy and worker.
 
-        Gives the variables that changed, if they are `compared` or have other copies.
+        Gives the variables that changed, if they are `compared` or have other copies. If they are
+        `compared`, a failure takes back all that was done inside. That is too slow for every step.
         """
+        with self.gathered(), self._followed(compared) as changed:
+            yield changed
+
+    @contextlib.contextmanager
+    def _followed(self, compared: bool) -> Iterator[Values]:
+        is_undone = compared
         compared = (compared or self.variables.has_copies or self.workers > 1) and not self.worker
         before = self.variables.values() if compared else {}
         changed: Values = {}
         old = self.model.optimizer.learning_rate = self.rate.read()
-        yield changed
-        rate = float(self.model.optimizer.learning_rate.numpy())
-        if rate != old:
-            self.rate.check_settable("A callback")
-            check_rate(rate)
+        try:
+            with self._own_state_undone_on_failure() if is_undone else contextlib.nullcontext():
+                yield changed
+                rate = float(self.model.optimizer.learning_rate.numpy())
+                if rate != old:
+                    self.rate.check_settable("A callback")
+                    check_rate(rate)
+        except BaseException:
+            self.variables.assign(before)
+            self._was_cut = not is_undone
+            raise
         changed |= self.variables.changed_since(before) if compared else {}
         if self.workers > 1:
             rate = self._from_chief(rate, changed)
         self.variables.assign(changed)
         if rate != old:
             self.rate.set(rate)
+
+    @contextlib.contextmanager
+    def _own_state_undone_on_failure(self) -> Iterator[None]:
+        with (
+            snapshot.undone_on_failure(*map(vars, (self, self.model, *self._here))),
+            csv_files.undone_on_failure(self._here),
+        ):
+            yield
 
     def _from_chief(self, rate: float, changed: Values) -> float:
         def chief_s(message: bytes) -> bytes:

@@ -48,7 +48,7 @@ def runner_of(experiment: Experiment) -> Callbacks | None:
         callbacks,
         ModelView(experiment.task.model, optimizer),
         _rate(experiment),
-        Variables(state.weights, _loose_variables(experiment)),
+        Variables(experiment.copies, loose_variables(experiment)),
         _epochs(experiment),
         EpochMetrics([each.metrics for each in counters], experiment.metrics_of),
         experiment.schedule.steps,
@@ -57,6 +57,7 @@ def runner_of(experiment: Experiment) -> Callbacks | None:
         worker=strategy.worker,
         workers=strategy.workers,
         exchange=strategy.exchange,
+        gathered=experiment.gathered,
     )
     _check(experiment, runner)
     return runner
@@ -107,7 +108,7 @@ def _rate(experiment: Experiment) -> RunRate:
     return RunRate(list(zip(peaks, shares, strict=True)), lambda: float(shown.numpy()), "")
 
 
-def _loose_variables(experiment: Experiment) -> dict[str, list[tf.Variable]]:
+def loose_variables(experiment: Experiment) -> dict[str, list[tf.Variable]]:
     """Those that the task keeps or its passes read, and that are no weights."""
     kept = vars(experiment.task).values()
     found = [each.value if isinstance(each, keras.Variable) else each for each in kept]

@@ -1,6 +1,6 @@
 """Passes what a callback assigns to a variable on to that variable's other copies."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +13,12 @@ Values = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Variables:
-    weights: Mapping[str, Copies]  # the model holds the first copy of each
+    copies: Callable[[], Mapping[str, Copies]]  # of each weight; the model holds the first
     loose: Mapping[str, Copies]  # what the step reads besides, such as the factor of a loss
+
+    @property
+    def weights(self) -> Mapping[str, Copies]:
+        return self.copies()
 
     @property
     def has_copies(self) -> bool:
@@ -33,8 +37,9 @@ class Variables:
         return {name: now[name] for name in before if now[name].tobytes() != before[name].tobytes()}
 
     def assign(self, values: Values) -> None:
+        every = {**self.weights, **self.loose}
         for name, value in values.items():
-            for copy in self.weights.get(name) or self.loose[name]:
+            for copy in every[name]:
                 with tf.device(copy.device):
                     copy.assign(value)
 
@@ -42,9 +47,9 @@ class Variables:
         return b"".join(value.tobytes() for value in values.values())
 
     def from_bytes(self, names: list[str], data: bytes) -> Values:
-        found, start = {}, 0
+        found, start, every = {}, 0, {**self.weights, **self.loose}
         for name in names:
-            like = (self.weights.get(name) or self.loose[name])[0]
+            like = every[name][0]
             flat = np.frombuffer(data, like.dtype.as_numpy_dtype, like.shape.num_elements(), start)
             found[name], start = flat.reshape(like.shape), start + flat.nbytes
         return found

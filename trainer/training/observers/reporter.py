@@ -10,14 +10,19 @@ import numpy as np
 
 from trainer.base import console
 from trainer.base.errors import RunError
-from trainer.report import figures, page
+from trainer.report import figures, page, sample
 from trainer.training.observers.observer import Observer
 
 
 class Reporter(Observer):
-    def __init__(self, folder: Path, pictures: Callable[[], Mapping[str, np.ndarray]]) -> None:
-        """`pictures` gives the task's own, by title."""
-        self.folder, self._pictures = folder, pictures
+    def __init__(
+        self,
+        folder: Path,
+        pictures: Callable[[], Mapping[str, np.ndarray]],
+        text: Callable[[], sample.Sample | None] = lambda: None,
+    ) -> None:
+        """`pictures` gives the task's own, by title, and `text` what a language model writes."""
+        self.folder, self._pictures, self._text = folder, pictures, text
         self._recorded = self._finished = False
 
     def on_record(self, record: dict[str, Any]) -> None:
@@ -28,6 +33,8 @@ class Reporter(Observer):
         if summary["status"] != "interrupted":  # a job that is told to end has little time left
             with _only_warning("The task's figures were not saved"):
                 figures.save(self.folder, self._pictures(), summary["step"])
+            with _only_warning("No text was sampled"):
+                sample.save(self.folder, self._text())
         self._write()
 
     def close(self) -> None:

@@ -23,7 +23,13 @@ FOLDER = "tensorboard"
 _PREFIX = "events.out.tfevents."
 _BUCKETS = 30
 _SECTIONS = {"eval": "test"}
-_OF_THE_MACHINE = ("step_ms", "examples_per_second", "train_seconds", "peak_memory_mb")
+_OF_THE_MACHINE = (
+    "step_ms",
+    "examples_per_second",
+    "tokens_per_second",
+    "train_seconds",
+    "peak_memory_mb",
+)
 
 
 class TensorBoard(Observer):

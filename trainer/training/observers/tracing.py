@@ -21,6 +21,7 @@ from trainer.strategies.strategy import Strategy
 from trainer.timeline import breakdown, chrome, profile, spans, trace_files, words
 from trainer.timeline.placed import Placed
 from trainer.timeline.programs import Programs
+from trainer.timeline.stages import Stage
 from trainer.training.observers.observer import Observer
 
 _MOST_PRINTED = 5  # with more traced steps than this, the end of the run prints a typical one
@@ -45,12 +46,13 @@ class Tracer(Observer):
         inputs: InputMode,
         strategy: Strategy,
         periods: Sequence[int],
+        pipeline: Sequence[Stage] = (),
     ) -> None:
         """`spelled` is the flag's value. The run has `done` steps, and ends at step `last`.
 
         `periods` has the `every` of each phase.
         """
-        self._periods = periods
+        self._periods, self._pipeline = periods, pipeline
         self.folder, self._last = folder, last
         self._loop, self._inputs, self._strategy = loop, inputs, strategy
         self._wanted = [range(1, last + 1)] if spelled == "all" else values.ranges(spelled)
@@ -144,7 +146,9 @@ class Tracer(Observer):
             return
         first = self._sets_up(step)
         summary = {"step": step, "worker": self._worker} | ({"length": length} if length else {})
-        summary |= breakdown.summarize(found, self._watch.speed(), strategy.devices, first)
+        summary |= breakdown.summarize(
+            found, self._watch.speed(), strategy.devices, first, self._pipeline
+        )
         blind = any(d.startswith("GPU") for d in strategy.devices) and not any(read.gpus.values())
         whole = summary | {"notes": [_NO_GPU_EVENTS] * blind}
         path = trace_files.path_of(self.folder, self._worker, step)

@@ -1,0 +1,179 @@
+"""Opens a table of any format as its head and a stream of its rows."""
+
+import csv
+import re
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trainer.base.errors import UsageError
+
+from . import naming, packed, table_header, table_rows, text_files
+from .request import Layout, Request, listed
+from .table_header import Head
+from .table_rows import SAMPLE_ROWS, Batch, Row
+
+_CELLS_A_BATCH, _LEAST_ROWS = 1 << 18, 256
+_JSON_NAN = re.compile(rb'((?<!\\)": ?)NaN(?=[,}])')  # Python writes it, though JSON has none.
+Opened = tuple[Head, Iterable[Batch | list[Row]]]  # Rows are what pyarrow could not cut.
+
+
+def of_file(
+    path: Path, kind: str | None, request: Request, like: Layout | None, folder: Path
+) -> Opened:
+    """`kind` is None for delimited text. A workbook's sheet is written out as `folder/sheet`."""
+    name = str(path)
+    if kind == "Parquet":
+        return of_arrow(name, _parquet(path))
+    if kind == "JSON Lines":
+        return of_arrow(name, _json_lines(path, request))
+    if kind == "Excel":
+        name += f", sheet {_sheet_as_csv(path, request, folder / 'sheet')}"
+        path, dialect = folder / "sheet", table_rows.Dialect("utf-8", ",")
+    else:
+        dialect = table_rows.sniff(path, request)
+        if like and _is_bare_text(path, dialect, request, like):
+            dialect = replace(dialect, separator=table_rows.NONE)
+    head = table_header.find(name, table_rows.sample(path, dialect), request, like)
+    if dialect.encoding in ("cp1252", "latin_1") and "encoding" not in request.dataset_args:
+        head.notes.append("it is not UTF-8, and is read as Windows-1252 (Latin-1)")
+    rows = table_rows.pieces(path, dialect, head.body[0][0], head.padded_width)
+    return replace(head, separator=dialect.separator), rows
+
+
+def of_arrow(name: str, source: Any) -> Opened:
+    """`source` is an Arrow table, or an iterable of record batches."""
+    if isinstance(source, pa.Table):
+        while any(pa.types.is_struct(kind) for kind in source.schema.types):
+            source = source.flatten()
+        source = source.combine_chunks().to_batches(_batch_rows(source.num_columns))
+
+    def batches() -> Iterator[Batch]:
+        done = 0
+        try:
+            for batch in filter(len, source):
+                names[:] = batch.schema.names
+                yield np.arange(done + 1, done + len(batch) + 1), batch.columns
+                done += len(batch)
+        except (pa.ArrowException, OSError) as error:
+            raise UsageError(f"{name} cannot be read ({error}). Correct the file.") from None
+
+    names: list[str] = []
+    if (first := next(every := batches(), None)) is None or not names:
+        raise UsageError(f"{name} has no rows. Check where it comes from.")
+    body, types = rows_of(first, SAMPLE_ROWS), [str(column.type) for column in first[1]]
+    return Head(name, (0, names), body, len(names), len(names), types=types), chain([first], every)
+
+
+def rows_of(batch: Batch, count: int | None = None) -> list[Row]:
+    """The first rows of a batch, as a delimited file would have them."""
+
+    def written(value: Any) -> str:
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
+        return "" if value is None else str(value)
+
+    lines, columns = batch
+    rows = zip(lines.tolist(), *(column[:count].to_pylist() for column in columns), strict=False)
+    return [(line, [*map(written, values)]) for line, *values in rows]
+
+
+def of_frame(frame: Any) -> Any:
+    """A pandas DataFrame less its index, or another library's table, as an Arrow table."""
+    if not hasattr(frame, "iloc"):
+        return pa.table(frame)
+    columns = []
+    for _, column in frame.items():
+        try:
+            columns.append(pa.array(column))
+        except pa.ArrowException:  # Numbers and words together, as in a file.
+            columns.append(pa.array(column.astype("string")))
+    return pa.table(columns, names=[str(name) for name in frame.columns])
+
+
+def _is_bare_text(path: Path, dialect: table_rows.Dialect, request: Request, like: Layout) -> bool:
+    """Whether new data for a model of text is a text a line, with its commas and quotes."""
+    if like.get("inputs") != {"shape": [], "dtype": "text"} or "separator" in request.dataset_args:
+        return False
+    if {".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes}:
+        return False
+    rows = [cells for _, cells in table_rows.sample(path, replace(dialect, quotes="plain"))]
+    cut = [{cell.strip(' "') for cell in cells} for cells in rows if len(cells) > 1]
+    names = {*request.input_columns, *like.get("columns", ())} if like.get("header") else set()
+    labelled = sum(not cells.isdisjoint(like.get("class_names", ())) for cells in cut)
+    tabbed = dialect.separator == "\t" and len(cut) == len(rows)
+    return not (tabbed or 2 * labelled > len(rows) or any(names & cells for cells in cut[:30]))
+
+
+def _parquet(path: Path) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(packed.plain(path)) as file:
+        schema = file.schema_arrow
+        names = [name for name in schema.names if not name.startswith("__index_level_")]
+        yield from file.iter_batches(_batch_rows(len(names)), columns=names)
+
+
+def _json_lines(path: Path, request: Request) -> Any:
+    import pyarrow.json
+
+    encoding = text_files.encoding_of(path, request.dataset_args.get("encoding"))
+    text = pa.BufferOutputStream()
+    for _, block in text_files.blocks(path, encoding):
+        text.write(_JSON_NAN.sub(rb"\1null", block) if b"NaN" in block else block)
+    options = pyarrow.json.ReadOptions(block_size=2 * text_files.MAX_LINE)
+    try:
+        return pyarrow.json.read_json(pa.BufferReader(text.getvalue()), options)
+    except pa.ArrowException as error:
+        raise UsageError(
+            f"{path} is not JSON Lines ({error}). Write one object a line, with one type for each "
+            "key, and null for a gap."
+        ) from None
+
+
+def _sheet_as_csv(path: Path, request: Request, target: Path) -> str:
+    """Writes out a workbook's sheet, so that titles and the like are found. Gives its name."""
+    import openpyxl
+
+    with path.open("rb") as file, target.open("w", encoding="utf-8", newline="") as out:
+        try:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            sheets = {sheet.title: sheet for sheet in book.worksheets}
+            for sheet in sheets.values():
+                sheet.reset_dimensions()  # Some writers state them wrongly.
+            wanted = str(request.dataset_args.get("sheet") or _only_table(path, sheets))
+            sheet = sheets[naming.find(wanted, sheets, "--dataset_args=sheet", path)]
+            rows = sheet.iter_rows(values_only=True)
+            first = list(islice(rows, SAMPLE_ROWS))
+            width = max(map(len, first), default=0)
+            padded = ([*row, *[None] * (width - len(row))] for row in chain(first, rows))
+            csv.writer(out).writerows(padded)
+        except (KeyError, ValueError, SyntaxError, zipfile.BadZipFile) as error:
+            raise UsageError(f"{path} is a damaged workbook ({error}). Save it again.") from None
+    return sheet.title
+
+
+def _only_table(path: Path, sheets: dict[str, Any]) -> str:
+    """Passes over hidden sheets, and those with only some notes."""
+
+    def is_table(sheet: Any) -> bool:
+        rows = islice(sheet.iter_rows(values_only=True), 50)
+        return sum(len(row) - row.count(None) > 1 for row in rows) > 1
+
+    shown = [name for name, sheet in sheets.items() if sheet.sheet_state == "visible"]
+    if len(found := [name for name in shown if is_table(sheets[name])] or shown[:1]) != 1:
+        raise UsageError(
+            f"{path} has tables in the sheets {listed(found)}. Choose one with "
+            "--dataset_args=sheet=NAME."
+        )
+    return found[0]
+
+
+def _batch_rows(width: int) -> int:
+    return max(_CELLS_A_BATCH // max(width, 1), _LEAST_ROWS)

@@ -1,0 +1,24 @@
+"""Models whose memory can be worked out by hand."""
+
+import keras
+from keras import layers
+
+REPEATS, WIDTH = 100, 64
+
+
+def repeating(spec, blocks=6):
+    """Each of its layers gives REPEATS x WIDTH floats an example."""
+    inputs = keras.Input(spec.input_shape)
+    x = layers.RepeatVector(REPEATS)(layers.Dense(WIDTH)(inputs))
+    for number in range(blocks):
+        dense = [layers.Dense(WIDTH, "tanh", use_bias=False) for _ in range(4)]
+        x = keras.Sequential(dense, name=f"unit_{number}")(x)
+    return keras.Model(inputs, layers.Dense(spec.num_classes)(layers.GlobalAvgPool1D()(x)))
+
+
+def heavy(spec, blocks=8, width=512):
+    """Nearly all of its memory is weights, their gradients and the optimizer's state."""
+    x = inputs = keras.Input(spec.input_shape)
+    for _ in range(blocks + 1):
+        x = layers.Dense(width, "tanh")(x)
+    return keras.Model(inputs, layers.Dense(spec.num_classes)(layers.Dropout(0.1)(x)))

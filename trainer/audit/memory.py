@@ -1,0 +1,141 @@
+"""Each device's expected peak of memory in a step, and what it holds at that moment."""
+
+import collections
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.audit.execution import Execution
+from trainer.audit.lifetimes import Buffer, Lifetimes
+from trainer.audit.ops import Op, Tensor
+from trainer.audit.step import PlacedStep
+from trainer.base import device_names
+from trainer.input.modes.feed import WINDOWS_HELD
+
+ROLES = WEIGHTS, OPTIMIZER, GRADIENTS, ACTIVATIONS, DATA = (
+    "weights",
+    "optimizer",
+    "gradients",
+    "activations",
+    "data",
+)
+_OF_VARIABLES = {"optimizer": OPTIMIZER, "loop": OPTIMIZER, "data": DATA}
+
+
+class Peak(NamedTuple):
+    split: dict[str, int]  # the bytes of each role, at the moment of the peak
+    most: dict[str, int]  # and at its own highest
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.split.values())
+
+
+class Memory(NamedTuple):
+    peaks: dict[str, Peak]  # by device
+    unsized: int  # the tensors that are left out, as only a run gives their sizes
+
+
+def expected(step: PlacedStep) -> Memory:
+    execution = Execution(step.program, step.placement.devices)
+    lifetimes, roles = Lifetimes(execution), _Roles(step, execution)
+    always = 0, len(execution.order) - 1
+    sizes = {handle: variable.spec.bytes for handle, variable in step.variables.by_handle.items()}
+    sizes |= {op: op.outputs[0].bytes * _windows_held(step, op) for op in step.window}
+    by_device = collections.defaultdict(list)
+    for op, size in sizes.items():
+        device = execution.device(op)
+        by_device[device].append(Buffer(Tensor(op, 0), device, size, *always))
+    for buffer in lifetimes.buffers:
+        by_device[buffer.device].append(buffer)
+    peaks = {device: _peak(own, roles, len(execution.order)) for device, own in by_device.items()}
+    return Memory(peaks, len(lifetimes.unsized))
+
+
+def _windows_held(step: PlacedStep, argument: Op) -> int:
+    """Batches from Python are copied to the device ahead of their steps."""
+    if step.experiment.inputs.name == "resident" or not (shape := argument.outputs[0].shape):
+        return 1
+    return min(WINDOWS_HELD, math.ceil(step.experiment.schedule.steps / shape[0]))
+
+
+def _peak(buffers: Iterable[Buffer], roles: "_Roles", length: int) -> Peak:
+    changes = np.zeros((len(ROLES), length + 1), np.int64)
+    for buffer in (buffer for buffer in buffers if buffer.bytes):
+        row = changes[ROLES.index(roles.of(buffer.tensor))]
+        row[buffer.start] += buffer.bytes
+        row[buffer.end + 1] -= buffer.bytes
+    held = changes.cumsum(axis=1)
+    at_peak, highest = held[:, held.sum(axis=0).argmax()], held.max(axis=1)
+    return Peak(*(dict(zip(ROLES, each.tolist(), strict=True)) for each in (at_peak, highest)))
+
+
+class _Roles:
+    """Copies and casts of weights count as weights, and activations' gradients as activations."""
+
+    def __init__(self, step: PlacedStep, execution: Execution) -> None:
+        self._step = step
+        variables = step.variables.by_handle
+        # A variable of the engine's own, such as a running sum, has the role of what it is given.
+        self._given = {
+            handle: op.inputs[1].source()
+            for op in execution.order
+            if op.type.startswith("Assign") and (handle := op.handle()) in variables
+            if variables[handle].role == "other"
+        }
+        self._of_weights = {h for h, v in variables.items() if v.role in ("weights", "state")}
+        of_rows = {*step.window, *self._given, *(h for h, v in variables.items() if v.role == DATA)}
+        for op in execution.order:
+            sources = [tensor.op for tensor in execution.reads[op]]
+            if (op.is_carried and op.outputs[0].shape != ()) or not of_rows.isdisjoint(sources):
+                of_rows.add(op)
+            elif not self._of_weights.isdisjoint(sources):
+                self._of_weights.add(op)
+        trained = (v.spec for v in variables.values() if v.role == "weights")
+        self._gradients = _weight_gradients(execution, {s.bytes // s.dtype.size for s in trained})
+
+    def of(self, tensor: Tensor) -> str:
+        op = tensor.op
+        if op in self._given:
+            return GRADIENTS if self._given[op].op in self._gradients else ACTIVATIONS
+        if variable := self._step.variables.of(op):
+            return _OF_VARIABLES.get(variable.role, WEIGHTS)
+        if op in self._of_weights or (op.type == "Const" and op.origin.phase == "forward"):
+            return WEIGHTS
+        if op in self._step.window or op.origin.phase == "input":
+            return DATA
+        return GRADIENTS if op in self._gradients else ACTIVATIONS
+
+
+def _weight_gradients(execution: Execution, sizes: set[int]) -> set[Op]:
+    """The sums and the update, and the backward ops of a weight's size that lead to those alone."""
+
+    def has_a_weights_size(op: Op) -> bool:
+        specs = (spec for spec in op.outputs if spec.dtype not in (tf.resource, tf.variant))
+        return all(spec.bytes // spec.dtype.size in sizes for spec in specs)
+
+    found: set[Op] = set()
+    used_otherwise: set[Op] = set()
+    for op in reversed(execution.order):
+        phase = op.origin.phase
+        if op.is_carried:
+            is_gradient = op.inputs[1].source().op in found
+        else:
+            is_last = phase != "forward" and op not in used_otherwise and has_a_weights_size(op)
+            is_gradient = phase in ("aggregate", "update") or is_last
+        if is_gradient:
+            found.add(op)
+        elif not op.is_carried:
+            used_otherwise.update(tensor.op for tensor in execution.reads[op])
+    return found
+
+
+def on_gpus(peaks: Mapping[str, Peak]) -> dict[str, Peak]:
+    return {device: peak for device, peak in peaks.items() if device_names.kind(device) == "GPU"}
+
+
+def fullest(peaks: Mapping[str, Peak]) -> Peak:
+    return max(peaks.values(), key=lambda peak: peak.bytes)

@@ -1,0 +1,55 @@
+"""Which mixed precisions a device has the hardware for. It starts no runtime."""
+
+import os
+from pathlib import Path
+
+import tensorflow as tf
+
+from trainer.base import device_names
+from trainer.devices.layout import Layout
+
+BFLOAT16, FLOAT16 = "mixed_bfloat16", "mixed_float16"
+# The compute capability from which a card's tensor cores take each type.
+_FIRST_CARDS = {BFLOAT16: (8, 0), FLOAT16: (7, 0)}
+_CPU_FEATURES = {
+    BFLOAT16: {"avx512_bf16", "amx_bf16", "bf16"},
+    FLOAT16: {"avx512_fp16", "amx_fp16", "asimdhp"},
+}
+# The values of ONEDNN_MAX_CPU_ISA that keep oneDNN from AVX-512's half-precision instructions.
+_LOW_LIMITS = {"SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE"}
+_LOW_LIMITS |= {"AVX512_CORE_VNNI"}
+
+
+def faster_on(device: str, layout: Layout) -> list[str]:
+    """The mixed precisions that are faster than float32 on a device of the layout, best first."""
+    imagined, device = device in layout.stands_for, layout.stands_for.get(device, device)
+    if device_names.kind(device) == "CPU":
+        # Of all that CPUs offer, TensorFlow's kernels gain from x86's bfloat16 alone.
+        has_it = "avx512_bf16" in (cpu_features() or ()) and not is_emulated_on_cpu(BFLOAT16)
+        return [BFLOAT16] * has_it
+    gpus = zip(tf.config.get_visible_devices("GPU"), layout.gpu_limits, strict=True)
+    cards = [gpu for gpu, parts in gpus for _ in parts or [None]]
+    if imagined and not cards:  # a prediction is for a recent card
+        return list(_FIRST_CARDS)
+    card = cards[min(device_names.index(device), len(cards) - 1)]
+    capability = tf.config.experimental.get_device_details(card).get("compute_capability", ())
+    return [name for name, first in _FIRST_CARDS.items() if tuple(capability) >= first]
+
+
+def is_emulated_on_cpu(precision: str) -> bool:
+    """True only where Linux, or a setting of oneDNN, says that it would be."""
+    if precision not in _CPU_FEATURES:
+        return False
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    is_off = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower() in ("0", "false")
+    features = cpu_features()
+    lacks = features is not None and not features & _CPU_FEATURES[precision]
+    return lacks or is_off or limit.upper() in _LOW_LIMITS
+
+
+def cpu_features() -> frozenset[str] | None:
+    """The words of /proc/cpuinfo, or None where there is no such file."""
+    try:
+        return frozenset(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return None

@@ -1,0 +1,73 @@
+"""Finds the user's own modules that a file imports, directly or not, without running any."""
+
+import ast
+import importlib.machinery
+import importlib.util
+import site
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+_LIBRARIES = [
+    Path(folder).resolve()
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
+]
+
+
+def own_modules(source: Path, package: str) -> dict[str, Path]:
+    """By name. `package` is the one that `source` is in, or empty. Libraries are left out."""
+    found: dict[str, Path] = {}
+    folders, waiting = [str(source.parent), str(Path.cwd())], [(source, package)]
+    while waiting:
+        for imported in _imported_by(*waiting.pop()):
+            for name, path in _files_of(imported, folders):
+                if name not in found and path != source:
+                    found[name] = path
+                    is_package = path.stem == "__init__"
+                    waiting.append((path, name if is_package else name.rpartition(".")[0]))
+    return dict(sorted(found.items()))
+
+
+def _imported_by(path: Path, package: str) -> set[str]:
+    """With each name after `from X import`, which may be a module too."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):  # which its import tells, if it ever comes to that
+        return set()
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            parents = package.split(".") if package and node.level else []
+            if node.level <= len(parents):
+                base = [*parents[: len(parents) - node.level + 1], *filter(None, [node.module])]
+                names |= {".".join([*base, alias.name]) for alias in node.names}
+    return names
+
+
+def _files_of(name: str, folders: list[str]) -> Iterator[tuple[str, Path]]:
+    """Those of `a`, `a.b` and `a.b.c`, as far as they are modules."""
+    top, *rest = name.split(".")
+    if top in ("trainer", "__main__"):
+        return
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return
+    spec, name = spec or importlib.machinery.PathFinder.find_spec(top, folders), top
+    while spec:
+        if spec.has_location and spec.origin:
+            path = Path(spec.origin).resolve()
+            if any(map(path.is_relative_to, _LIBRARIES)):
+                return
+            if path.suffix == ".py":
+                yield name, path
+        if not rest or not spec.submodule_search_locations:
+            return
+        inner, inside = rest.pop(0), list(spec.submodule_search_locations)
+        spec, name = importlib.machinery.PathFinder.find_spec(inner, inside), f"{name}.{inner}"

@@ -1,0 +1,98 @@
+"""Continues a text with a model that was trained on a corpus, one token at a time."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainer.assembly.experiment import Experiment
+from trainer.assembly.runtime import Runtime
+from trainer.assembly.trained import Trained
+from trainer.base.errors import UsageError
+from trainer.input import vocabulary
+from trainer.input.stored import Storer
+from trainer.input.windows import Windows
+from trainer.report.sample import Sample
+from trainer.serving.names import LOGITS, OUTPUTS, PROBABILITIES, TEMPERATURE, TOKENS
+from trainer.serving.predictor import Predictor
+
+_PROMPT_TOKENS = 32  # of the report's sample
+
+
+class NoNextToken(UsageError):
+    """The model's outputs are not a score for each token at each position."""
+
+
+class Sampler:
+    def __init__(self, trained: Trained, seed: int) -> None:
+        self._predictor, self._random = Predictor(trained, seed), np.random.default_rng(seed)
+        (self._context,), self._size = trained.spec.input_shape, trained.spec.num_classes or 0
+
+    def continued(
+        self,
+        prompt: Sequence[int],
+        count: int = TOKENS,
+        temperature: float = TEMPERATURE,
+        top_k: int | None = None,
+    ) -> list[int]:
+        """The prompt and `count` tokens more. A temperature of 0 takes the likeliest each time."""
+        tokens = list(prompt)
+        for _ in range(count):
+            tokens.append(draw(self._next_logits(tokens), temperature, top_k, self._random))
+        return tokens
+
+    def _next_logits(self, tokens: list[int]) -> np.ndarray:
+        # The zeros after a short text change nothing, as no position may look ahead.
+        seen, window = tokens[-self._context :], np.zeros((1, self._context), np.int64)
+        window[0, : len(seen)] = seen
+        outputs = self._predictor(window)
+        name = next((n for n in (LOGITS, PROBABILITIES, OUTPUTS) if n in outputs), min(outputs))
+        shape = outputs[name].shape
+        if shape[:-1] != (1, self._context) or shape[-1] < self._size:
+            raise NoNextToken(
+                f"The model gives {name!r} of shape {shape[1:]} for a window, and sampling needs "
+                f"({self._context}, {self._size}): a logit for each token at each position. Have "
+                'the task\'s `predict` return those as {"logits": ...}.'
+            )
+        scores = outputs[name][0, len(seen) - 1].astype(np.float64)
+        if np.isnan(scores).any():
+            raise NoNextToken("The model's outputs are not numbers. Use an earlier --checkpoint.")
+        # A task with a loss of its own does not say which of the two it gives.
+        is_softmax = name == OUTPUTS and scores.min() >= 0 and abs(scores.sum() - 1) < 1e-2
+        with np.errstate(divide="ignore"):
+            logits = np.log(scores) if name == PROBABILITIES or is_softmax else scores
+        return logits[: self._size]
+
+
+def draw(
+    logits: np.ndarray, temperature: float, top_k: int | None, random: np.random.Generator
+) -> int:
+    """One token from the softmax of the `top_k` largest logits over the temperature."""
+    likeliest = np.argsort(-logits, kind="stable")[:top_k]
+    noise = random.gumbel(size=len(likeliest))
+    return int(likeliest[np.argmax(logits[likeliest] + temperature * noise)])
+
+
+def for_report(experiment: Experiment) -> Sample | None:
+    """Continues the opening of the held-out text. None unless it is a language model."""
+    config, data = experiment.config, experiment.data
+    if not data.context:
+        return None
+    splits = (*data.held_out().values(), data.dataset.train)
+    text = next(split for split in splits if isinstance(split, Windows))
+    runtime = Runtime(
+        experiment.layout, experiment.strategy, experiment.all_devices, experiment.precision
+    )
+    storer = Storer(experiment.task, config.precision)
+    trained = Trained(experiment.network, data.spec, storer, runtime, experiment.step)
+    prompt = text.tokens[: min(_PROMPT_TOKENS, text.context)].tolist()
+    try:
+        with experiment.averaged_weights():
+            tokens = Sampler(trained, config.seed).continued(prompt)
+    except NoNextToken:  # a task may learn something else from a corpus
+        return None
+    known = vocabulary.saved_in(data.layout)
+    whole = known.decode(tokens)
+    # A prompt may end within a character or a word, and then reads otherwise alone.
+    opening = os.path.commonprefix([whole, known.decode(prompt)])  # noqa: RUF071
+    return Sample(experiment.step, TEMPERATURE, opening, whole.removeprefix(opening))

@@ -1,0 +1,1 @@
+"""`tune`: finds the fastest flags that leave an experiment the same. Start at search.py."""
