@@ -93,6 +93,18 @@ def test_every_piece_of_advice_gives_the_peak_that_it_states(in_tmp, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("nested", "pattern"), [(False, "*"), (True, "encoder/*")])
+def test_a_flat_transformer_is_advised_to_recompute_more_than_its_attention(
+    nested, pattern, predict, in_tmp
+):
+    flags = {"batch_size": 64, "xla": "off", "model_args": f"nested={nested}"}
+    peak = on_gpus(predict(f"{LARGE}:flat", **flags))[0]["peak_bytes"]
+    card = f"--card_memory={0.7 * peak / 1e6:.0f}MB"
+    first = audited(flags_of("flat") | flags, card)["memory"]["advice"][0]
+    assert (first["add"], first["changes"]) == ([f"--remat={pattern}"], [])
+
+
+@pytest.mark.slow
 def test_state_that_is_too_large_needs_more_cards_and_dropout_then_differs(in_tmp):
     flags = flags_of("heavy", batch_size=16, optimizer="adam", place="dropout*=GPU:0")
     advice = audited(flags, "--card_memory=20MB")["memory"]["advice"]

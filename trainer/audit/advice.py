@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import keras
+
 from trainer.assembly.experiment import Experiment
 from trainer.audit import memory, stand_ins
 from trainer.audit.memory import ACTIVATIONS, DATA, Peak
@@ -21,7 +23,6 @@ from trainer.base import console, internals
 from trainer.base.errors import UsageError
 from trainer.batching import BatchSplit
 from trainer.config.schema import Config
-from trainer.engine.network import Network
 from trainer.input.loading import Data
 
 _CARD_COUNTS = (2, 4, 8)
@@ -59,7 +60,8 @@ class Run:
         firsts += [state.weights[path][0] for path in state.trained]
         size = sum(variable.shape.num_elements() * variable.dtype.size for variable in firsts)
         resident = peak.split[DATA] if experiment.inputs.name == "resident" else 0
-        return cls(config, peak, experiment.split, size, resident, _blocks(experiment.network))
+        blocks = _blocks(experiment.network.task.model)
+        return cls(config, peak, experiment.split, size, resident, blocks)
 
 
 class _Candidate(NamedTuple):
@@ -223,17 +225,24 @@ class _Remedies:
         return math.ceil(self._split.batch_size / micro_batches) / max(self._split.sizes)
 
 
-def _blocks(network: Network) -> dict[str, int]:
-    """The outermost layers with layers inside whose names differ only in their numbers."""
-    found: collections.Counter[str] = collections.Counter()
-    groups = [internals.sublayers(network.task.model)]
-    for layers in groups:
-        by_pattern = collections.defaultdict(list)
-        for layer in filter(internals.sublayers, layers):
-            by_pattern[re.sub(r"_?\d+|$", "*", layer.name).replace("**", "*")].append(layer)
-        for pattern, alike in by_pattern.items():
-            if alike[1:]:
-                found[pattern] += len(alike)
-            else:
-                groups.append(internals.sublayers(alike[0]))
-    return dict(found)
+def _blocks(model: keras.Layer, path: str = "") -> collections.Counter[str]:
+    """The outermost layers with layers inside whose names differ only in their numbers.
+
+    Where simple layers repeat as often, as in a transformer that is written flat, those blocks are
+    only a part of what repeats. Then every layer is taken, in groups of the root of their number.
+    """
+    layers = internals.sublayers(model)
+    composite, simple = collections.defaultdict(list), collections.Counter[str]()
+    for layer in layers:
+        pattern = re.sub(r"_?\d+|$", "*", layer.name).replace("**", "*")
+        if internals.sublayers(layer):
+            composite[pattern].append(layer)
+        elif layer.weights:
+            simple[pattern] += 1
+    found = collections.Counter({key: len(alike) for key, alike in composite.items() if alike[1:]})
+    if found and max(simple.values(), default=0) >= max(found.values()):
+        return collections.Counter({f"{path}*": math.ceil(math.sqrt(len(layers)))})
+    for only, *others in composite.values():
+        if not others:
+            found += _blocks(only, f"{path}{only.name}/")
+    return found
