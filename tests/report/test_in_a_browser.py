@@ -96,6 +96,16 @@ def test_the_timeline_zooms_pans_and_names_what_is_pointed_at(visit, report):
     assert canvas.get_attribute("data-span") == "1004"
 
 
+@pytest.mark.parametrize("width", [375, 800, 1200])
+def test_a_long_number_stays_on_one_line_of_its_tile(visit, report, width):
+    tab = visit(report)
+    tab.set_viewport_size({"width": width, "height": 800})
+    number = tab.locator(".tiles b").first
+    one_line = number.bounding_box()["height"]
+    number.evaluate("number => number.textContent = '123,456,789,012'")
+    assert number.bounding_box()["height"] == one_line
+
+
 def test_it_fits_a_phone_and_follows_the_dark(visit, report):
     tab = visit(report)
     tab.set_viewport_size({"width": 360, "height": 700})
