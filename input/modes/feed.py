@@ -1,6 +1,7 @@
 """Batches come from Python: a background thread reads them and copies them to the devices."""
 
 import contextlib
+import math
 import queue
 import threading
 import time
@@ -14,7 +15,7 @@ from .mode import Cursor, InputMode, InputPlan, Window, home_of
 from .reading import Block, Reader
 
 _QUEUED_WINDOWS = 2
-WINDOWS_HELD = _QUEUED_WINDOWS + 2  # with the one in use, and one that waits for room
+_WINDOWS_HELD = _QUEUED_WINDOWS + 2  # with the one in use, and one that waits for room
 _POLL_SECONDS = 0.1
 
 
@@ -31,6 +32,12 @@ class Feed(InputMode):
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
         self._current: tuple[range, Window] | None = None
+
+    @property
+    def most_steps_held(self) -> int:
+        """The steps whose rows may be on the devices at once, however fast they are read."""
+        longest = self.reader.most_steps
+        return longest * min(_WINDOWS_HELD, math.ceil(self.plan.steps / longest))
 
     def blocks(self, done: int) -> Generator[Block, None, None]:
         return self.reader.blocks(done)

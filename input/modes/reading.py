@@ -32,10 +32,12 @@ class Reader:
         self.columns = range(plan.split.rows_of(first).start, plan.split.rows_of(last).stop)
         step_bytes = stored.bytes_per_example(plan.sample) * len(self.columns)
         step_seconds = max(plan.seconds_per_example * len(self.columns), 1e-9)
-        steps = min(_WINDOW_BYTES / step_bytes, _WINDOW_SECONDS / step_seconds, _WINDOW_STEPS)
+        most = min(_WINDOW_BYTES / step_bytes, _WINDOW_STEPS)
+        steps = min(most, _WINDOW_SECONDS / step_seconds)
         if plan.steps_per_loop:
-            steps = min(plan.steps_per_loop, _LARGEST_WINDOW_BYTES / step_bytes)
-        self.steps = min(max(int(steps), 1), plan.steps)
+            steps = most = min(plan.steps_per_loop, _LARGEST_WINDOW_BYTES / step_bytes)
+        # A window's steps, and the most that they could be if reading were faster.
+        self.steps, self.most_steps = (min(max(int(n), 1), plan.steps) for n in (steps, most))
 
     def blocks(self, done: int) -> Generator[Block, None, None]:
         """Every block from step `done` + 1 to the end of the run."""

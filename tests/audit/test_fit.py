@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 from trainer.input.loading import open_data
+from trainer.input.modes import reading
 
 from tests.audit.large import REPEATS, WIDTH
 from tests.support import as_argv, toy
@@ -75,6 +76,17 @@ def test_data_that_would_crowd_the_card_is_streamed_as_a_run_would(in_tmp):
     assert audited(flags, "--card_memory=5MB")["input"] == "stream"
     memory = audited(flags | {"input": "resident"}, "--card_memory=3MB")["memory"]
     assert memory["advice"][0]["add"] == ["--input=stream"]
+
+
+@pytest.mark.parametrize("mode", ["feed", "stream"])
+def test_the_peak_allows_for_the_fastest_reading_however_slow_it_was(predict, monkeypatch, mode):
+    held = []
+    for seconds in (0, 1e9):  # which give windows of 1 step and of 100
+        monkeypatch.setattr(reading, "_WINDOW_SECONDS", seconds)
+        (card,) = on_gpus(predict(input=mode, batch_size=8, steps=1000))
+        held.append(card["bytes_by_role"]["data"])
+    row = 6 * 4 + 3 * 8  # its inputs, label, id and epoch
+    assert held[0] == held[1] == pytest.approx(4 * 100 * 8 * row, rel=0.01)
 
 
 @pytest.mark.slow

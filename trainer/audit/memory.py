@@ -1,7 +1,6 @@
 """Each device's expected peak of memory in a step, and what it holds at that moment."""
 
 import collections
-import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from trainer.audit.lifetimes import Buffer, Lifetimes
 from trainer.audit.ops import Op, Tensor
 from trainer.audit.step import PlacedStep
 from trainer.base import device_names
-from trainer.input.modes.feed import WINDOWS_HELD
+from trainer.input.modes.feed import Feed
 
 ROLES = WEIGHTS, OPTIMIZER, GRADIENTS, ACTIVATIONS, DATA = (
     "weights",
@@ -44,7 +43,7 @@ def expected(step: PlacedStep) -> Memory:
     lifetimes, roles = Lifetimes(execution), _Roles(step, execution)
     always = 0, len(execution.order) - 1
     sizes = {handle: variable.spec.bytes for handle, variable in step.variables.by_handle.items()}
-    sizes |= {op: op.outputs[0].bytes * _windows_held(step, op) for op in step.window}
+    sizes |= {op: _bytes_held(step, op) for op in step.window}
     by_device = collections.defaultdict(list)
     for op, size in sizes.items():
         device = execution.device(op)
@@ -55,11 +54,12 @@ def expected(step: PlacedStep) -> Memory:
     return Memory(peaks, len(lifetimes.unsized))
 
 
-def _windows_held(step: PlacedStep, argument: Op) -> int:
+def _bytes_held(step: PlacedStep, argument: Op) -> int:
     """Batches from Python are copied to the device ahead of their steps."""
-    if step.experiment.inputs.name == "resident" or not (shape := argument.outputs[0].shape):
-        return 1
-    return min(WINDOWS_HELD, math.ceil(step.experiment.schedule.steps / shape[0]))
+    inputs, spec = step.experiment.inputs, argument.outputs[0]
+    if not isinstance(inputs, Feed) or not spec.shape:
+        return spec.bytes
+    return spec.bytes // spec.shape[0] * inputs.most_steps_held
 
 
 def _peak(buffers: Iterable[Buffer], roles: "_Roles", length: int) -> Peak:
