@@ -2,8 +2,9 @@
 
     python -m benchmarks.tuning [--models mlp conv gpt] [--only towers,threads,xla] [--budget 180]
 
-Every setting is timed between two turns of the original. The fastest few then race, in fresh
-rounds, with the original and with the flags that `tune` wrote. The target is a gap of 5% at most.
+Every setting is timed between two turns of the original, and the fastest dozen again for longer.
+The best two of those then race, in fresh rounds, with the original and with the flags that `tune`
+wrote. The target is a gap of 5% at most.
 """
 
 import argparse
@@ -33,7 +34,8 @@ MODELS = {
     },
     "rbm": {"model": "rbm", "dataset": "fashion_sample"},
 }
-_TURN_SECONDS, _PATIENCE_SECONDS, _FINALISTS = 0.1, 60, 2
+_TURN_SECONDS, _PATIENCE_SECONDS = 0.1, 60
+_SHORTLIST, _SHORTLIST_ROUNDS, _FINALISTS = 12, 9, 2
 
 
 def tuned(flags: dict[str, str], budget: float, only: str) -> Setting:
@@ -70,7 +72,9 @@ def compare(name: str, budget: float, only: str, rounds: int) -> str:
             except Failed:
                 found[setting] = math.inf
             print(f"{found[setting]:6.2f}  {setting.in_words(space.original)}", file=sys.stderr)
-        fastest = sorted(found, key=found.__getitem__)[:_FINALISTS]
+        shortlist = sorted(found, key=found.__getitem__)[:_SHORTLIST]
+        again = {s: ratios(timer, [s], _SHORTLIST_ROUNDS)[s] for s in shortlist}
+        fastest = sorted(again, key=again.__getitem__)[:_FINALISTS]
         final = ratios(timer, list(dict.fromkeys([choice, *fastest, space.original])), rounds)
     best = min(final, key=final.__getitem__)
     cells = [f"`{s.in_words(space.original)}`, {1 / final[s]:.2f}" for s in (choice, best)]
