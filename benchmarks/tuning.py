@@ -72,7 +72,8 @@ def compare(name: str, budget: float, only: str, rounds: int) -> str:
             except Failed:
                 found[setting] = math.inf
             print(f"{found[setting]:6.2f}  {setting.in_words(space.original)}", file=sys.stderr)
-        shortlist = sorted(found, key=found.__getitem__)[:_SHORTLIST]
+        working = [setting for setting in found if found[setting] < math.inf]
+        shortlist = sorted(working, key=found.__getitem__)[:_SHORTLIST]
         again = {s: ratios(timer, [s], _SHORTLIST_ROUNDS)[s] for s in shortlist}
         fastest = sorted(again, key=again.__getitem__)[:_FINALISTS]
         final = ratios(timer, list(dict.fromkeys([choice, *fastest, space.original])), rounds)
