@@ -11,6 +11,7 @@ pytestmark = pytest.mark.gpu
 
 # float16 is emulated on most CPUs, where the recipe's batch of 128 would take minutes.
 BATCH = {"float32": 128, "float64": 16, "mixed_bfloat16": 16, "mixed_float16": 16}
+ROUNDING = checks.ROUNDING_OF_CIFAR_CNN
 
 
 def job(cifar10, precision="float32"):
@@ -29,9 +30,16 @@ def test_it_has_the_cpus_weights_and_never_waits(on_gpus, cifar10, strategy, pre
     flags = job(cifar10, precision) | {"towers": 2, "strategy": strategy}
     run = on_gpus(watched.training, flags, False, cards=2)
     assert (run.audit["towers"], run.audit["input"]) == (["GPU:0", "GPU:1"], "resident")
-    assert checks.gap(run.weights, on_cpu(cifar10, precision)) < checks.ROUNDING[precision]
+    assert checks.gap(run.weights, on_cpu(cifar10, precision)) < ROUNDING[precision]
     assert (run.audit["host_waits_per_step"], run.audit["host_bytes_per_step"]) == (0, 0)
     assert not (run.step and run.step.waits)
+
+
+@pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
+def test_a_lost_tower_would_not_pass_for_rounding(on_gpus, cifar10, precision):
+    flags = job(cifar10, precision) | {"towers": 2}
+    run = on_gpus(watched.training_without_the_last_tower, flags, cards=2)
+    assert checks.gap(run.weights, on_cpu(cifar10, precision)) > 2 * ROUNDING[precision]
 
 
 @pytest.mark.parametrize("precision", ["float32", "mixed_float16"])
@@ -41,5 +49,5 @@ def test_two_workers_with_a_card_each_do_too(train, cifar10, tmp_path, precision
     np.savez(few, x=np.zeros((2, 32, 32, 3), "uint8"), y=np.arange(2))
     run = train(flags | {"test_dataset": few}, cards=2)
     assert all(device.endswith("GPU:0") for device in run.json("summary.json")["devices"])
-    assert checks.gap(run.weights(), on_cpu(cifar10, precision)) < checks.ROUNDING[precision]
+    assert checks.gap(run.weights(), on_cpu(cifar10, precision)) < ROUNDING[precision]
     assert run.json("audit.json")["host_waits_per_step"] == 0

@@ -18,6 +18,7 @@ from trainer.assembly.experiment import open_experiment  # noqa: E402
 from trainer.audit import result  # noqa: E402
 from trainer.cli.main import main  # noqa: E402
 from trainer.engine import loop  # noqa: E402
+from trainer.strategies.towers import Towers  # noqa: E402
 
 STEPS = 4
 
@@ -47,6 +48,13 @@ def training_with_the_count_on_the_host(flags):
     """A planted fault: the loop's arguments are left where they come from."""
     with mock.patch.object(loop, "tf", mock.Mock(wraps=tf, int32=tf.int32, identity=lambda x: x)):
         return training(flags)
+
+
+def training_without_the_last_tower(flags):
+    """A planted fault: its gradients are left out of the sum."""
+    add = Towers.add
+    with mock.patch.object(Towers, "add", lambda self, terms: add(self, terms[:-1])):
+        return training(flags, evaluate=False)
 
 
 def traced_ops(flags):
