@@ -15,7 +15,7 @@ from trainer.batching import BatchSplit
 from trainer.cluster import discovery
 from trainer.config import rules
 from trainer.config.schema import Config
-from trainer.devices import setup
+from trainer.devices import half_precision, setup
 from trainer.devices.layout import Layout
 from trainer.engine import recurrent
 from trainer.engine.network import Network
@@ -77,5 +77,5 @@ def open_runtime(config: Config, layout: Layout | None = None) -> Iterator[Runti
     ):
         chosen = precision.choose(config, layout, strategy.exchange)
         setup.set_tf32(config.tf32, chosen.name)
-        with model_loading.precision(chosen.name):
+        with model_loading.precision(chosen.name), half_precision.limit_explained(chosen.name):
             yield Runtime(layout, strategy, strategy.all_devices(), chosen)

@@ -1,11 +1,14 @@
 """Which mixed precisions a device has the hardware for. It starts no runtime."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import tensorflow as tf
 
 from trainer.base import device_names
+from trainer.base.errors import RunError
 from trainer.devices.layout import Layout
 
 BFLOAT16, FLOAT16 = "mixed_bfloat16", "mixed_float16"
@@ -40,11 +43,32 @@ def is_emulated_on_cpu(precision: str) -> bool:
     """True only where Linux, or a setting of oneDNN, says that it would be."""
     if precision not in _CPU_FEATURES:
         return False
-    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    _, limit = _limit()
     is_off = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower() in ("0", "false")
     features = cpu_features()
     lacks = features is not None and not features & _CPU_FEATURES[precision]
     return lacks or is_off or limit.upper() in _LOW_LIMITS
+
+
+@contextlib.contextmanager
+def limit_explained(precision: str) -> Iterator[None]:
+    """TensorFlow gives oneDNN every type that the CPU has, even one that a limit rules out."""
+    try:
+        yield
+    except tf.errors.AbortedError as error:
+        variable, limit = _limit()
+        if not (limit and precision in _CPU_FEATURES and "primitive descriptor" in error.message):
+            raise
+        raise RunError(
+            f"oneDNN has no {precision} kernel for an op of this model under {variable}={limit}. "
+            f"Unset {variable}, or start a new run with --precision=float32."
+        ) from error
+
+
+def _limit() -> tuple[str, str]:
+    """The variable that limits oneDNN's instructions, and its value, which is empty if unset."""
+    name = "ONEDNN_MAX_CPU_ISA" if os.environ.get("ONEDNN_MAX_CPU_ISA") else "DNNL_MAX_CPU_ISA"
+    return name, os.environ.get(name, "")
 
 
 def cpu_features() -> frozenset[str] | None:
