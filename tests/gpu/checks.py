@@ -11,9 +11,9 @@ from trainer.audit import result, stand_ins
 # How far two runs may end apart, as a share of how far the weights moved. A lost micro-batch of
 # eight would make it over 0.1.
 ROUNDING = {"float64": 1e-9, "float32": 1e-3, "mixed_float16": 3e-2, "mixed_bfloat16": 8e-2}
-# oneDNN and a GPU round half precision differently, which tips this network's many ReLUs and pools:
-# over five seeds they end up to 0.06 apart in float16 and 0.09 in bfloat16. Rounding nothing but
-# the first weights does as much. A lost tower of two makes it over 0.6.
+# oneDNN and a simulated GPU round half precision differently, which tips this network's many ReLUs
+# and pools: over five seeds they end up to 0.06 apart in float16 and 0.09 in bfloat16. Rounding
+# nothing but the first weights does as much. A lost tower of two makes it over 0.6.
 ROUNDING_OF_CIFAR_CNN = ROUNDING | {"mixed_float16": 0.12, "mixed_bfloat16": 0.18}
 
 
