@@ -30,10 +30,7 @@ if TYPE_CHECKING:
 
 _MOST_HASHING_SECONDS = 10  # for a split that training does not read whole at its start
 _HASHED_BYTES = 16 << 20  # at a time
-_OF_READING = (
-    *("input_columns", "label_column", "dataset_args", "pixels"),
-    *("keeps_every_class", "splits_by_name"),
-)
+_OF_READING = ("input_columns", "label_column", "dataset_args", "pixels", "stratify")
 
 
 @dataclass(frozen=True)
@@ -131,13 +128,19 @@ def open_data(
     A pipeline's batches may set its batch size too. `devices_first` takes `before_first_op`.
     """
     with devices_first(config, config.dataset, before_first_op):
-        earlier = table_runs.earlier(config)
-        # Training never takes files whose names say that they are held out.
-        reading = {name: v for name, v in earlier.reading.items() if name != "splits_by_name"}
-        config, data = _described(config, earlier._replace(reading=reading))
+        config, data = _described(config, _for_training(table_runs.earlier(config)))
     if isinstance(train := data.dataset.train, generators.Piped):
         config = train.batches.fitted(config)
     return config, data
+
+
+def _for_training(earlier: table_runs.Earlier) -> table_runs.Earlier:
+    """Only a flag, and no stored reading, may put files that are named as held out in training."""
+    stored = earlier.reading.get("dataset_args", {})
+    if "splits" not in stored:
+        return earlier
+    arguments = {key: value for key, value in stored.items() if key != "splits"}
+    return earlier._replace(reading={**earlier.reading, "dataset_args": arguments})
 
 
 def reopen_data(config: Config, layout: dict[str, Any]) -> Data:

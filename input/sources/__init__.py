@@ -62,7 +62,7 @@ def _with_test(dataset: Dataset, request: Request, name: str) -> Dataset:
         test = own.train if own.test is None else own.test
         assert isinstance(test, Split)
         return replace(dataset, test=test, class_names=own.class_names)
-    source = read(replace(request, dataset=name, splits_by_name=True), like, "--test_dataset")
+    source = read(replace(request.without("splits"), dataset=name), like, "--test_dataset")
     part = ragged.widened(_held_out(source, name), like)
     return replace(dataset, test=assemble.labelled_split(part, like))
 

@@ -28,6 +28,8 @@ def check(request: Request) -> None:
 
 def hold_out(dataset: Dataset, request: Request) -> Dataset:
     """Cuts the test set and then the validation set, so the second never moves the first."""
+    if request.stratify and not _has_classes(dataset):
+        raise UsageError(f"--stratify: the examples of {request.dataset} have no class. Drop it.")
     if isinstance(dataset.train, windows.Windows):
         return windows.hold_out(dataset, request.test_split, request.validation_split)
     for stream, name in enumerate(("test", "validation")):
@@ -42,14 +44,13 @@ def hold_out(dataset: Dataset, request: Request) -> Dataset:
                 f"{flag}: a generator has no rows to hold out. Return a trainer.Dataset with "
                 f"a `{name}` split from your function."
             )
-        has_class = dataset.class_names and np.ndim(train.take(np.arange(1)).labels) == 1
-        strata = train.all_labels() if has_class else np.zeros(len(train), np.int64)
+        strata = train.all_labels() if _has_classes(dataset) else np.zeros(len(train), np.int64)
         count = round(share * len(train))
         sizes = np.unique(strata, return_counts=True)[1]
         # Whole numbers may be quantities, whose rare values must have their chance too.
         may_be_quantities = dataset.class_names and all(map(_is_whole, dataset.class_names))
         has_rare = sizes.min() * share < _FEWEST_HELD
-        keeps_each = request.keeps_every_class or not (may_be_quantities and has_rare)
+        keeps_each = request.stratify or not (may_be_quantities and has_rare)
         if not 0 < count <= len(train) - (len(sizes) if keeps_each else 1):
             raise UsageError(
                 f"{flag} would hold out {count:,} of {len(train):,} examples. It must take at "
@@ -65,6 +66,13 @@ def hold_out(dataset: Dataset, request: Request) -> Dataset:
             **{name: Subset(train, np.flatnonzero(held))},  # type: ignore[arg-type]
         )
     return dataset
+
+
+def _has_classes(dataset: Dataset) -> bool:
+    """Whether each example has one class."""
+    if isinstance(dataset.train, Generated) or not dataset.class_names:
+        return False
+    return np.ndim(dataset.train.take(np.arange(1)).labels) == 1
 
 
 def _is_whole(name: object) -> bool:

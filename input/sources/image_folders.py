@@ -21,7 +21,7 @@ Inside = list[tuple[str, ...]]  # The parts of each file's path below the top fo
 
 def read(top: Path, files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
     """Reads `files`, which lie under `top`."""
-    request.accept("images", ("image_size",), (*picture_columns.ARGS, "labels"))
+    request.accept("images", ("image_size",), (*picture_columns.ARGS, "labels", "splits"))
     if request.choice("labels", ("classes", "regression")) == "regression":
         raise UsageError("--dataset_args: labels=regression does not apply to folders of images.")
     inside = [path.parts[len(top.parts) :] for path in files]

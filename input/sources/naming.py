@@ -92,7 +92,7 @@ def by_split(files: Sequence[Path], by_name: bool = True) -> dict[str, list[Path
         raise UsageError(
             f"It is not clear which of {listed([path.name for path in files])} to train on. Name "
             "the training files with --dataset and the test files with --test_dataset; both take "
-            "patterns such as 'train-*'."
+            "patterns such as 'train-*'. To train on all, give --dataset_args=splits=none."
         )
     return {str(split): paths for split, paths in groups.items()}
 

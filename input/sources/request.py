@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainer.base.errors import UsageError, suggest
@@ -45,12 +45,11 @@ class Request:
     validation_split: float = 0
     test_split: float = 0
     split_seed: int = 0
+    stratify: bool = False
     length_buckets: tuple[int, ...] = ()
     augment: tuple[str, ...] = ()
     table_inputs: str = "raw"
     pixels: str = "auto"
-    keeps_every_class: bool = False  # No flag: even of whole numbers, when rows are held out.
-    splits_by_name: bool = True  # No flag: names of files and folders may say what is held out.
     labels_apart: bool = False  # No flag: none of a table's columns is a label.
     context: int | None = None
     tokenizer: str | None = None
@@ -63,6 +62,15 @@ class Request:
     @property
     def unlabelled(self) -> bool:
         return self.label_column is not None and self.label_column.lower() == "none"
+
+    @property
+    def splits_by_name(self) -> bool:
+        """Whether the names of files and folders may say what is held out."""
+        return self.choice("splits", ("names", "none")) != "none"
+
+    def without(self, key: str) -> "Request":
+        """The same request, less one of the `dataset_args`."""
+        return replace(self, dataset_args={k: v for k, v in self.dataset_args.items() if k != key})
 
     def accept(
         self, source: str, fields: Collection[str] = (), args: Collection[str] | None = ()

@@ -37,7 +37,7 @@ Scanned = tuple[dict[str, Column], dict[str, Any]]  # The columns, and what `tab
 def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
     kinds = {path: formats.of_table(path, packed.head(path, 512)) for path in files}
     own = [key for kind in kinds.values() for key in _OWN_ARGS[kind or "delimited"]]
-    request.accept("a table", ("input_columns", "label_column"), (*_ARGS, *own))
+    request.accept("a table", ("input_columns", "label_column"), (*_ARGS, *own, "splits"))
 
     def scan(paths: Sequence[Path], like: Layout | None) -> Scanned:
         def build(folder: Path) -> dict[str, Any]:

@@ -27,7 +27,7 @@ _SIDES = (("height", "rows"), ("width", "cols"), ("depth", "channels"))
 
 
 def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
-    groups = naming.by_split(files, request.splits_by_name)
+    groups, request = naming.by_split(files, request.splits_by_name), request.without("splits")
     first, where = next(examples(groups["train"]))
     if _is_table(groups["train"], first, request, like):
         return record_tables.read(groups, request, like)

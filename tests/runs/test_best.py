@@ -40,13 +40,13 @@ def scored(spec):
 @pytest.mark.parametrize(
     ("mode", "names"),
     [
-        ("min", "loss critic_loss mae word_error_rate squared_hinge poisson kl_divergence"),
-        ("max", "accuracy accuracy_tta terrain_accuracy f1_score_2 mean_io_u pseudo_likelihood"),
-        (None, "terrain score error_reduction accuracy_drop neg_loss negative_log_likelihood"),
+        ("min", "loss mae age_mae age_loss perplexity"),
+        ("max", "accuracy accuracy_tta age_accuracy f1 pseudo_likelihood"),
+        (None, "terrain score age error_reduction adversary_accuracy neg_loss margin_loss"),
     ],
 )
-def test_a_name_says_it_only_by_a_well_known_last_word(mode, names):
-    assert {mode_of(name, {}) for name in names.split()} == {mode}
+def test_only_the_names_that_the_trainer_reports_are_known(mode, names):
+    assert {mode_of(name, {}, ["age"]) for name in names.split()} == {mode}
 
 
 def test_no_name_contradicts_what_a_keras_metric_says():
@@ -73,7 +73,9 @@ def test_each_output_s_metrics_are_asked_under_keras_s_names():
 
     data = X, {"a": X[:, :1], "b": X[:, 1:2]}
     with open_experiment(Config(model=build, dataset=data, batch_size=13, xla="off")) as experiment:
-        assert experiment.metric_modes == {"a_m": "min", "b_m": "max"}
+        assert experiment.metric_modes == {"b_m": "max"} | dict.fromkeys(
+            ("a_m", "a_loss", "b_loss", "loss"), "min"
+        )
 
 
 @pytest.mark.parametrize("name", ["binary_crossentropy", "terrain_accuracy"])

@@ -8,6 +8,7 @@ import pytest
 from keras import layers
 
 from trainer import Config, UsageError, train
+from trainer.assembly.experiment import open_experiment
 from trainer.cli.main import main
 
 RANDOM = np.random.default_rng(0)
@@ -59,6 +60,27 @@ def test_the_flag_decides_and_the_run_records_it(name, pixels, wanted, in_tmp, c
     assert output == pytest.approx(inputs[0].sum() / wanted, rel=1e-5)
     with pytest.raises(UsageError, match=f"--pixels: {pixels} there, auto here"):
         divisor(inputs, f"{__file__}:total", steps=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"strategy": "replicated", "towers": 2, "input": "stream"},
+        {"strategy": "mirrored", "towers": 2, "input": "feed"},
+        {"strategy": "sharded", "towers": 2, "grad_accum": 2},
+        {"towers": 2, "eager": True},
+    ],
+    ids=str,
+)
+def test_the_flag_holds_in_training_under_each_strategy(flags):
+    for name, pixels, wanted in (("colour", "raw", 1), ("boards", "scale", 255)):
+        inputs = ARRAYS[name][0]
+        data = inputs, np.zeros((8, 1), "float32")
+        config = Config(model=total, dataset=data, batch_size=8, xla="off", pixels=pixels, **flags)
+        with open_experiment(config) as experiment:
+            experiment.advance(1)
+            assert experiment.take_metrics()["loss"] == pytest.approx(inputs.sum() / 8 / wanted)
 
 
 def test_a_dark_picture_is_scaled_as_the_run_s_were(in_tmp, capsys):

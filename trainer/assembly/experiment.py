@@ -39,7 +39,7 @@ from trainer.input.generators import Piped
 from trainer.input.loading import Data, open_data
 from trainer.input.modes.mode import InputPlan
 from trainer.input.stored import Storer
-from trainer.run_folder import checkpoint_keys
+from trainer.run_folder import checkpoint_keys, directions
 
 
 @contextlib.contextmanager
@@ -170,9 +170,18 @@ class Experiment:
 
     @functools.cached_property
     def metric_modes(self) -> dict[str, str]:
-        """For each Keras metric that says which way it is better, "max" or "min"."""
-        signs = {u.update.name: u.traces.facts.loss.tallies.signs for u in self.updates}
-        return {name: "max" if s > 0 else "min" for name, s in phases.named(signs).items() if s}
+        """For each metric of which it is known, "max" if more is better and else "min"."""
+        labels = self.data.spec.label_shape
+        outputs = [*(getattr(self.task.model, "output_names", None) or ())]
+        outputs += labels if isinstance(labels, dict) else ()
+        found = {}
+        for update, _, traces in self.updates:
+            tallies = traces.facts.loss.tallies
+            declared = {name: "max" if s > 0 else "min" for name, s in tallies.signs.items() if s}
+            for name in tallies.names:
+                if mode := directions.mode_of(name, declared, outputs):
+                    found[f"{update.name}_{name}" if update.name else name] = mode
+        return found
 
     @property
     def compiled(self) -> bool:

@@ -111,6 +111,9 @@ class Config:
     split_seed: int = flag(0, v.integer(0),
         "The seed of the held-out splits.",
         DATA, _HOLD_OUT, traits=T.WEIGHTS | T.REOPENS)
+    stratify: bool = flag(False, v.boolean,
+        "Take whole-number labels for classes when rows are held out, so that training keeps "
+        "each one, however rare.", DATA, _HOLD_OUT, traits=T.WEIGHTS | T.REOPENS)
     augment: tuple[str, ...] = flag((), v.listed(v.choice("crop", "flip", "shift")),
         "Image augmentation on top of the task's own: crop (a random part of the image's file, "
         "resized), flip, shift (up to 1/8 of the side).", DATA,
@@ -324,7 +327,7 @@ class Config:
         "Also keep the checkpoint that is best by this metric, on validation data if there is "
         "some.", RUN, traits=T.AGREED | T.HELD_OUT | T.KEPT)
     best_mode: str = flag("auto", v.choice("auto", "max", "min"),
-        "Which way is better. auto: as a Keras metric says, or as a well-known name does.",
+        "Which way is better. auto: known for Keras's metrics and the built-in ones.",
         RUN, Condition(lambda c: c.best_metric or c.patience, "--best_metric or --patience"),
         traits=T.AGREED | T.KEPT)
     patience: int | None = flag(None, _COUNT,

@@ -1,29 +1,21 @@
-"""Which way a metric is better: as the metric says, or as its name does beyond doubt."""
+"""Which way a metric is better. A Keras metric says so itself, and the trainer knows its own."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-# The name's last word decides, so that `error_reduction` and `accuracy_drop` are left open.
-_LAST_WORDS = {
-    "min": (
-        "loss|err|errors?|r?mse|mae|mape|msle|nll|perplexity|cross_?entropy|hinge|poisson|"
-        "divergence|kld|log_?cosh|huber|false_(positives|negatives)"
-    ),
-    "max": (
-        "acc|accuracy|auc|precision|recall|sensitivity|specificity|f1|fbeta|io_?u|r2|likelihood|"
-        "correlation|true_(positives|negatives)"
-    ),
+# What the default task and the built-in ones report. No other name is interpreted: the accuracy
+# of an adversary should fall.
+_REPORTED = {
+    **dict.fromkeys(("loss", "mae", "rmse", "perplexity", "reconstruction_error"), "min"),
+    **dict.fromkeys(("accuracy", "accuracy_tta", "pseudo_likelihood"), "max"),
+    **dict.fromkeys(("precision", "recall", "f1", "auc"), "max"),
 }
-_QUALIFIERS = r"(_(score|rate|macro|micro|weighted|pr|roc|tta|\d+))*"
-_NEGATED = re.compile(r"(^|_)(neg|negative|minus|inverse|inv)_")
 
 
-def mode_of(metric: str, declared: Mapping[str, str]) -> str | None:
-    """Gives "max", "min", or None if only the user can say. `declared` is what Keras's say."""
-    if metric in declared:
-        return declared[metric]
-    name = metric.lower()
-    for mode, words in _LAST_WORDS.items():
-        if re.search(rf"(^|_)({words}){_QUALIFIERS}$", name) and not _NEGATED.search(name):
-            return mode
-    return None
+def mode_of(metric: str, declared: Mapping[str, str], outputs: Collection[str] = ()) -> str | None:
+    """Returns "max", "min", or None if only the user can say.
+
+    `declared` has the modes that a run has found. Each of the model's `outputs` reports its metrics
+    under its own name, as in `age_mae`.
+    """
+    names = [metric, *(metric.removeprefix(f"{output}_") for output in outputs)]
+    return declared.get(metric) or next((_REPORTED[n] for n in names if n in _REPORTED), None)

@@ -74,7 +74,7 @@ def _start(start: Mapping[str, Any]) -> Json:
 def _data(found: Json, path: Path, began_in_first: bool) -> Json:
     data = dict(found["data"])
     # Format 1 took every array of bytes for pictures, and every whole number for a class.
-    data["reading"] = {"pixels": "scale", "keeps_every_class": True}
+    data["reading"] = {"pixels": "scale"}
     if "spec" not in data or "layout" not in data:
         return data
     spec, layout = data["spec"], data["layout"]
@@ -85,6 +85,9 @@ def _data(found: Json, path: Path, began_in_first: bool) -> Json:
         "float_targets": False,
         "label_classes": None,
     } | spec
+    shares = (found["experiment"].get(f"{name}_split", "0.0") for name in ("test", "validation"))
+    if spec["num_classes"] and spec["label_shape"] == [] and set(shares) != {"0.0"}:
+        data["reading"]["stratify"] = True
     if began_in_first:
         shapes.check_layout(data, path)
         data["reading"] |= _first_reading(found)
@@ -107,8 +110,8 @@ def _first_reading(found: Json) -> Json:
         arguments["labels"] = _LABELS[layout["labels"]]
     if kind == "images" or ["picture", []] in layout.get("features", {}).values():
         arguments["bits"] = 16
-    if not _had_own_splits(found):  # it knew fewer names for them
-        reading["splits_by_name"] = False
+    if kind in ("images", "table", "tfrecord") and not _had_own_splits(found):
+        arguments["splits"] = "none"  # it knew fewer names for them
     return reading | {"dataset_args": arguments}
 
 

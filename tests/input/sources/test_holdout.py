@@ -50,6 +50,20 @@ def test_a_whole_number_that_occurs_once_is_held_out_as_often_as_any(numbered, l
     assert chances[60:].mean() == pytest.approx(0.2) and np.abs(chances - 0.2).max() < 0.11
 
 
+def test_stratify_keeps_every_whole_number_in_training(numbered, load, refusal):
+    path = numbered(np.r_[np.zeros(60, int), np.arange(1, 41)])
+    assert len(set(load(path, test_split=0.2, stratify=True).train.all_labels())) == 41
+    assert "have no class" in refusal(numbered(np.linspace(0, 1, 9)), test_split=0.2, stratify=True)
+
+
+def test_the_names_of_files_choose_no_splits_if_the_user_says_so(tmp_path, load):
+    for name in ("train", "test"):
+        (tmp_path / f"{name}.csv").write_text("x,label\n1.5,a\n2.5,b\n")
+    assert len(load(tmp_path).test) == 2
+    whole = load(tmp_path, dataset_args={"splits": "none"})
+    assert (len(whole.train), whole.test) == (4, None)
+
+
 def test_impossible_hold_outs_are_refused(numbered, refusal):
     path = numbered(np.arange(10) % 2)
     assert "0 of 10" in refusal(path, validation_split=0.01)

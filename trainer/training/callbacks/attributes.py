@@ -57,8 +57,7 @@ class Attributes:
                 for name in sorted(unchanged)
                 if with_settings and len(encoding.to_arrays(plain[name])) == 1
             },
-            "lost": sorted(self._lost),
-        }
+        } | ({"lost": sorted(self._lost)} if self._lost else {})
 
     def restore(self, saved: dict[str, Any]) -> None:
         if lost := sorted(self._own().keys() & set(saved.get("lost", ()))):
