@@ -43,7 +43,7 @@ def measure(path: Path, flags: dict[str, str]) -> tuple[list[float], float]:
         marks.append(time.perf_counter())
         with (
             open_runtime(config) as site,
-            contextlib.closing(Experiment(config, data, site)) as run,
+            contextlib.closing(Experiment(site, data)) as run,
         ):
             for split in run.held_out.values():
                 next(split.chunks(1))  # held-out texts would wait for the first evaluation

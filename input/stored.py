@@ -122,12 +122,5 @@ class _Stored(Split):
         return whole
 
 
-def bytes_per_example(sample: Examples) -> float:
-    def size(array: np.ndarray) -> int:
-        return sum(len(item) + 24 for item in array.flat) if array.dtype == object else array.nbytes
-
-    return sum(map(size, sample.arrays())) / len(sample.arrays()[0])
-
-
 def chunk_rows(sample: Examples) -> int:
-    return int(np.clip(_CHUNK_BYTES / bytes_per_example(sample), 1, 65536))
+    return int(np.clip(_CHUNK_BYTES / sample.bytes_per_example(), 1, 65536))

@@ -59,6 +59,15 @@ class Examples(_Pair):
         """Returns new examples, with `function` applied to each of their arrays."""
         return Examples(*(map_arrays(function, field) for field in self))
 
+    def bytes_per_example(self) -> float:
+        """Returns the memory that one of these examples takes, on average."""
+
+        def size(array: np.ndarray) -> int:
+            is_text = array.dtype == object
+            return sum(len(item) + 24 for item in array.flat) if is_text else array.nbytes
+
+        return sum(map(size, self.arrays())) / len(self.arrays()[0])
+
     def arrays(self) -> list[Any]:
         """Returns every array: the inputs, any labels, any weights. A dict's go by name."""
         found = []

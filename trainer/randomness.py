@@ -62,7 +62,7 @@ def seed_of_phase(seed: int, phase: int, runs: Any) -> Any:
     return hashing.combine(hashing.PHASE, seed, phase, runs)
 
 
-class Part(NamedTuple):
+class BatchSlice(NamedTuple):
     """Where a micro-batch lies in the global batch."""
 
     rows: int
@@ -82,7 +82,7 @@ class LayerDraws:
     def __init__(
         self,
         key: Callable[[], tf.Tensor],
-        part: Part | None = None,
+        part: BatchSlice | None = None,
         on_xla_gpu: Callable[[], bool] = bool,
     ) -> None:
         self._key, self._part, self._on_xla_gpu = key, part, on_xla_gpu

@@ -27,7 +27,7 @@ def main() -> None:
     from trainer.devices import setup
 
     if "--as_command" in sys.argv:
-        threads.set_default(Config(towers=2))
+        threads.set_default(Config(towers=2), setup.plan(Config(towers=2)))
     setup.configure(Config(towers=2))
     with ours.OPEN:
         serve(

@@ -31,7 +31,7 @@ from trainer.assembly.experiment import Experiment, open_experiment  # noqa: E40
 from trainer.audit import hlo, stand_ins  # noqa: E402
 from trainer.data import Split  # noqa: E402
 from trainer.devices import card_specs  # noqa: E402
-from trainer.engine import groups as parameter_groups  # noqa: E402
+from trainer.engine.optim import groups as parameter_groups  # noqa: E402
 from trainer.randomness import ExampleDraws  # noqa: E402
 
 PRESET, GPT_PRESET = "cifar94", "shakespeare_gpu"

@@ -12,7 +12,7 @@ from trainer.base.errors import UsageError
 from trainer.data import Generated
 from trainer.devices import cards
 
-from .. import generators, stored
+from .. import generators
 from ..windows import Windows
 from .feed import Feed
 from .mode import InputMode, InputPlan
@@ -90,7 +90,7 @@ def _check_crops(asked: str, plan: InputPlan) -> None:
 
 def _tightest(plan: InputPlan, examples: int, limit: CardLimit) -> tuple[str, float, int | None]:
     """The memory that resident data would fill most: its name, the bytes needed, and those free."""
-    copy = stored.bytes_per_example(plan.sample) * examples
+    copy = plan.sample.bytes_per_example() * examples
     if isinstance(plan.source, Windows):
         copy = plan.source.tokens.nbytes
     devices = list(plan.devices.values())

@@ -10,8 +10,9 @@ from collections.abc import Generator
 import tensorflow as tf
 
 from trainer.batching import Rows
+from trainer.step_input import Cursor, Window, home_of
 
-from .mode import Cursor, InputMode, InputPlan, Window, home_of
+from .mode import InputMode, InputPlan
 from .reading import Block, Reader
 
 _QUEUED_WINDOWS = 2

@@ -11,7 +11,7 @@ from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import Examples, Generated, Split, join_arrays
 
-from .. import generators, order, stored
+from .. import generators, order
 from .mode import InputPlan
 
 # A window is large enough to make a call's overhead small, and small enough to come soon.
@@ -30,7 +30,7 @@ class Reader:
         self.clock = ReadClock()
         first, last = min(plan.devices), max(plan.devices)
         self.columns = range(plan.split.rows_of(first).start, plan.split.rows_of(last).stop)
-        step_bytes = stored.bytes_per_example(plan.sample) * len(self.columns)
+        step_bytes = plan.sample.bytes_per_example() * len(self.columns)
         step_seconds = max(plan.seconds_per_example * len(self.columns), 1e-9)
         most = min(_WINDOW_BYTES / step_bytes, _WINDOW_STEPS)
         steps = min(most, _WINDOW_SECONDS / step_seconds)

@@ -12,9 +12,10 @@ from trainer.base import device_names
 from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import Examples, Split
+from trainer.step_input import Cursor, Window, home_of
 
 from .. import order, stored
-from .mode import Cursor, InputMode, InputPlan, Window, home_of
+from .mode import InputMode, InputPlan
 
 # The order is worked out for this many examples at once. Step by step, its arithmetic would take
 # a third of a small model's step.

@@ -8,9 +8,9 @@ import tensorflow as tf
 from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import Examples, Split
+from trainer.step_input import Cursor
 
 from ..windows import Windows
-from .mode import Cursor
 from .resident import VARIABLE_NAME, Resident
 
 

@@ -8,7 +8,7 @@ from trainer.data import Dataset, Generated, Split
 from . import assemble, functions, holdout, labels, ragged
 from .detect import is_reference, read
 from .given_splits import part_of
-from .parts import ColumnSplit, Part, RawDataset
+from .parts import ColumnSplit, RawDataset, RawSplit
 from .request import DoesNotApply, Layout, Request, Unavailable, notify
 
 __all__ = [
@@ -67,7 +67,7 @@ def _with_test(dataset: Dataset, request: Request, name: str) -> Dataset:
     return replace(dataset, test=assemble.labelled_split(part, like))
 
 
-def _held_out(source: RawDataset | Dataset, name: str) -> Part:
+def _held_out(source: RawDataset | Dataset, name: str) -> RawSplit:
     """The part of a source that is furthest from its training data."""
     order = ("test", "validation", "train")
     if isinstance(source, RawDataset):

@@ -12,14 +12,14 @@ from trainer.data import Arrays, Examples, map_arrays
 
 from .cache import cached
 from .columns import Column, Mapped, blocks
-from .parts import Part
+from .parts import RawSplit
 from .request import listed
 
 # Past this many values, the search for NaNs is remembered and not repeated at each start.
 _QUICK_SCAN = 1 << 24
 
 
-def make_part(columns: Examples, names: Sequence[str], files: Sequence[Path] = ()) -> Part:
+def make_part(columns: Examples, names: Sequence[str], files: Sequence[Path] = ()) -> RawSplit:
     """`names` are those of the inputs, the labels and the weights, for messages."""
     checked = _by_name(columns.inputs, names[0]) | _by_name(columns.labels, names[1])
     lengths = {name: column.shape[0] for name, column in checked.items()}
@@ -29,7 +29,7 @@ def make_part(columns: Examples, names: Sequence[str], files: Sequence[Path] = (
     for name, column in checked.items():
         _check_values(column, name, files)
     check_weights(columns.weights, columns.labels, min(lengths.values()), names[2])
-    return Part(
+    return RawSplit(
         map_arrays(as_text, columns.inputs),
         map_arrays(as_text, columns.labels),
         lambda row: f"{names[0] if columns.labels is None else names[1]}[{row}]",

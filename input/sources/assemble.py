@@ -12,7 +12,7 @@ from trainer.data import Arrays, Dataset, Examples, Split, map_arrays
 
 from . import byte_arrays, labels
 from .columns import Mapped
-from .parts import ColumnSplit, Part, RawDataset, several_integers
+from .parts import ColumnSplit, RawDataset, RawSplit, several_integers
 from .request import Layout, Request, notify
 
 
@@ -53,7 +53,7 @@ def dataset_of(raw: RawDataset, request: Request) -> LaidOut:
     )
 
 
-def labelled_split(part: Part, layout: Layout) -> Split:
+def labelled_split(part: RawSplit, layout: Layout) -> Split:
     if part.labels is None and layout["labels"] != "none":
         raise UsageError(
             f"{part.where(0)}: there are no labels to evaluate with. Hold out part of the "
@@ -72,7 +72,7 @@ def describe(inputs: Any) -> dict[str, Any]:
     return {"shape": [int(size) for size in inputs.shape[1:]], "dtype": kind}
 
 
-def conform(part: Part, layout: Layout) -> Any:
+def conform(part: RawSplit, layout: Layout) -> Any:
     """The inputs of a part, if a model of the training set could take them."""
     wanted, own = layout.get("inputs"), describe(part.inputs)
     if wanted is None or own == wanted:

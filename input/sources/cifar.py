@@ -14,7 +14,7 @@ from . import packed
 from .byte_arrays import channels_last
 from .columns import FileArray, Joined, Mapped, blocks
 from .naming import by_split, split_of
-from .parts import Part, RawDataset
+from .parts import RawDataset, RawSplit
 from .request import Layout, Request
 
 CIFAR10 = (
@@ -49,7 +49,7 @@ def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDat
     return RawDataset(parts, class_names=class_names)
 
 
-def _part(files: Sequence[Path], label_bytes: int, label_at: int) -> Part:
+def _part(files: Sequence[Path], label_bytes: int, label_at: int) -> RawSplit:
     width, columns = label_bytes + _PIXELS, []
     for path in files:
         content = packed.plain(path)
@@ -67,7 +67,7 @@ def _part(files: Sequence[Path], label_bytes: int, label_at: int) -> Part:
         file, record = records.locate(row)
         return f"{files[file]}, record {record + 1:,}"
 
-    return Part(Mapped(records, _images), np.concatenate(labels), where)
+    return RawSplit(Mapped(records, _images), np.concatenate(labels), where)
 
 
 def _images(records: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .parts import Part, RawDataset
+from .parts import RawDataset, RawSplit
 
 # The training images, the test images and then the labels of both, all uint8.
 FILE = Path(__file__).with_name("fashion_sample.xz")
@@ -21,5 +21,7 @@ def read() -> RawDataset:
     count = sum(SIZES.values())
     images, labels = data[:-count].reshape(count, 28, 28, 1), data[-count:]
     rows = {"train": slice(SIZES["train"]), "test": slice(SIZES["train"], count)}
-    parts = {split: Part(images[own], labels[own], "row {}".format) for split, own in rows.items()}
+    parts = {
+        split: RawSplit(images[own], labels[own], "row {}".format) for split, own in rows.items()
+    }
     return RawDataset(parts, class_names=CLASS_NAMES)

@@ -18,7 +18,7 @@ from .columns import whole
 from .given_arrays import arrays_of, count_rows, examples_of
 from .given_sets import SPLITS, sets_in
 from .given_splits import check_split, part_of
-from .parts import Part, RawDataset, is_integer, several_integers
+from .parts import RawDataset, RawSplit, is_integer, several_integers
 from .request import Layout, Request, notify
 
 # A generator of held-out examples makes the same ones in every run, and not those of training.
@@ -121,7 +121,7 @@ def _generated_rows(source: Generated, reference: str) -> tuple[Examples, dict[s
     return ragged.gathered(batches, f"The generator of {reference}")
 
 
-def _part(split: str, reference: str, length: int, given: Sequence[Any]) -> Part:
+def _part(split: str, reference: str, length: int, given: Sequence[Any]) -> RawSplit:
     """`given` is the inputs and the labels, and perhaps the weights."""
     names = [f"{reference}: {role}_{split}" for role in "xyw"]
     if given[0] is None:

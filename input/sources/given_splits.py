@@ -10,13 +10,13 @@ from trainer.data import Arrays, Dataset, Examples, Generated, Split
 from . import labels
 from .array_parts import check_named_labels, check_weights
 from .assemble import describe
-from .parts import Part, several_integers
+from .parts import RawSplit, several_integers
 
 
-def part_of(split: Split, reference: str) -> Part:
+def part_of(split: Split, reference: str) -> RawSplit:
     """A user's split as columns, for reading it like another source."""
     names = np.array(split.names(), object) if hasattr(split, "names") else None
-    return Part(
+    return RawSplit(
         _columns(split, "inputs"),
         split.all_labels(),
         lambda row: f"{reference}, row {row}",
@@ -68,7 +68,7 @@ def check_split(split: Any, name: str, dataset: Dataset, reference: str) -> None
         if own != trained:
             raise UsageError(f"{reference}: {name} has inputs {own}, and train has {trained}.")
         if isinstance(train.labels, dict) or isinstance(first.labels, dict):
-            part = Part(first.inputs, first.labels, lambda _: f"{reference}: {name}")
+            part = RawSplit(first.inputs, first.labels, lambda _: f"{reference}: {name}")
             is_named = isinstance(train.labels, dict)
             labels.convert(part, labels.named(train.labels) if is_named else {"labels": "index"})
     if isinstance(first.labels, dict):

@@ -12,7 +12,7 @@ from trainer.base.errors import UsageError
 
 from . import labels, naming, picture_columns, pictures
 from .cache import cached, progress
-from .parts import Part, RawDataset
+from .parts import RawDataset, RawSplit
 from .picture_columns import Decoding, Pictures
 from .request import Layout, Request, listed, notify
 
@@ -98,7 +98,7 @@ def _shared(folders: Inside) -> list[str]:
     return sorted(set.intersection(*inner.values()))
 
 
-def _part(top: Path, names: list[str], folders: list[str], decoding: Decoding) -> Part:
+def _part(top: Path, names: list[str], folders: list[str], decoding: Decoding) -> RawSplit:
     root = top.absolute()
 
     def fetch(row: int) -> tuple[bytes, str]:
@@ -128,7 +128,7 @@ def _part(top: Path, names: list[str], folders: list[str], decoding: Decoding) -
     seen = cached("images", [top / name for name in names], str(root), build)[1]
     inputs, column = Pictures(len(names), fetch, decoding.of("", seen)), np.array(names, object)
     if not folders or not all(folders):
-        return Part(inputs, None, where, names=column)
+        return RawSplit(inputs, None, where, names=column)
     words = sorted(set(folders), key=labels.natural)
     codes = {word: code for code, word in enumerate(words)}
-    return Part(inputs, np.array([codes[name] for name in folders]), where, words, column)
+    return RawSplit(inputs, np.array([codes[name] for name in folders]), where, words, column)

@@ -11,7 +11,7 @@ from trainer.base.errors import UsageError
 from trainer.data import Arrays
 
 from .columns import Column, Mapped, blocks, whole
-from .parts import Part, as_floats, is_integer
+from .parts import RawSplit, as_floats, is_integer
 from .request import Layout, Request, listed, notify
 from .table_numbers import MISSING, is_missing
 
@@ -25,7 +25,7 @@ _IGNORED = (
 )
 
 
-def decide(part: Part, request: Request, declared: tuple[str, ...], by_value: bool) -> Layout:
+def decide(part: RawSplit, request: Request, declared: tuple[str, ...], by_value: bool) -> Layout:
     """The `labels` and `class_names` of a layout.
 
     `labels` is `index` (a number is its class's position), `value` (each distinct value is a
@@ -80,7 +80,7 @@ def decide(part: Part, request: Request, declared: tuple[str, ...], by_value: bo
     return _decide_numbers(part, bool(asked), by_value)
 
 
-def _column(part: Part, name: str) -> Part:
+def _column(part: RawSplit, name: str) -> RawSplit:
     """A part with one of its several label columns."""
     return replace(part, labels=part.labels[name], words=part.words[name])
 
@@ -116,7 +116,7 @@ def named_with_classes(place: str) -> UsageError:
     )
 
 
-def given_as(part: Part, layout: Layout) -> list[str]:
+def given_as(part: RawSplit, layout: Layout) -> list[str]:
     """What `convert` changes in the look of class labels, as `DataSpec.labels_given_as` has it."""
     if layout["labels"] not in ("index", "value"):
         return []
@@ -131,7 +131,7 @@ def given_as(part: Part, layout: Layout) -> list[str]:
     return [name for name, holds in found.items() if holds]
 
 
-def convert(part: Part, layout: Layout) -> Arrays:
+def convert(part: RawSplit, layout: Layout) -> Arrays:
     """The labels as the engine takes them: int64 classes, other integers, floats, or a dict."""
     if part.labels is None or layout["labels"] == "none":
         return None
@@ -190,7 +190,7 @@ def natural(text: str) -> tuple[list[Any], str]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], text
 
 
-def _named_alike(part: Part, layout: Layout) -> dict[str, Column]:
+def _named_alike(part: RawSplit, layout: Layout) -> dict[str, Column]:
     def told(shapes: dict[str, list[int]] | None) -> str:
         each = [f"{name} of shape {tuple(shape)}" for name, shape in sorted((shapes or {}).items())]
         return f"a dict with {', '.join(each)}" if shapes else "one array"
@@ -204,7 +204,7 @@ def _named_alike(part: Part, layout: Layout) -> dict[str, Column]:
     return part.labels
 
 
-def _count_classes(part: Part) -> int:
+def _count_classes(part: RawSplit) -> int:
     """How many classes there are, by the highest of several class numbers an example."""
     _class_numbers(part, MAX_CLASSES)
     highest = max(int(rows.max()) for _, rows in blocks(part.labels))
@@ -217,7 +217,7 @@ def _count_classes(part: Part) -> int:
     return max(highest + 1, 2)
 
 
-def _class_numbers(part: Part, count: int) -> Column:
+def _class_numbers(part: RawSplit, count: int) -> Column:
     """Several class numbers an example, in a byte each if that holds them."""
     if part.labels.dtype.kind == "O" or len(part.labels.shape) < 2:
         raise UsageError(
@@ -238,7 +238,7 @@ def _class_numbers(part: Part, count: int) -> Column:
     return Mapped(part.labels, lambda rows: rows.astype(np.uint8 if count <= 256 else np.int64))
 
 
-def _decide_numbers(part: Part, asked: bool, by_value: bool) -> Layout:
+def _decide_numbers(part: RawSplit, asked: bool, by_value: bool) -> Layout:
     values = whole(part.labels)
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) > MAX_CLASSES and asked:
@@ -273,7 +273,7 @@ def _decide_numbers(part: Part, asked: bool, by_value: bool) -> Layout:
     )
 
 
-def _check_words(part: Part) -> None:
+def _check_words(part: RawSplit) -> None:
     codes = whole(part.labels)
     seen: dict[str, str] = {}
     for code, word in enumerate(part.words):
@@ -310,7 +310,7 @@ class _OneHot(Mapped):
         self.width = column.shape[1]
 
 
-def _one_a_row(part: Part) -> Part:
+def _one_a_row(part: RawSplit) -> RawSplit:
     """The part with (N, 1) labels flattened, one-hot rows as numbers and text as `words`."""
     labels = part.labels
     if labels.shape[1:] == (1,):
@@ -332,7 +332,7 @@ def _one_a_row(part: Part) -> Part:
     return replace(part, labels=coded, words=list(codes))
 
 
-def _is_one_hot(part: Part) -> bool:
+def _is_one_hot(part: RawSplit) -> bool:
     """Rows with a weight for each of their numbers are tags, however few of them are 1."""
     labels = part.labels
     is_tags = getattr(part.weights, "shape", None) == labels.shape

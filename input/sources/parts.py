@@ -14,7 +14,7 @@ from .request import Layout
 
 
 @dataclass(frozen=True)
-class Part:
+class RawSplit:
     """One split as its files have it, before the labels are understood.
 
     `where` names the file and position of a row, for messages. With `words`, the labels are
@@ -41,7 +41,7 @@ class RawDataset:
     `class_names` is set where the format itself says what the class numbers mean.
     """
 
-    parts: dict[str, Part]
+    parts: dict[str, RawSplit]
     layout: Layout = field(default_factory=dict)
     class_names: tuple[str, ...] = ()
     files: Sequence[Path] = ()  # that it was read from

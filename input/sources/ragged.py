@@ -16,7 +16,7 @@ from trainer.data import Examples
 from .. import sequences
 from .cache import progress
 from .columns import Mapped
-from .parts import Part, RawDataset
+from .parts import RawDataset, RawSplit
 from .request import Layout
 
 # Of batches that declare no end, and so may have none.
@@ -138,7 +138,7 @@ def widths_in(layout: Layout) -> dict[str, int]:
     return dict.fromkeys(padding["arrays"], padding["length"]) if padding else {}
 
 
-def widened(part: Part, layout: Layout) -> Part:
+def widened(part: RawSplit, layout: Layout) -> RawSplit:
     """For a split whose sequences are all shorter than the layout's."""
     return replace(part, **to_widths(part.columns, widths_in(layout))._asdict())
 

@@ -21,7 +21,7 @@ from .assemble import describe
 from .cache import cached
 from .column_files import open_columns
 from .columns import Column, Mapped
-from .parts import Part, RawDataset
+from .parts import RawDataset, RawSplit
 from .request import Layout, Request, notify
 
 _ARGS = ("inputs", "dtype", "decimal", "categories", "dates", "unlabelled", *labels.ARGS)
@@ -114,7 +114,7 @@ def _dataset(
     return RawDataset(parts, layout | {"inputs": describe(next(iter(parts.values())).inputs)})
 
 
-def _part(columns: dict[str, Column], entry: dict[str, Any], layout: Layout) -> Part:
+def _part(columns: dict[str, Column], entry: dict[str, Any], layout: Layout) -> RawSplit:
     def numbers(which: Any) -> Column:
         return Mapped(columns["numbers"], lambda rows: rows[:, which].astype(layout["number_type"]))
 
@@ -136,5 +136,5 @@ def _part(columns: dict[str, Column], entry: dict[str, Any], layout: Layout) -> 
         inputs = numbers(slice(None))
     targets = {name: columns[f"label:{order}"] for order, name in enumerate(entry["words"])}
     if len(targets) > 1:
-        return Part(inputs, targets, where, entry["words"])
-    return Part(inputs, next(iter(targets.values()), None), where, *entry["words"].values())
+        return RawSplit(inputs, targets, where, entry["words"])
+    return RawSplit(inputs, next(iter(targets.values()), None), where, *entry["words"].values())

@@ -9,7 +9,7 @@ from trainer.base.errors import UsageError
 from trainer.data import Dataset, Examples, Split
 
 from . import assemble, labels, ragged
-from .parts import Part, RawDataset
+from .parts import RawDataset, RawSplit
 from .request import Layout, Request, notify
 
 # How the training pipeline is read, in the layout.
@@ -69,7 +69,7 @@ def rows_of(pipeline: Any, flag: str | None = None) -> tuple[Examples, dict[str,
 
 
 def streamed(
-    pipeline: Any, survey: Any, raw: RawDataset, request: Request, part: Callable[..., Part]
+    pipeline: Any, survey: Any, raw: RawDataset, request: Request, part: Callable[..., RawSplit]
 ) -> Dataset:
     """`raw` has the pipeline's first rows as its training part, and `part` makes such parts."""
     from ..generators import Piped

@@ -18,7 +18,7 @@ from trainer.base.errors import UsageError
 
 from . import labels, naming, picture_columns, pictures, record_tables
 from .columns import Column, Mapped, blocks
-from .parts import Part, RawDataset
+from .parts import RawDataset, RawSplit
 from .picture_columns import Decoding
 from .record_files import Features, Records, examples, features
 from .request import Layout, Request, listed, notify
@@ -51,7 +51,9 @@ def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDat
         own = Records(groups[split], kinds, functools.partial(_values, kinds))
         columns = {name: _as_input(own.column(name, decoding, len(inputs) == 1)) for name in inputs}
         targets = own.column(label, decoding, False) if label else None
-        parts[split] = Part(columns if len(inputs) > 1 else columns[inputs[0]], targets, own.where)
+        parts[split] = RawSplit(
+            columns if len(inputs) > 1 else columns[inputs[0]], targets, own.where
+        )
     return RawDataset(parts, layout | decoding.layout)
 
 

@@ -14,7 +14,7 @@ from trainer import Config, RunError
 from trainer.assembly.out_of_memory import OutOfMemory
 from trainer.audit import exhaustion
 from trainer.cli.main import main
-from trainer.devices import cards
+from trainer.devices import cards, setup
 
 LARGE = Path(__file__).with_name("large.py")
 PLAIN_WEIGHTS, PLAIN_DATA = 212, 101 * (6 * 4 + 8)
@@ -132,7 +132,8 @@ def test_state_that_is_too_large_needs_more_cards_which_leave_dropout_as_it_is(i
 
 def failing(error, card, monkeypatch, **flags):
     monkeypatch.setattr(cards, "capacity", lambda device: card)
-    with exhaustion.advised(*open_data(Config(**toy("plain", "plain_data", xla="off", **flags)))):
+    config, data = open_data(Config(**toy("plain", "plain_data", xla="off", **flags)))
+    with exhaustion.advised(config, data, setup.plan(config)):
         raise error
 
 

@@ -43,7 +43,7 @@ MATCHING = {
     "PiecewiseConstantDecay": lambda: o.RMSprop(s.PiecewiseConstantDecay([1], [0.05, 0.01])),
     "PolynomialDecay": lambda: o.SGD(s.PolynomialDecay(0.2, 3, power=2.0)),
 }
-# Subclasses of these are tried in tests/engine/test_compiled_optimizer.py.
+# Subclasses of these are tried in tests/engine/optim/test_compiled_optimizer.py.
 ABSTRACT = {"Optimizer", "LearningRateSchedule"}
 # Options of every optimizer that are refused, with the flag that the refusal names.
 REFUSED = {

@@ -86,11 +86,14 @@ def test_workers_on_one_machine_divide_its_cards(
 
 
 def test_tf32_needs_a_gpu_tower_and_float32(visible):
-    setup.check_tf32(Config(tf32="on"))
+    def check(**flags):
+        setup.check_tf32(Config(**flags), setup.plan(Config(**flags)))
+
+    check(tf32="on")
     with pytest.raises(UsageError, match="--tf32=on would have no effect: --precision=float64"):
-        setup.check_tf32(Config(tf32="on", precision="float64"))
+        check(tf32="on", precision="float64")
     with pytest.raises(UsageError, match="no tower is on one"):
-        setup.check_tf32(Config(tf32="on", devices="CPU:0"))
+        check(tf32="on", devices="CPU:0")
 
 
 def test_a_run_with_tf32_and_no_gpu_is_refused(tmp_path):

@@ -11,6 +11,7 @@ import tensorflow as tf
 from trainer import Config
 from trainer.assembly import threads
 from trainer.base import internals
+from trainer.devices import layout
 from trainer.devices import threads as counts
 
 
@@ -26,7 +27,8 @@ def chosen(monkeypatch):
 
     def choose(towers, **flags):
         devices = [f"CPU:{index}" for index in range(towers)]
-        threads.set_default(Config(model="mlp", devices=devices, **flags))
+        config = Config(model="mlp", devices=devices, **flags)
+        threads.set_default(config, layout.plan(config, []))
         return asked.pop() if asked else None
 
     return choose

@@ -6,11 +6,12 @@ import pytest
 import tensorflow as tf
 from keras import applications, layers, ops
 
-from tests.engine.test_losses import Wraps, compiled, from_logits, halves
+from tests.engine.loss.test_losses import Wraps, compiled, from_logits, halves
 from tests.engine.whole_batch import assert_same, by_keras, ours
 from trainer import DataSpec, Examples, Task
-from trainer.engine import passes, pixels
-from trainer.engine.network import Network
+from trainer.engine import pixels
+from trainer.engine.loss import task_batch
+from trainer.engine.model.network import Network
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (26, 4, 4, 3), "uint8")
 CLASSES = np.arange(26) % 3
@@ -45,7 +46,7 @@ class Scales(keras.Model):
 
 def rescaled(task, inputs=IMAGES):
     spec, sample = DataSpec((4, 4, 3), 3, "uint8"), Examples(inputs, CLASSES)
-    passes.build(task, spec, sample)
+    task_batch.build(task, spec, sample)
     names = inputs if isinstance(inputs, dict) else [""]
     return {name for name in names if pixels.is_rescaled(Network(task), spec, sample, name)}
 

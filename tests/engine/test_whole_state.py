@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from trainer import Task
 from trainer.devices.layout import Layout
-from trainer.engine.network import Network
+from trainer.engine.model.network import Network
 from trainer.engine.whole_state import WholeState
 from trainer.strategies.sharded import Shard, Sharded
 from trainer.strategies.strategy import Options

@@ -34,7 +34,9 @@ def test_any_division_of_the_micro_batches_makes_the_same_additions():
                 stack.append(values[number])
                 for _ in range(merges):
                     stack[-2:] = [stack[-2] + stack[-1]]
-            sums |= dict(zip(summation_tree.blocks(numbers), map(tf.constant, stack), strict=True))
+            sums |= dict(
+                zip(summation_tree.subtrees(numbers), map(tf.constant, stack), strict=True)
+            )
         total = summation_tree.total(sums, range(len(values)))
         assert np.array_equal(total, pairwise(values))
         differed += not np.array_equal(total, sum(values))
@@ -119,3 +121,20 @@ def test_a_layer_may_branch():
 
     got = keras_models.ours(build, grad_accum=2, reduce="ordered", xla="off")
     keras_models.assert_close(got, keras_models.stock(build))
+
+
+@pytest.mark.slow
+def test_a_deep_model_that_branches_is_optimised_once_for_eight_towers():
+    class Branch(keras.layers.Dense):
+        def call(self, x):
+            y = super().call(x)
+            return x + keras.ops.cond(keras.ops.sum(self.kernel) > 0, lambda: y, lambda: -y) / 8
+
+    def build():
+        return keras_models.stack(*(Branch(4, "tanh") for _ in range(60)), keras.layers.Dense(3))
+
+    with keras_models.opened(build, towers=8, batch_size=8) as experiment:
+        assert experiment.xla.optimized_once
+        experiment.advance(3)
+        got = list(experiment.weights().values())
+    keras_models.assert_close(got, keras_models.ours(build, batch_size=8, eager=True))

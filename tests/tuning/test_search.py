@@ -9,9 +9,9 @@ import pytest
 from trainer import Config
 from trainer.tuning import output
 from trainer.tuning.search import Failed, Search, is_faster
-from trainer.tuning.space import Facts, Space
+from trainer.tuning.space import RunFacts, Space
 
-FACTS = Facts(2, 0, "resident", is_generated=False, is_compiled=True, reads_in_place=False)
+FACTS = RunFacts(2, 0, "resident", is_generated=False, is_compiled=True, reads_in_place=False)
 SPACE = Space(Config(model="mlp", towers=2), FACTS)
 EVERYTHING = SPACE.everything()
 BUILD, TURN = 2.0, 0.2

@@ -10,9 +10,9 @@ from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS
 from trainer.devices import layout
 from trainer.tuning import output
-from trainer.tuning.space import Facts, Setting, Space
+from trainer.tuning.space import RunFacts, Setting, Space
 
-CPU = Facts(4, 0, "resident", is_generated=False, is_compiled=True, reads_in_place=False)
+CPU = RunFacts(4, 0, "resident", is_generated=False, is_compiled=True, reads_in_place=False)
 GPUS = dataclasses.replace(CPU, gpus=4)
 CHOICES = ("towers", "strategy", "variables", "reduce", "buckets", "pipeline")
 

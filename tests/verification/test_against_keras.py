@@ -8,8 +8,8 @@ import pytest
 from trainer import classification
 from trainer.base import gradients
 from trainer.engine import pixels
-from trainer.engine.portion import Portion
-from trainer.engine.schedule import Schedule
+from trainer.engine.loss.normalizer import LossNormalizer
+from trainer.engine.optim.learning_rates import RateSchedule
 
 CASES = Path(__file__).with_name("cases.py")
 HELD, WHOLE = "held at one fixed draw", "as one micro-batch"
@@ -63,8 +63,8 @@ def drop_the_mask(patch):
 
 
 def double_added_losses(patch):
-    term = Portion.term
-    patch.setattr(Portion, "term", lambda *args, **kwargs: 2 * term(*args, **kwargs))
+    term = LossNormalizer.term
+    patch.setattr(LossNormalizer, "term", lambda *args, **kwargs: 2 * term(*args, **kwargs))
 
 
 def scale_pixels_twice(patch):
@@ -72,8 +72,8 @@ def scale_pixels_twice(patch):
 
 
 def run_the_schedule_late(patch):
-    rate = Schedule.rate
-    patch.setattr(Schedule, "rate", lambda self, done, *_: rate(self, done - done // 2))
+    rate = RateSchedule.rate
+    patch.setattr(RateSchedule, "rate", lambda self, done, *_: rate(self, done - done // 2))
 
 
 def unscale_by_half(patch):

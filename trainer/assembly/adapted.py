@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from trainer.base import console, internals
 from trainer.base.errors import UsageError
-from trainer.engine.network import Network
-from trainer.engine.task_checks import overrides
+from trainer.engine.loss.task_checks import overrides
+from trainer.engine.model.network import Network
 
 Adapted = dict[str, np.ndarray]
 _TASK = "task."

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from trainer.base.errors import UsageError
-from trainer.engine.network import Network
+from trainer.engine.model.network import Network
 from trainer.run_folder import folder
 
 KEY = "lora_scales"  # in run.json, for each start

@@ -15,7 +15,7 @@ from trainer.config.flag import Trait, having
 from trainer.config.rules import COMPILED
 from trainer.config.schema import FLAGS, Config
 from trainer.data import DataSpec
-from trainer.engine import compiled
+from trainer.engine.loss import compile_settings
 from trainer.input import fingerprint
 from trainer.input.loading import Data
 from trainer.run_folder import folder, json_files, provenance
@@ -68,7 +68,7 @@ def completed(begun: dict[str, Any], built: Experiment) -> dict[str, Any]:
         "experiment": experiment,
         "pixels": built.pixels.rules,
         "optimizer": optimization.words,
-        "follows_compile": compiled.has_loss_or_metrics(built.task.model),
+        "follows_compile": compile_settings.has_loss_or_metrics(built.task.model),
         adapters.KEY: adapters.scales(built.network),
     }
 

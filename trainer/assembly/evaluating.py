@@ -7,14 +7,13 @@ from typing import Any
 
 from trainer.assembly import phases
 from trainer.assembly.runtime import Runtime
-from trainer.config.schema import Config
 from trainer.data import DataSpec, Split
-from trainer.engine.cut import Cut
 from trainer.engine.evaluation import Evaluator, Room
 from trainer.engine.evaluation_batch import BatchFunction
-from trainer.engine.network import Network
-from trainer.engine.objective import Objective
-from trainer.engine.task_checks import overrides
+from trainer.engine.graph.cut import Cut
+from trainer.engine.loss.objective import Objective
+from trainer.engine.loss.task_checks import overrides
+from trainer.engine.model.network import Network
 from trainer.kernels.choice import Kernels
 
 
@@ -36,7 +35,6 @@ class PhaseEvaluator:
 
 
 def evaluator_of(
-    config: Config,
     runtime: Runtime,
     network: Network,
     spec: DataSpec,
@@ -44,12 +42,12 @@ def evaluator_of(
     kernels: Kernels | None = None,
 ) -> Evaluator | PhaseEvaluator:
     """`kernels` are training's, and so is `cut` if that ran block by block."""
-    strategy, task = runtime.strategy, network.task
+    config, strategy, task = runtime.config, runtime.strategy, network.task
     rows = config.batch_size // (strategy.replicas * config.grad_accum)
     # Only GPUs gain enough from compiling to earn back its time.
-    compiled = runtime.xla(config) != "off" and all(map(runtime.is_gpu, strategy.devices))
+    compiled = runtime.xla != "off" and all(map(runtime.is_gpu, strategy.devices))
     compiled &= not config.eager
-    chosen = kernels or runtime.kernels(config, network)
+    chosen = kernels or runtime.kernels(network)
 
     stages = strategy.stages if runtime.runs_in_blocks else None
     is_tight = runtime.runs_in_blocks or bool(config.remat)

@@ -16,7 +16,6 @@ from trainer.assembly import (
     model_loading,
     optimizing,
     phases,
-    precision,
     warm_start,
 )
 from trainer.assembly.callbacks import declared as declared_callbacks
@@ -30,9 +29,10 @@ from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.data import Split
-from trainer.engine import layer_checks, task_checks
-from trainer.engine.micro_batch import Facts
-from trainer.engine.network import Network
+from trainer.engine.loss import task_checks
+from trainer.engine.micro_batch import MicroBatchFacts
+from trainer.engine.model import layer_checks
+from trainer.engine.model.network import Network
 from trainer.engine.state import Copies
 from trainer.input import stored
 from trainer.input.generators import Piped
@@ -48,7 +48,7 @@ def open_experiment(config: Config) -> Iterator["Experiment"]:
     config, data = open_data(config)
     with (
         open_runtime(config) as runtime,
-        contextlib.closing(Experiment(config, data, runtime)) as made,
+        contextlib.closing(Experiment(runtime, data)) as made,
     ):
         yield made
 
@@ -56,9 +56,8 @@ def open_experiment(config: Config) -> Iterator["Experiment"]:
 class Experiment:
     def __init__(
         self,
-        config: Config,
-        data: Data,
         runtime: Runtime,
+        data: Data,
         saved: Mapping[str, np.ndarray] | None = None,
         on_stage: Callable[[str], None] = lambda stage: None,
         pixels: Mapping[str, str] | None = None,
@@ -69,10 +68,9 @@ class Experiment:
         `on_stage` is told what is being built, as each part of that begins. `pixels` has the
         `PixelScale.rules` of a run that has begun.
         """
-        config = precision.settled(config, runtime.precision)
+        config, self.layout, self.strategy, self.all_devices, self.precision, _ = runtime
         self.config, self.data, self.runtime = config, data, runtime
-        self.layout, self.strategy, self.all_devices, self.precision, _ = runtime
-        self.split = runtime.split(config)
+        self.split = runtime.split
         rules.check_micro_batches(config.batch_size, self.split.micro_batches)
         self.schedule = schedule_of(config, data.examples)
         self.step = 0  # steps done
@@ -121,15 +119,15 @@ class Experiment:
             self.length_buckets,
             crops=data.crops,
         )
-        self.kernels = runtime.kernels(config, self.network)
+        self.kernels = runtime.kernels(self.network)
         built = building.build_step(
-            config, runtime, self.network, self.kernels, data.spec, self.schedule, plan, on_stage
+            runtime, self.network, self.kernels, data.spec, self.schedule, plan, on_stage
         )
         self.updates, self.norms = built.updates, built.norms
-        self.in_place, self.state = built.in_place, built.state
+        self.in_place, self.state = built.placed.in_place, built.state
         self.xla, self.buckets, self.loop = built.xla, built.buckets, built.loop
         self.inputs, self.input_reason = built.inputs, built.input_reason
-        self.pipelining = built.pipelining
+        self.pipelining, self.cut = built.placed.pipelining, built.placed.cut
         if data.context and any(facts.loss.masked for facts in self.facts):
             raise UsageError(
                 "The model's mask would leave some positions out of the loss, and a corpus has no "
@@ -145,16 +143,15 @@ class Experiment:
         )
         self.schedule = self.optimization.schedule
         self.evaluator = evaluator_of(
-            config,
             runtime,
             self.network,
             data.spec,
-            built.pipelining.cut if built.pipelining else None,
+            self.cut if self.pipelining else None,
             self.kernels,
         )
 
     @property
-    def facts(self) -> list[Facts]:
+    def facts(self) -> list[MicroBatchFacts]:
         """Of each update's micro-batch."""
         return [each.traces.facts for each in self.updates]
 

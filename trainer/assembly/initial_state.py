@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from trainer.engine.forward import LossFacts
-from trainer.engine.groups import Rule
-from trainer.engine.network import Network
+from trainer.engine.loss.forward import LossFacts
+from trainer.engine.model.network import Network
+from trainer.engine.optim.groups import Rule
 from trainer.engine.state import Copies, Counters, TrainState, new_variable
 from trainer.engine.whole_state import WholeState
 

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.base.errors import UsageError
-from trainer.engine.network import Network
+from trainer.engine.model.network import Network
 
 
 class LooseVariables:

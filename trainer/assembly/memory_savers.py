@@ -1,4 +1,4 @@
-"""Says what `--pipeline`, `--remat` and `--strategy=sharded` have made of a model."""
+"""Says what `--pipeline`, `--remat`, `sharded` and overlapped sums have made of a model."""
 
 import collections
 import math
@@ -17,6 +17,11 @@ def show(experiment: Experiment) -> None:
                 f"{f'stage {number}':<8} {', '.join(pipelining.stages[number])}: {stage.in_words}; "
                 f"{stage.cost:.0%} of the work, {console.size(stage.weight_bytes)} of weights"
             )
+    if experiment.cut and experiment.cut.is_of_backward_pass:
+        say(
+            f"overlap  the backward pass has {len(experiment.cut.stage_of_block)} parts, and the "
+            "gradients of each are summed while the next runs"
+        )
     if recomputed:
         say(f"remat    {plural(len(recomputed), 'layer')}: {_some(recomputed)}")
     if pipelining and pipelining.whole:
@@ -34,13 +39,13 @@ def _of_shards(experiment: Experiment) -> str:
     words = (
         f"{plural(owners, 'owner')}, with up to {console.size(max(held.values()))} of state each"
     )
-    split = [path for path, own in experiment.pipelining.fetcher.shards.items() if own[1:]]
+    split = [path for path, own in experiment.pipelining.reader.shards.items() if own[1:]]
     return words + f"; split by rows: {_some(split)}" * bool(split)
 
 
 def _warnings(experiment: Experiment) -> list[str]:
     stages, accumulated, found = experiment.layout.stages, experiment.split.grad_accum, []
-    if stages > 1 and accumulated < stages:
+    if stages > 1 and accumulated < stages and not experiment.xla.eager:
         found.append(
             f"With --grad_accum={accumulated}, each of the {stages} stages is idle for "
             f"{(stages - 1) / (accumulated + stages - 1):.0%} of the step. Raise it to "
@@ -48,6 +53,7 @@ def _warnings(experiment: Experiment) -> list[str]:
         )
     if (
         experiment.pipelining
+        and not experiment.xla.eager
         and accumulated > 1
         and any(f.has_global_sums for f in experiment.facts)
     ):

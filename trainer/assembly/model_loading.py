@@ -14,8 +14,8 @@ from trainer.base.errors import UsageError
 from trainer.config import layers, rules
 from trainer.config.schema import Config
 from trainer.data import DataSpec
-from trainer.engine import compiled
-from trainer.engine.task_checks import overrides
+from trainer.engine.loss import compile_settings
+from trainer.engine.loss.task_checks import overrides
 from trainer.task import Task
 
 
@@ -60,7 +60,11 @@ def load_task(config: Config, spec: DataSpec, device: str | None = HOST) -> Task
             "It must return a Keras model, or a trainer.Task whose `model` is one."
         )
 
-    has_loss = overrides(task, "loss") or overrides(task, "phases") or compiled.has_loss(task.model)
+    has_loss = (
+        overrides(task, "loss")
+        or overrides(task, "phases")
+        or compile_settings.has_loss(task.model)
+    )
     if not has_loss and not getattr(task.model, "compiled", False) and spec.label_shape is None:
         raise UsageError(
             f"{config.model} is trained on cross-entropy, and {config.dataset} has no labels. "
@@ -73,7 +77,7 @@ def load_task(config: Config, spec: DataSpec, device: str | None = HOST) -> Task
 
 
 def _has_compute_loss(task: Task) -> bool:
-    return compiled.overrides(task.model, "compute_loss") and not overrides(task, "loss")
+    return compile_settings.overrides(task.model, "compute_loss") and not overrides(task, "loss")
 
 
 @contextlib.contextmanager

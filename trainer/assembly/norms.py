@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.assembly.phases import Update
-from trainer.engine import xla
-from trainer.engine.network import Network
-from trainer.engine.norms import PhaseNorms, Wanted
+from trainer.engine.graph import xla
+from trainer.engine.model.network import Network
+from trainer.engine.optim.norms import PhaseNorms, Wanted
 from trainer.strategies.strategy import Strategy
 
 

@@ -17,12 +17,12 @@ from trainer.config import rules, values
 from trainer.config.flag import Trait, having
 from trainer.config.rules import COMPILED
 from trainer.config.schema import FLAGS, Config
-from trainer.engine import compiled_optimizer, guard, keras_optimizer, muon
-from trainer.engine.groups import Rule
-from trainer.engine.keras_optimizer import KerasOptimizer
-from trainer.engine.network import Network
-from trainer.engine.optimizers import Adam, Momentum
-from trainer.engine.schedule import Schedule
+from trainer.engine.model.network import Network
+from trainer.engine.optim import compiled_optimizer, guard, keras_optimizer, muon
+from trainer.engine.optim.groups import Rule
+from trainer.engine.optim.keras_optimizer import KerasOptimizer
+from trainer.engine.optim.learning_rates import RateSchedule
+from trainer.engine.optim.optimizers import Adam, Momentum
 from trainer.task import Group
 
 _OF_ADAM = "adam_beta_1", "adam_beta_2", "adam_epsilon"
@@ -32,7 +32,7 @@ RATE_FLAGS = "learning_rate", "lr_schedule", "warmup_steps", "warmup_fraction"
 @dataclass(frozen=True)
 class Optimization:
     rules: dict[str, Rule]
-    schedule: Schedule
+    schedule: RateSchedule
     clip_norm: float
     words: str  # what it is, and where it came from
     # What flags.cfg holds in place of the config's values. None leaves a flag out.
@@ -53,7 +53,7 @@ def choose(
     config: Config,
     network: Network,
     assigned: Mapping[str, Group],
-    schedule: Schedule,
+    schedule: RateSchedule,
     is_alone: bool = True,
 ) -> Optimization:
     """For the weights in `assigned`. Unless it `is_alone`, some phase uses the flags."""
@@ -98,7 +98,11 @@ def _function(config: Config) -> Callable[..., Any] | None:
 
 
 def _by_flags(
-    config: Config, network: Network, rest: Mapping[str, Group], schedule: Schedule, overrides: bool
+    config: Config,
+    network: Network,
+    rest: Mapping[str, Group],
+    schedule: RateSchedule,
+    overrides: bool,
 ) -> Optimization:
     name, schedule = config.optimizer, scheduling.with_own(config, schedule)
     matrices = muon.hidden_matrices(network) if name == "muon" else {}
@@ -129,7 +133,7 @@ def _by_flags(
 
 
 def _by_compile(
-    config: Config, network: Network, rest: Mapping[str, Group], schedule: Schedule
+    config: Config, network: Network, rest: Mapping[str, Group], schedule: RateSchedule
 ) -> Optimization:
     for name in _OF_ADAM:
         if rules.stated(config, name):

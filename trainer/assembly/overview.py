@@ -8,10 +8,10 @@ from trainer.assembly.experiment import Experiment
 from trainer.base import console, device_names
 from trainer.base.console import plural, say
 from trainer.devices import cards, half_precision
-from trainer.engine import compiled
-from trainer.engine.objective import Source
-from trainer.engine.task_checks import overrides
-from trainer.engine.xla import in_words
+from trainer.engine.graph.xla import in_words
+from trainer.engine.loss import compile_settings
+from trainer.engine.loss.objective import Source
+from trainer.engine.loss.task_checks import overrides
 
 _MOST_CLASSES = 20
 
@@ -113,19 +113,21 @@ def _loss_in_words(experiment: Experiment) -> str:
         )
     source = experiment.facts[0].loss.source
     if source is Source.TASK:
-        loss = "the task's" + ", not the model's" * compiled.has_loss(model)
+        loss = "the task's" + ", not the model's" * compile_settings.has_loss(model)
     elif source is Source.DEFAULT:
-        loss = "cross-entropy" + ", by --label_smoothing, not compile()'s" * compiled.has_loss(
-            model
+        loss = (
+            "cross-entropy"
+            + ", by --label_smoothing, not compile()'s" * compile_settings.has_loss(model)
         )
-    elif compiled.overrides(model, "compute_loss"):
+    elif compile_settings.overrides(model, "compute_loss"):
         loss = "the model's compute_loss"
     else:
-        loss = f"{' and '.join(compiled.loss_names(model)) or 'add_loss alone'}, from compile()"
+        losses = " and ".join(compile_settings.loss_names(model)) or "add_loss alone"
+        loss = f"{losses}, from compile()"
     if overrides(task, "metrics"):
-        origin = ", the task's" + ", not compile()'s" * compiled.has_metrics(model)
+        origin = ", the task's" + ", not compile()'s" * compile_settings.has_metrics(model)
     else:
-        origin = ", with compile()'s" * compiled.has_metrics(model)
+        origin = ", with compile()'s" * compile_settings.has_metrics(model)
     names = experiment.metric_names[1:]
     listed = ", ".join(names[:6]) + ", ..." * (len(names) > 6)
     return loss + f"; metrics: {listed}{origin}" * bool(names)

@@ -10,9 +10,10 @@ import keras
 from trainer.base import patterns
 from trainer.base.errors import UsageError, suggest
 from trainer.data import DataSpec, Examples
-from trainer.engine import groups, passes
-from trainer.engine.network import Network
-from trainer.engine.task_checks import overrides
+from trainer.engine.loss import task_batch
+from trainer.engine.loss.task_checks import overrides
+from trainer.engine.model.network import Network
+from trainer.engine.optim import groups
 from trainer.task import Group, Phase, Task
 
 
@@ -43,7 +44,7 @@ def updates_of(network: Network) -> list[Update]:
 def build(task: Task, spec: DataSpec, sample: Examples) -> None:
     """Makes the variables of a model that waits for its first input."""
     for own in [task_of(task, phase) for phase in declared(task)] or [task]:
-        passes.build(own, spec, sample)
+        task_batch.build(own, spec, sample)
 
 
 def views_of(network: Network) -> list[Network]:

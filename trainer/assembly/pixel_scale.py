@@ -16,8 +16,8 @@ from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.data import DataSpec, Examples
 from trainer.engine import pixels
-from trainer.engine.network import Network
-from trainer.engine.task_checks import overrides
+from trainer.engine.loss.task_checks import overrides
+from trainer.engine.model.network import Network
 from trainer.input.sources import byte_arrays
 from trainer.run_folder.json_files import ANY_KEY
 from trainer.task import Task

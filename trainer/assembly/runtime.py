@@ -18,8 +18,8 @@ from trainer.config.schema import Config
 from trainer.devices import cards, half_precision, setup
 from trainer.devices import layout as layouts
 from trainer.devices.layout import Layout
-from trainer.engine import recurrent
-from trainer.engine.network import Network
+from trainer.engine.model import recurrent
+from trainer.engine.model.network import Network
 from trainer.kernels import cudnn_attention
 from trainer.kernels.choice import TOWERS, Kernels
 from trainer.kernels.cudnn_attention import FusedAttention
@@ -29,32 +29,41 @@ _FIRST_WITH_TF32 = (8, 0)  # by compute capability
 
 
 class Runtime(NamedTuple):
+    config: Config  # with the precision that was chosen in place of `auto`
     layout: Layout
     strategy: Strategy
     all_devices: list[str]  # of every replica of every worker
     precision: Precision
     why_no_xla: str = ""
 
-    def split(self, config: Config) -> BatchSplit:
-        return BatchSplit(config.batch_size, self.strategy.replicas, config.grad_accum)
+    @property
+    def split(self) -> BatchSplit:
+        return BatchSplit(self.config.batch_size, self.strategy.replicas, self.config.grad_accum)
 
     @property
     def runs_in_blocks(self) -> bool:
         return self.layout.stages > 1 or self.strategy.is_sharded
 
+    @property
+    def sums_travel(self) -> bool:
+        """Whether gradients pass between cards or machines to be summed."""
+        cards = filter(self.is_gpu, set(self.strategy.devices))
+        return self.strategy.workers > 1 or len(list(cards)) > 1
+
     def is_gpu(self, device: str) -> bool:
         return device_names.kind(self.layout.stands_for.get(device, device)) == "GPU"
 
-    def xla(self, config: Config) -> str:
+    @property
+    def xla(self) -> str:
         """`--xla`, unless a card rules XLA out."""
-        return "off" if self.why_no_xla else config.xla
+        return "off" if self.why_no_xla else self.config.xla
 
-    def kernels(self, config: Config, network: Network) -> Kernels:
-        towers, xla = self.layout.devices, self.xla(config)
+    def kernels(self, network: Network) -> Kernels:
+        towers, xla = self.layout.devices, self.xla
         gpus = set(filter(self.is_gpu, {*towers, *network.layer_pins.values()}))
         # cuDNN's recurrent op needs a GPU, and XLA lacks it.
         recurrent_layers = [] if xla == "on" else network.layers_on(gpus, towers)
-        if xla == "off" or config.eager or not gpus:
+        if xla == "off" or self.config.eager or not gpus:
             return Kernels(recurrent_layers)
         oldest, fused = min(cards.capability(gpu, self.layout) for gpu in gpus), None
         # Nothing shows that the fused gradient has the same bits every time.
@@ -108,4 +117,5 @@ def open_runtime(config: Config, layout: Layout | None = None) -> Iterator[Runti
     ):
         chosen = precision.choose(config, layout, strategy.exchange)
         with model_loading.precision(chosen.name), half_precision.limit_explained(chosen.name):
-            yield Runtime(layout, strategy, strategy.all_devices(), chosen, why_no_xla)
+            settled = precision.settled(config, chosen)
+            yield Runtime(settled, layout, strategy, strategy.all_devices(), chosen, why_no_xla)

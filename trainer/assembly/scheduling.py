@@ -15,13 +15,13 @@ from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.config.schema import Config
-from trainer.engine.schedule import Rate, Schedule
+from trainer.engine.optim.learning_rates import Rate, RateSchedule
 
 _LONGEST_TABLE = 2**20  # of a function's shares; a longer run holds each for a few steps
 _CHECKED_STEPS = 50  # of a Keras schedule
 
 
-def schedule_of(config: Config, examples: int | None) -> Schedule:
+def schedule_of(config: Config, examples: int | None) -> RateSchedule:
     """`examples` is the size of the training split, or None for generated data."""
 
     def in_steps(epochs: float, instead: str) -> int:
@@ -34,7 +34,7 @@ def schedule_of(config: Config, examples: int | None) -> Schedule:
     decay_steps = config.lr_decay_steps or math.ceil(steps / 3)
     if config.lr_decay_epochs:
         decay_steps = in_steps(config.lr_decay_epochs, "lr_decay_steps")
-    return Schedule(
+    return RateSchedule(
         steps,
         config.lr_schedule,
         config.learning_rate,
@@ -45,7 +45,7 @@ def schedule_of(config: Config, examples: int | None) -> Schedule:
     )
 
 
-def with_own(config: Config, schedule: Schedule) -> Schedule:
+def with_own(config: Config, schedule: RateSchedule) -> RateSchedule:
     """`schedule` with the user's --lr_schedule, if that is not a built-in one."""
     if ":" not in config.lr_schedule:
         return schedule
@@ -59,8 +59,8 @@ def with_own(config: Config, schedule: Schedule) -> Schedule:
 
 
 def beside_compiled(
-    config: Config, schedule: Schedule, rates: Sequence[float | LearningRateSchedule]
-) -> tuple[Schedule, list[float], list[Rate | None]]:
+    config: Config, schedule: RateSchedule, rates: Sequence[float | LearningRateSchedule]
+) -> tuple[RateSchedule, list[float], list[Rate | None]]:
     """The run's schedule, and for each compiled rate its share of that, or else its own."""
     schedule, steps = with_own(config, schedule), schedule.steps
     stated = [name for name in ("learning_rate", "lr_schedule") if rules.stated(config, name)]
@@ -107,7 +107,7 @@ def traced(schedule: Callable[..., Any], steps: int, subject: str) -> Rate:
     return lambda step: rate(step)
 
 
-def samples(schedule: Schedule) -> str:
+def samples(schedule: RateSchedule) -> str:
     """Enough of a user's schedule to tell that a resume was given another."""
     plain = dataclasses.replace(schedule, warmup=0)
     steps = [0, 3, 30, 300, 3000, 30000]

@@ -1,43 +1,39 @@
-"""Puts one update together: its buckets, its replicas and the parts that apply it."""
+"""Puts the step's loop together: for each update, its buckets, executor and update programs."""
 
 import dataclasses
 import hashlib
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from trainer.assembly.optimizing import Optimization
-from trainer.assembly.pipelining import Pipelining
+from trainer.assembly.placing import Placement
 from trainer.assembly.tracing import MicroBatchTraces
+from trainer.assembly.updates import TracedUpdate
 from trainer.base.errors import UsageError
 from trainer.batching import BatchSplit, Rows
-from trainer.engine import bucketing, xla
-from trainer.engine.accumulation import Accumulator
-from trainer.engine.eager_micro_batch import EagerExchange
-from trainer.engine.exchange import Exchange
-from trainer.engine.groups import Rule
-from trainer.engine.network import Network
-from trainer.engine.norms import PhaseNorms
-from trainer.engine.pipeline import Pipeline
-from trainer.engine.replica import Replicas
+from trainer.engine.after_update import AfterUpdate
+from trainer.engine.debug.eager_executor import EagerExecutor
+from trainer.engine.debug.eager_loop import EagerLoop
+from trainer.engine.graph import xla
+from trainer.engine.graph.partition import Partitioned
+from trainer.engine.loop import Loop
+from trainer.engine.model.network import Network
+from trainer.engine.optim import guard
+from trainer.engine.optim.norms import PhaseNorms
+from trainer.engine.optim.update import Updater
+from trainer.engine.optim.update_programs import UpdatePrograms
+from trainer.engine.phases import Phases, ScheduledPhase
+from trainer.engine.runtime.bucketing import BucketLayout, Destinations
+from trainer.engine.runtime.executor import Executor
 from trainer.engine.state import TrainState
 from trainer.engine.step import Step
-from trainer.engine.update import Updater
-from trainer.engine.update_parts import UpdateParts
-from trainer.engine.weights import WeightReader
-from trainer.input.modes.mode import Cursor
+from trainer.step_input import Cursor
 from trainer.strategies.buckets import WEIGHTS, Bucket, Packing
 from trainer.strategies.strategy import Strategy
 
-
-class _Flow(NamedTuple):
-    """How weights reach the micro-batches, and how their sums come back."""
-
-    reader: WeightReader
-    data_sums: Exchange | Pipeline | None
-    micro_batches: Exchange | Pipeline
-    buckets: list[Bucket]  # all that travel
+# Where memory is short, a larger tensor travels alone, as packing it would hold it twice.
+_PACKED_IN_BLOCKS_BELOW = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -48,148 +44,104 @@ class Stepping:
     split: BatchSplit
     rows_of: Callable[[Any, Cursor, int], Rows]
     plan: xla.Plan
-    in_place: frozenset[str]
-    foreign: frozenset[str]
+    placed: Placement
     one_device: bool
     ema: float
     norms: Mapping[str, PhaseNorms]  # by the phase's name
-    pipelining: Pipelining | None
     deterministic_gpus: frozenset[str]
 
-    def step(
+    def loop(
+        self,
+        updates: Sequence[TracedUpdate],
+        state: TrainState,
+        hook: AfterUpdate | None,
+        functions: Mapping[tuple[str, int | None, int], Partitioned],
+        length: int | None,
+    ) -> tuple[Loop, list[Bucket]]:
+        """The loop for sequences of this length, and all buckets that travel in it."""
+        phases, faults, buckets = [], [], []
+        for (update, optimization, traces), own in zip(updates, state.updates, strict=True):
+            name, network, phase = update.name, update.network, update.phase
+            by_rows = {rows: functions[name, length, rows] for rows in self.split.sizes}
+            step, travelling = self._step(
+                name, network, own, optimization, traces.by_length[length], by_rows
+            )
+            frequency = (phase.every, phase.repeats) if phase else ()
+            phases.append(ScheduledPhase(name, step, *frequency))
+            checks = traces.facts.loss.checks
+            faults.append(guard.Faults(own.counters.fault, network.trainable, checks, name))
+            buckets += travelling
+        as_written = self.strategy.ordered or any(each.traces.facts.foreign for each in updates)
+        whole, kind = (
+            Phases(phases, state.counters.step, hook),
+            EagerLoop if self.plan.eager else Loop,
+        )
+        return kind(whole, self.strategy.home, self.plan, faults, as_written), buckets
+
+    def _step(
         self,
         name: str,
         network: Network,
         state: TrainState,
         optimization: Optimization,
         traces: MicroBatchTraces,
-        functions: Mapping[int, Any],
+        functions: Mapping[int, Partitioned],
     ) -> tuple[Step, list[Bucket]]:
-        """`functions` has what to call for a micro-batch of each size."""
-        strategy, rules, prefix = self.strategy, optimization.rules, f"{name}." * bool(name)
-        if self.pipelining:
-            flow = self._in_blocks(
-                self.pipelining, prefix, network, state, rules, traces, functions
+        placed = self.placed
+        strategy, rules, facts = self.strategy, optimization.rules, traces.facts
+        prefix, takes_rows = f"{name}." if name else "", {n for n in rules if rules[n].takes_rows}
+        pinned = {*network.variable_pins, *placed.in_place}
+        destinations = Destinations(placed.reader, state, pinned, facts.sparse, takes_rows)
+        ahead = set() if placed.pipelining else network.variables.keys() - placed.in_place
+        reader = dataclasses.replace(
+            placed.reader,
+            buckets=destinations.weight_buckets(ahead, self._packing(WEIGHTS), prefix),
+            towers=strategy.devices,
+            compiled=self.plan.update_is_program,
+        )
+
+        def executor(by_rows: Mapping[int, Partitioned], metrics: int, prefix: str) -> Executor:
+            kind = EagerExecutor if self.plan.eager else Executor
+            split = dataclasses.replace(self.split, grad_accum=1) if self.plan.eager else self.split
+            layout = BucketLayout(
+                list(by_rows.values()), destinations, metrics, split, self._packing, prefix
             )
-        else:
-            flow = self._whole(prefix, network, state, traces, functions)
-        _check_same_buckets([b for b in flow.buckets if b.kind != WEIGHTS], strategy.exchange)
+            return kind(
+                strategy, split, by_rows, layout, reader, self.rows_of, state.rows, self.plan
+            )
+
+        micro_batches = executor(functions, facts.metric_count, prefix)
+        before = {rows: placed.divide_forward(function) for rows, function in traces.before.items()}
+        _check_same_buckets(micro_batches.layout.buckets, strategy.exchange)
         updater = Updater(network, rules, self.deterministic_gpus)
-        parts = UpdateParts(
+        programs = UpdatePrograms(
             updater,
             rules,
             state,
-            flow.micro_batches.buckets,
+            micro_batches.buckets,
             self.plan.update_is_program,
             self.norms[name],
             strategy if strategy.is_sharded and strategy.workers > 1 else None,
         )
         step = Step(
-            flow.reader,
-            flow.data_sums,
-            flow.micro_batches,
+            reader,
+            executor(before, facts.data_sums, f"{prefix}data_sums.") if before else None,
+            micro_batches,
             updater,
-            parts,
+            programs,
             state.counters,
             optimization.schedule,
             optimization.clip_norm,
             self.ema,
         )
-        return step, flow.buckets
-
-    def _whole(
-        self,
-        prefix: str,
-        network: Network,
-        state: TrainState,
-        traces: MicroBatchTraces,
-        functions: Mapping[int, Any],
-    ) -> _Flow:
-        def own(buckets: Sequence[Bucket]) -> list[Bucket]:
-            return [dataclasses.replace(b, prefix=prefix + b.prefix) for b in buckets]
-
-        def replicas(functions: Mapping[int, Any], buckets: Sequence[Bucket]) -> Replicas:
-            first, count = strategy.first_replica, len(strategy.devices)
-            accumulators = [
-                Accumulator(self.split.micro_batches_of(n), buckets, strategy.ordered)
-                for n in range(first, first + count)
-            ]
-            return Replicas(
-                functions,
-                self.rows_of,
-                reader,
-                state.rows,
-                buckets,
-                self.split,
-                first,
-                accumulators,
-                plan,
-            )
-
-        strategy, plan = self.strategy, self.plan
-        sent = own(bucketing.of_weights(network, state, self.in_place, self._packing(WEIGHTS)))
-        summed = own(bucketing.of_sums(network, state, traces.facts, self.in_place, self._packing))
-        rounds = [
-            own(bucketing.of_global_sums(state, marks, n))
-            for n, marks in enumerate(_rounds(functions))
-        ]
-        reader = WeightReader(
-            state.weights, sent, strategy.devices, self.foreign, plan.update_is_program
-        )
-        data_sums = None
-        if before := traces.of_data_sums():
-            bucket = bucketing.of_data_sums(state, traces.facts.data_sums)
-            data_sums = Exchange(strategy, replicas(before, [bucket]))
-        main = (EagerExchange if plan.eager else Exchange)(
-            strategy, replicas(functions, summed), [replicas(functions, r) for r in rounds]
-        )
-        return _Flow(reader, data_sums, main, [*sent, *summed, *itertools.chain(*rounds)])
-
-    def _in_blocks(
-        self,
-        plan: Pipelining,
-        prefix: str,
-        network: Network,
-        state: TrainState,
-        rules: Mapping[str, Rule],
-        traces: MicroBatchTraces,
-        functions: Mapping[int, Any],
-    ) -> _Flow:
-        def pipeline(sizes: Mapping[int, Any], prefix: str) -> Pipeline:
-            after = plan.buckets(self.strategy, network, state, sizes, prefix)
-            takes_rows = {name for name, rule in rules.items() if rule.takes_rows}
-            shared = self.rows_of, state.rows, plan.fetcher
-            return Pipeline(self.strategy, self.split, sizes, *shared, after, takes_rows)
-
-        before = traces.of_data_sums(plan.blocks)
-        main = pipeline(functions, prefix)
-        idle = WeightReader(state.weights, [], self.strategy.devices, (), False)
-        return _Flow(
-            idle,  # as blocks fetch their own
-            pipeline(before, f"{prefix}data_sums.") if before else None,
-            main,
-            list(itertools.chain(*main.after.values())),
-        )
+        return step, [*reader.buckets, *micro_batches.layout.buckets]
 
     def _packing(self, kind: str) -> Packing:
+        if self.placed.pipelining:
+            return self.strategy.packing(kind, _PACKED_IN_BLOCKS_BELOW)
         # With nothing to travel, packing pays only as it leaves a loop fewer tensors to carry.
         stays = self.one_device and (self.plan.step_in_xla or self.split.micro_batches == 1)
         return Packing(below=0) if stays else self.strategy.packing(kind)
-
-
-def _rounds(functions: Mapping[int, Any]) -> list[list[Any]]:
-    """The marks of each round of global sums."""
-    every = [getattr(function, "rounds", []) for function in functions.values()]
-    types = [
-        [[(m.inputs[0].shape, m.inputs[0].dtype) for m in marks] for marks in rounds]
-        for rounds in every
-    ]
-    if any(each != types[0] for each in types):
-        raise UsageError(
-            "Micro-batches of different sizes call batch.gather or batch.sum differently, so their "
-            "values cannot be joined. Give them values whose other axes do not depend on the rows."
-        )
-    return every[0]
 
 
 def _check_same_buckets(buckets: list[Bucket], exchange: Callable[[bytes], list[bytes]]) -> None:

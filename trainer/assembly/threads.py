@@ -8,7 +8,8 @@ import tensorflow as tf
 from trainer.base import device_names, internals
 from trainer.base.errors import UsageError
 from trainer.config.schema import Config
-from trainer.devices import setup, threads
+from trainer.devices import threads
+from trainer.devices.layout import Layout
 from trainer.run_folder import folder
 from trainer.run_folder.checkpoints import Checkpoints
 
@@ -20,7 +21,7 @@ def within_an_op() -> int:
     return tf.config.threading.get_intra_op_parallelism_threads()
 
 
-def set_default(config: Config) -> None:
+def set_default(config: Config, layout: Layout) -> None:
     """It holds for the life of the process, so a program that calls `trainer.train` is spared."""
     is_chosen = config.intra_op_threads or config.inter_op_threads or within_an_op()
     if is_chosen or "TF_NUM_INTRAOP_THREADS" in os.environ or internals.runtime_started():
@@ -28,7 +29,7 @@ def set_default(config: Config) -> None:
     # A kernel's sums round by its threads, which a fixed order must not tie to the towers.
     if config.reduce == "ordered" or config.eager or _had_more(config):
         return
-    on_cpu = [tower for tower in setup.plan(config).towers if device_names.kind(tower) == "CPU"]
+    on_cpu = [tower for tower in layout.towers if device_names.kind(tower) == "CPU"]
     if threads.by_default(len(on_cpu), threads.cores()) < threads.cores():
         tf.config.threading.set_intra_op_parallelism_threads(1)
 

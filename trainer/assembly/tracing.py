@@ -1,7 +1,7 @@
 """Traces the micro-batch for each size and each length that a run has."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,10 @@ import numpy as np
 
 from trainer.base.errors import UsageError
 from trainer.data import Examples
-from trainer.engine import passes, per_example, segments
-from trainer.engine.micro_batch import Facts, MicroBatchFunction, Specs
-from trainer.engine.segments import Segments
+from trainer.engine.graph import partition
+from trainer.engine.loss import task_batch
+from trainer.engine.micro_batch import MicroBatchFacts, MicroBatchFunction, Specs
+from trainer.engine.model import per_example
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class MicroBatchTraces:
     row_state: Mapping[str, np.ndarray]
     by_rows: dict[int, Any]  # the concrete function for each size of micro-batch
     before: dict[int, Any]  # and the one that gives its terms of the data's sums, if there are any
-    facts: Facts
+    facts: MicroBatchFacts
     # With length buckets, these are the traces of the longest, and it has those of the others.
     length: int | None = None
     shorter: tuple["MicroBatchTraces", ...] = ()
@@ -34,7 +35,7 @@ class MicroBatchTraces:
     def rounds(self) -> int:
         """How often a micro-batch waits for the others on its way."""
         meets = self.facts.has_global_sums
-        return segments.count_rounds(self.by_rows[min(self.by_rows)]) if meets else 0
+        return partition.count_rounds(self.by_rows[min(self.by_rows)]) if meets else 0
 
     @classmethod
     def of(
@@ -68,10 +69,6 @@ class MicroBatchTraces:
         specs = _specs(self.sample, self.row_state, rows)
         return self.function.trace(specs, True, self.facts.data_sums).function
 
-    def of_data_sums(self, in_parts: Callable[[Any], Any] = Segments) -> dict[int, Any]:
-        """`in_parts` cuts each function up, and keeps the ops that it needs: for a mask, few."""
-        return {rows: in_parts(function) for rows, function in self.before.items()}
-
     def local_norms(self) -> list[str]:
         """The paths of the batch norms that take their statistics from one micro-batch."""
         network = self.function.network
@@ -90,5 +87,5 @@ class MicroBatchTraces:
 
 
 def _specs(sample: Examples, row_state: Mapping[str, np.ndarray], rows: int) -> Specs:
-    state = {name: passes.spec_of(array, rows) for name, array in row_state.items()}
-    return passes.specs_of(sample, rows), state
+    state = {name: task_batch.spec_of(array, rows) for name, array in row_state.items()}
+    return task_batch.specs_of(sample, rows), state

@@ -16,8 +16,9 @@ from trainer.base import internals, keras_internals
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec, Examples
-from trainer.engine import placement, recomputation, recurrent
-from trainer.engine.network import Network
+from trainer.engine.model import recomputation, recurrent
+from trainer.engine.model.network import Network
+from trainer.engine.runtime import placement
 from trainer.input.stored import Storer
 from trainer.run_folder import checkpoint_keys, folder, provenance
 from trainer.run_folder.checkpoints import Checkpoint, Checkpoints

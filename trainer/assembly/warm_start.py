@@ -11,7 +11,7 @@ from trainer.assembly import adapted, adapters
 from trainer.base import console
 from trainer.base.errors import UsageError
 from trainer.data import Split
-from trainer.engine.network import Network
+from trainer.engine.model.network import Network
 from trainer.run_folder import checkpoint_keys
 from trainer.run_folder.checkpoints import Checkpoint, Checkpoints
 from trainer.run_folder.folder import SUMMARY, WEIGHTS, read_description, read_json

@@ -18,25 +18,26 @@ from trainer.cluster import discovery
 from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.devices import cards, setup
+from trainer.devices.layout import Layout
 from trainer.input.loading import Data
 
 
 @contextlib.contextmanager
-def advised(config: Config, data: Data) -> Iterator[None]:
+def advised(config: Config, data: Data, layout: Layout) -> Iterator[None]:
     """It surrounds the run's runtime, as it builds the step anew with stand-ins for the cards."""
     try:
         yield
     except (OutOfMemory, tf.errors.InternalError) as error:
         # A copy to a full card, as of a weight's first value, fails as an internal error.
         is_known = isinstance(error, OutOfMemory)
-        device = error.device if is_known else setup.plan(config).towers[0]
+        device = error.device if is_known else layout.towers[0]
         if device_names.kind(device) != "GPU" or config.eager:
             raise
         console.warn("The run has failed. Working out what memory it needs...")
         _release(error)
         try:
             with tf.device(device_names.HOST):
-                account = _account(config, data, device, is_known)
+                account = _account(config, data, layout, device, is_known)
         except Exception as failure:  # which must not hide what ended the run
             console.warn(f"The run's memory could not be estimated: {failure!r}")
             account = None
@@ -55,14 +56,16 @@ def _release(error: BaseException | None) -> None:
     gc.collect()
 
 
-def _account(config: Config, data: Data, device: str, is_known: bool) -> tuple[str, str] | None:
+def _account(
+    config: Config, data: Data, layout: Layout, device: str, is_known: bool
+) -> tuple[str, str] | None:
     """The fullest card and what to say. None if memory is neither known nor likely to be why."""
     card, is_cluster = cards.capacity(device), discovery.is_wanted(config)
     config = _without_cluster(config) if is_cluster else config
     if not config.devices and len(set(devices := setup.plan(config).devices)) < len(devices):
         config = config.replace(devices=devices)  # they share cards
     config = stand_ins.with_input_for(config, data, card)
-    spec = cards.spec(device, setup.plan(config))
+    spec = cards.spec(device, layout)
     with advice.quietly(), stand_ins.imagined(config, data, spec) as experiment:
         needed = needs.of(PlacedStep(experiment), spec)
         gpus, fullest = memory.on_gpus(needed.memory.peaks), needed.fullest

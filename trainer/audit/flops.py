@@ -14,7 +14,8 @@ from trainer.audit.ops import Op
 from trainer.audit.program import Program
 from trainer.base.device_names import HOST
 from trainer.devices import cards
-from trainer.engine import costs, recomputation
+from trainer.engine.graph import costs
+from trainer.engine.model import recomputation
 from trainer.kernels import cudnn_attention, plain_attention
 
 _ATTENTION_PRODUCTS = {cudnn_attention.BACKWARD: 4, cudnn_attention.FORWARD: 2}

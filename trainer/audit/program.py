@@ -16,7 +16,7 @@ _READS = ("ReadVariableOp", "ResourceGather", "VariableShape")
 _LARGEST_FOLDED = 100 << 10  # TensorFlow's optimiser makes no larger constant
 
 
-class Call(NamedTuple):
+class FunctionCall(NamedTuple):
     name: str
     function: str
     specs: tuple[Spec, ...]
@@ -80,7 +80,7 @@ class Program:
         self._stands_for = stands_for
         self._roots: list[Op] = []
         self.traced: list[Op] = []  # those that nothing needs too
-        self.calls: list[Call] = []
+        self.calls: list[FunctionCall] = []
         self.xla_calls: list[XlaCall] = []
         self.captured = list(function.captured_inputs)
         self.results: dict[str, list[Tensor]] = {}  # by the name of an op, a call or a loop
@@ -147,7 +147,7 @@ class Program:
     def _call(self, node: _Node, inputs: list[Tensor], place: _Place) -> list[Tensor]:
         proto = node.proto
         name = proto.attr["f"].func.name if proto.op in _CALLS else proto.op
-        self.calls.append(Call(place.prefix, name, tuple(tensor.spec for tensor in inputs)))
+        self.calls.append(FunctionCall(place.prefix, name, tuple(tensor.spec for tensor in inputs)))
         marks = (proto.attr, self._library[name].attr)
         compiles = any("_XlaMustCompile" in attr and attr["_XlaMustCompile"].b for attr in marks)
         if compiles and not place.compiled_for:

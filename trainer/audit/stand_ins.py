@@ -17,7 +17,6 @@ from trainer.data import Split
 from trainer.devices import layout as layouts
 from trainer.devices import setup
 from trainer.devices.card_specs import CardSpec
-from trainer.input import stored
 from trainer.input.loading import Data
 from trainer.input.modes import choice
 
@@ -55,7 +54,7 @@ def with_input_for(config: Config, data: Data, card: int | None) -> Config:
         or not (card and isinstance(data.dataset.train, Split))
     ):
         return config
-    size = stored.bytes_per_example(data.sample) * len(data.dataset.train)
+    size = data.sample.bytes_per_example() * len(data.dataset.train)
     return config if choice.would_be_resident(size, card) else config.replace(input="stream")
 
 
@@ -85,7 +84,7 @@ def imagined(config: Config, data: Data, spec: CardSpec | None = None) -> Iterat
     )
     with (
         open_runtime(config, layout) as runtime,
-        contextlib.closing(Experiment(config, data, runtime)) as experiment,
+        contextlib.closing(Experiment(runtime, data)) as experiment,
     ):
         yield experiment
 

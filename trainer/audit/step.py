@@ -11,7 +11,7 @@ from trainer.audit.ops import Op, Spec
 from trainer.audit.program import Program, spec_of
 from trainer.audit.variables import Variables
 from trainer.base import device_names, scopes
-from trainer.input.modes.mode import home_of
+from trainer.step_input import home_of
 
 _PICKING_ROWS = ("ResourceGather", "GatherV2", "StridedSlice")
 

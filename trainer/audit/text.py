@@ -8,7 +8,7 @@ from typing import Any
 from trainer.audit import fit
 from trainer.audit.compiler import report
 from trainer.base.console import plural, size, table
-from trainer.engine.xla import in_words
+from trainer.engine.graph.xla import in_words
 
 _MOST_ROWS = 12
 _WIDTH = 100

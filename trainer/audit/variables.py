@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from trainer.audit.ops import Op, Spec
 from trainer.audit.program import Program, spec_of
-from trainer.engine.network import Network
+from trainer.engine.model.network import Network
 from trainer.engine.state import TrainState
 from trainer.input.modes.resident import VARIABLE_NAME
 

@@ -1,4 +1,4 @@
-"""The private parts of TensorFlow's eager mode. tests/engine/test_eager.py pins each one."""
+"""The private parts of TensorFlow's eager mode. tests/engine/debug/test_eager.py pins each one."""
 
 import contextlib
 import inspect
@@ -7,8 +7,9 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.eager import backprop, core
-from tensorflow.python.framework import op_callbacks
+from tensorflow.python.eager import backprop, context, core, execute
+from tensorflow.python.eager import record as tapes
+from tensorflow.python.framework import op_callbacks, op_def_registry
 
 from trainer.base import patches
 
@@ -26,7 +27,7 @@ class Op(NamedTuple):
     type: str
     inputs: list[tf.Tensor]
     outputs: Sequence[tf.Tensor]
-    identity: object  # what `being_differentiated` gives while its gradient is computed
+    identity: Any  # its attributes, which `being_differentiated` gives during its gradient
 
 
 @contextlib.contextmanager
@@ -48,6 +49,50 @@ def ops_seen(see: Callable[[Op], None]) -> Iterator[None]:
         yield
     finally:
         op_callbacks.remove_op_callback(callback)
+
+
+def repeater_of(op: Op) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:
+    """Runs the op on other inputs. One with state, such as a draw, gives the same outputs."""
+    kind, attributes, count = op.type, op.identity, len(op.outputs)
+    device = op.outputs[0].device if count else ""
+    kept = op.outputs if op_def_registry.get(kind).is_stateful else None
+
+    def repeat(inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+        with tf.device(device):
+            if kept is None:
+                given = _without_defaults(attributes)
+                outputs = execute.quick_execute(
+                    kind.encode(), count, inputs, given, context.context()
+                )
+            else:
+                outputs = list(map(tf.identity, kept))
+        backprop.record_gradient(kind, inputs, attributes, outputs)
+        return outputs
+
+    return repeat
+
+
+def _without_defaults(attributes: Sequence[Any] | None) -> tuple[Any, ...]:
+    """Names and values alternate, and None stands for an attribute's default."""
+    pairs = zip((attributes or ())[::2], (attributes or ())[1::2], strict=True)
+    return tuple(item for pair in pairs if pair[1] is not None for item in pair)
+
+
+def record(inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor], backward: Any) -> None:
+    """Tells the tapes that `backward` turns the outputs' gradients into the inputs'."""
+    tapes.record_operation("Recorded", outputs, inputs, backward)
+
+
+def recordings_seen(
+    see: Callable[[Sequence[tf.Tensor], Sequence[tf.Tensor], Any], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Inside, `see` gets the arguments of `record` for all that tapes are told of and is no op."""
+
+    def seen(stock: Any, kind: str, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> None:
+        see(list(inputs), list(outputs), args[0] if args else kwargs["backward_function"])
+        stock(kind, outputs, inputs, *args, **kwargs)
+
+    return patches.RECORD_OPERATION.wrapped(seen)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """The private parts of TensorFlow's loops, ops and custom gradients that we use.
 
-tests/test_internals.py pins each one.
+tests/base/test_internals.py pins each one.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Every use of a private part of TensorFlow or Keras. tests/test_internals.py pins each one."""
+"""The private parts of TensorFlow and Keras that we use. tests/base/test_internals.py pins each."""
 
 import contextlib
 import copy

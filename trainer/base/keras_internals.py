@@ -1,6 +1,6 @@
 """The private parts of Keras's masks, losses, metrics and layers.
 
-tests/test_keras_internals.py pins each one.
+tests/base/test_keras_internals.py pins each one.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""What we use of Keras optimizers' private parts. tests/test_optimizer_internals.py pins it."""
+"""The private parts of Keras's optimizers. tests/base/test_optimizer_internals.py pins it."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,7 +1,7 @@
 """Every function of TensorFlow's and Keras's that we stand in for, and the one way to do so.
 
 A stand-in acts only in the context that asked for it. Other threads, such as a generator's, get the
-library's own function meanwhile. tests/test_patches.py pins each entry.
+library's own function meanwhile. tests/base/test_patches.py pins each entry.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from keras.src.backend.tensorflow.ops import image as keras_image
 from keras.src.losses import loss as keras_loss
 from keras.src.losses import losses as keras_losses
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import record
 from tensorflow.python.ops import custom_gradient, gen_math_ops, gen_nn_ops, resource_variable_ops
 from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 
@@ -94,6 +95,7 @@ CUSTOM_GRADIENT = Patch(
 )
 TAPE = _each(tf.GradientTape, "__init__ __enter__ watch gradient jacobian")
 EMBEDDING = _each(keras.layers.Embedding, "call quantized_call")
+RECORD_OPERATION = Patch((record, "record_operation"))
 EAGER_FAST_PATH = Patch((pywrap_tfe, "TFE_Py_FastPathExecute"))
 
 # Losses and metrics

@@ -1,6 +1,6 @@
 """The private parts of TensorFlow through which XLA's programs and card descriptions are read.
 
-tests/test_xla_internals.py and the tests of `audit --card` pin each one.
+tests/base/test_xla_internals.py and the tests of `audit --card` pin each one.
 """
 
 import ctypes

@@ -20,8 +20,8 @@ def throughput(
     for number, config in enumerate(configs):
         with (
             open_runtime(config) as runtime,
-            out_of_memory.explained(runtime.split(config), runtime.strategy.home),
-            contextlib.closing(Experiment(config, data, runtime)) as experiment,
+            out_of_memory.explained(runtime.split, runtime.strategy.home),
+            contextlib.closing(Experiment(runtime, data)) as experiment,
         ):
             each = seconds_each(experiment.advance, seconds)
             row: dict[str, Any] = {

@@ -92,7 +92,7 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
         both = [f"--{name}" for name in group if getattr(config, name)]
         if len(both) > 1 and group != ("towers", "devices"):
             raise UsageError(f"{' and '.join(both)} exclude each other. Give one of them.")
-    _check_blocks(config)
+    _check_pipeline(config)
     if config.towers and config.devices and config.towers * config.pipeline != len(config.devices):
         raise UsageError(
             f"--towers={config.towers}, but --devices names {len(config.devices)}. "
@@ -138,16 +138,13 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
     if config.eager and (config.trace_steps or (config.xla == "on" and given(config, "xla"))):
         other = "--trace_steps" if config.trace_steps else "--xla=on"
         raise UsageError(f"{other} needs a traced step, and --eager traces none. Drop one of them.")
-    if config.eager:
-        refuse_if_given(config, "remat", "--eager keeps every activation")
     if config.patience and config.eval_every == 0:
         raise UsageError(
             "--patience counts evaluations, and --eval_every=0 makes none. Set an interval."
         )
 
 
-def _check_blocks(config: "Config") -> None:
-    """The flags under which the model runs block by block, on several devices."""
+def _check_pipeline(config: "Config") -> None:
     stages, named = config.pipeline, len(config.devices)
     if named and stages > 1 and named != stages * towers(config):
         raise UsageError(
@@ -158,19 +155,6 @@ def _check_blocks(config: "Config") -> None:
         raise UsageError(
             f"--pipeline={stages} takes {stages - 1} of --pipeline_cuts, and there are "
             f"{len(config.pipeline_cuts)}. Name the first layer of every stage but the first."
-        )
-    if stages == 1 and config.strategy != "sharded":
-        return
-    flag = f"--pipeline={stages}" if stages > 1 else "--strategy=sharded"
-    if config.place:
-        raise UsageError(
-            f"--place pins layers and their weights to devices, and so does {flag}. Drop one of "
-            "them. --pipeline_cuts chooses the layers of each stage."
-        )
-    if config.eager:
-        raise UsageError(
-            f"{flag} cuts a traced step, and --eager traces none. Drop {flag} while you debug: "
-            "the weights are the same."
         )
 
 

@@ -36,24 +36,25 @@ def take_share_of_gpus(config: Config, place: int, sharers: int) -> None:
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
 
-def hide_unused_gpus(config: Config) -> None:
+def hide_unused_gpus(config: Config, layout: Layout) -> Layout:
     """For a process with one run, which would take every card's memory. GPU:n keeps its number."""
     gpus = tf.config.get_visible_devices("GPU")
-    if gpus and not internals.runtime_started():
-        used = [*plan(config).devices, *layouts.named_devices(config)]
-        count = 1 + max(
-            (device_names.index(d) for d in used if device_names.kind(d) == "GPU"), default=-1
-        )
-        tf.config.set_visible_devices(gpus[:count], "GPU")
+    if not gpus or internals.runtime_started():
+        return layout
+    used = [*layout.devices, *layouts.named_devices(config)]
+    indices = (device_names.index(d) for d in used if device_names.kind(d) == "GPU")
+    count = 1 + max(indices, default=-1)
+    tf.config.set_visible_devices(gpus[:count], "GPU")
+    return dataclasses.replace(layout, gpu_limits=layout.gpu_limits[:count])
 
 
-def check_tf32(config: Config) -> None:
+def check_tf32(config: Config, layout: Layout) -> None:
     """Refuses a `--tf32=on` that would change nothing in this training run."""
     if config.tf32 != "on":
         return
     if config.precision == "float64":
         rules.refuse_if_given(config, "tf32", "--precision=float64 multiplies no float32")
-    if "GPU" not in map(device_names.kind, plan(config).devices):
+    if "GPU" not in map(device_names.kind, layout.devices):
         rules.refuse_if_given(config, "tf32", "only a GPU has it, and no tower is on one")
 
 
@@ -76,8 +77,9 @@ def tf32_as(asked: str) -> Iterator[None]:
         tf.config.experimental.enable_tensor_float_32_execution(before)
 
 
-def configure(config: Config) -> Layout:
-    gpus, layout = tf.config.get_visible_devices("GPU"), plan(config)
+def configure(config: Config, layout: Layout | None = None) -> Layout:
+    """Has TensorFlow make the devices. `layout` is given if they are planned already."""
+    gpus, layout = tf.config.get_visible_devices("GPU"), layout or plan(config)
     tf.config.set_soft_device_placement(config.soft_placement)
     tf.debugging.set_log_device_placement(config.log_device_placement)
     try:

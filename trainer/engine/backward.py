@@ -9,8 +9,8 @@ import tensorflow as tf
 from trainer.base import internals
 from trainer.base.errors import UsageError
 from trainer.base.gradients import Gradient, dense
-from trainer.engine import recomputation
-from trainer.engine.network import Network
+from trainer.engine.model import recomputation
+from trainer.engine.model.network import Network
 
 _WRITES = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
 

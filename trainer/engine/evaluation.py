@@ -15,10 +15,9 @@ from trainer.base import bounds
 from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import Examples, Split
-from trainer.engine import passes
-from trainer.engine.evaluation_batch import COUNTS, BatchFunction, Traced
-from trainer.input import stored
-from trainer.input.modes.mode import home_of
+from trainer.engine.evaluation_batch import COUNTS, BatchFunction, TracedBatch
+from trainer.engine.loss import task_batch
+from trainer.step_input import home_of
 from trainer.strategies.strategy import Strategy
 
 # Small examples go in large batches, which cost fewer calls.
@@ -57,7 +56,7 @@ class Evaluator:
         return [self._programs(split).function_for(split)]
 
     def _programs(self, split: Split) -> "_Programs":
-        types = repr(passes.specs_of(split.take(np.arange(1)), 1))
+        types = repr(task_batch.specs_of(split.take(np.arange(1)), 1))
         fresh = _Programs(self.function, self.strategy, self.room, self.batch_rows)
         return self._by_types.setdefault(types, fresh)
 
@@ -70,7 +69,8 @@ class _Programs:
     strategy: Strategy
     room: Room
     batch_rows: int | None
-    _traces: dict[tuple[int, bool], Traced] = field(default_factory=dict)  # by rows and weighing
+    # Both are by the rows, and by whether the function gives only the loss's denominators.
+    _traces: dict[tuple[int, bool], TracedBatch] = field(default_factory=dict)
     _calls: dict[tuple[int, bool], Any] = field(default_factory=dict)
     _is_examined: bool = False
 
@@ -99,26 +99,26 @@ class _Programs:
         sample = split.take(np.arange(1))
         rows = self._rows(sample, len(split))
         means = self._traced(sample, rows).facts.weighted_means
-        batch = passes.specs_of(sample, rows * len(self.strategy.devices))
+        batch = task_batch.specs_of(sample, rows * len(self.strategy.devices))
         return self._call(
             sample, rows, False, batch, tf.TensorSpec([means], "float64") if means else None
         )
 
-    def _call(self, like: Examples, rows: int, weighing: bool, *arguments: Any) -> Any:
+    def _call(self, like: Examples, rows: int, denominators: bool, *arguments: Any) -> Any:
         """What to call with a batch for all the devices, and with the mean weights."""
-        if (rows, weighing) not in self._calls:
+        if (rows, denominators) not in self._calls:
             with tf.device(self.strategy.devices[0]):
-                measure = self.function.callable(self._traced(like, rows, weighing))
+                measure = self.function.callable(self._traced(like, rows, denominators))
                 work = functools.partial(self._on_devices, measure, rows)
                 if not self.function.eager:
                     work = tf.function(work, autograph=False).get_concrete_function(*arguments)
-            self._calls[rows, weighing] = work
-        return self._calls[rows, weighing]
+            self._calls[rows, denominators] = work
+        return self._calls[rows, denominators]
 
     def _rows(self, sample: Examples, examples: int) -> int:
         trained, is_tight = self.room
         one = sample.map(lambda array: array[:1])
-        size = max(stored.bytes_per_example(one), self._logit_bytes())
+        size = max(one.bytes_per_example(), self._logit_bytes())
         cheap = min(_BATCH_BYTES / size, _LARGEST_BATCH, 8 * trained)
         rows = min(self.batch_rows or int(max(trained, 0 if is_tight else cheap, 1)), examples)
         as_in_training = self.batch_rows or min(self.function.batch_size, examples)
@@ -140,22 +140,25 @@ class _Programs:
         places = spec.label_shape if isinstance(spec.label_shape, tuple) else ()
         return 4 * (spec.num_classes or 0) * math.prod(size or 1 for size in places)
 
-    def _traced(self, sample: Examples, rows: int, weighing: bool = False) -> Traced:
-        if (rows, weighing) not in self._traces:
-            traced = self.function.trace(sample, rows, weighing)
+    def _traced(self, sample: Examples, rows: int, denominators: bool = False) -> TracedBatch:
+        if (rows, denominators) not in self._traces:
+            traced = self.function.trace(sample, rows, denominators)
             if not self._is_examined:
                 self._is_examined = True
                 self.function = function = self.function.informed_by(traced, sample, rows)
                 if function.sums or function.weighted_means:
-                    traced = function.trace(sample, rows, weighing)
+                    traced = function.trace(sample, rows, denominators)
                 traced = traced._replace(pools_rows=traced.pools_rows or function.joins_rows)
-            self._traces[rows, weighing] = traced
-        return self._traces[rows, weighing]
+            self._traces[rows, denominators] = traced
+        return self._traces[rows, denominators]
 
     def _run(
         self, split: Split, rows: int, mean_weights: np.ndarray | None, on_batch: Callable[[], None]
     ) -> Arrays:
-        """Each example's values, and the sum of the counts. Without `mean_weights` it weighs."""
+        """Each example's values, and the sum of the counts.
+
+        With no `mean_weights`, the counts are the denominators of the loss's weighted means.
+        """
         strategy, parts = self.strategy, []
         starts = np.array_split(np.arange(0, len(split), rows), strategy.workers)[strategy.worker]
         own = np.arange(starts[0], min(starts[-1] + rows, len(split))) if len(starts) else starts

@@ -1,6 +1,7 @@
 """What a device computes for one batch of an evaluation."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,19 +12,21 @@ import tensorflow as tf
 from trainer.base import hashing
 from trainer.batching import Rows
 from trainer.data import Examples
-from trainer.engine import compiled, cut, eager, forward, passes, placement, xla
-from trainer.engine.block_runner import InBlocks
-from trainer.engine.cut import Cut
-from trainer.engine.fetching import Fetcher
+from trainer.engine.graph import cut, partition, xla
 from trainer.engine.graph.batch_dependence import Dependence
-from trainer.engine.graph.partition import Partition, arguments_of
-from trainer.engine.network import Network
-from trainer.engine.objective import Objective, Source
-from trainer.engine.portion import Portion, Term
-from trainer.engine.segments import Segments
+from trainer.engine.graph.cut import Cut
+from trainer.engine.graph.row_split import RowSplit, arguments_of
+from trainer.engine.loss import compile_settings, forward, task_batch
+from trainer.engine.loss.normalizer import LossNormalizer, Term
+from trainer.engine.loss.objective import Objective, Source
+from trainer.engine.model import eager_mode
+from trainer.engine.model.network import Network
+from trainer.engine.runtime import placement
+from trainer.engine.runtime.part_runner import run_once
+from trainer.engine.runtime.weights import WeightReader
 from trainer.global_batch import GlobalBatch
 from trainer.kernels.choice import Kernels
-from trainer.randomness import LayerDraws, Part, Shape
+from trainer.randomness import BatchSlice, LayerDraws, Shape
 
 COUNTS = "/counts"  # beside each example's values, one row: `Forward.counts`, or the weights
 
@@ -39,12 +42,12 @@ class _Tensors(NamedTuple):
     draws: Sequence[Shape]
 
 
-class Traced(NamedTuple):
+class TracedBatch(NamedTuple):
     function: Any  # of the weights that go by value, the rows and the mean weights
     facts: forward.LossFacts
     random: bool
     gathers: bool  # whether it looks at its whole batch, as at a global one
-    weighing: bool
+    denominators: bool
     pools_rows: bool  # whether anything is computed from all the rows together
     tensors: _Tensors
 
@@ -65,42 +68,46 @@ class BatchFunction:
     stages: Sequence[Sequence[str]] | None = None
     cut: Cut | None = None
 
-    def trace(self, like: Examples, rows: int, weighing: bool, part: Part | None = None) -> Traced:
-        """With `weighing`, it gives only the weight of each of the loss's weighted means."""
+    def trace(
+        self, like: Examples, rows: int, denominators: bool, part: BatchSlice | None = None
+    ) -> TracedBatch:
+        """With `denominators`, it gives only that of each of the loss's weighted means."""
         found: list[Any] = []
 
         def measure(weights: Mapping[str, tf.Tensor], own: Rows, mean_weights: Any) -> Any:
             def key() -> tf.Tensor:
                 return hashing.combine(hashing.EXAMPLE, self.seed, own.ids[0])
 
-            draws = eager.Draws(key, self.network.warn) if self.eager else LayerDraws(key, part)
-            portion = Portion(rows, self.batch_size, mean_weights, self.sums)
+            draws = (
+                eager_mode.Draws(key, self.network.warn) if self.eager else LayerDraws(key, part)
+            )
+            normalizer = LossNormalizer(rows, self.batch_size, mean_weights, self.sums)
             whole = GlobalBatch(rows, rows)
             with self.network.tracing(weights, draws, self.kernels) as scope:
                 _, measured, counts, facts = forward.run(
-                    self.objective, scope, own, portion, self.seed, False, whole=whole
+                    self.objective, scope, own, normalizer, self.seed, False, whole=whole
                 )
             values = dict(measured.values)
-            by_row = [*values.values(), *portion.unreduced]
-            tensors = _Tensors(weights, own, by_row, portion.terms, counts, draws.shapes)
+            by_row = [*values.values(), *normalizer.unreduced]
+            tensors = _Tensors(weights, own, by_row, normalizer.terms, counts, draws.shapes)
             found[:] = facts, draws.calls > 0, whole.is_used, tensors
-            if weighing:
-                values, counts = {}, [tf.cast(tf.stack(portion.weights), tf.float64)]
-            for term in () if weighing else measured.shared:
+            if denominators:
+                values, counts = {}, [tf.cast(tf.stack(normalizer.weights), tf.float64)]
+            for term in () if denominators else measured.shared:
                 values["loss"] += tf.reduce_sum(tf.cast(term, values["loss"].dtype))
             return values | {COUNTS: tf.concat([*counts, tf.zeros([0], tf.float64)], 0)[None]}
 
-        weighed = self.weighted_means and not weighing
+        weighed = self.weighted_means and not denominators
         function: Any
         if self.eager:
-            function, ids = eager.untraced()(measure), np.arange(rows)
-            first = eager.filled(passes.specs_of(like, rows), Rows(like, ids, ids * 0))
+            function, ids = eager_mode.untraced()(measure), np.arange(rows)
+            first = eager_mode.filled(task_batch.specs_of(like, rows), Rows(like, ids, ids * 0))
             function({}, first, tf.ones([self.weighted_means], tf.float64) if weighed else None)
         else:
             in_place = () if self.stages else placement.tables_in_place(self.network)
             specs = (
                 self.network.specs(but=in_place) if self.compiled or self.stages else {},
-                passes.specs_of(like, rows),
+                task_batch.specs_of(like, rows),
                 tf.TensorSpec([self.weighted_means], tf.float64) if weighed else None,
             )
             function = self.kernels.checked(
@@ -119,11 +126,11 @@ class BatchFunction:
                 )
             )
             or facts.source is Source.KERAS
-            or compiled.has_metrics(self.objective.task.model)
+            or compile_settings.has_metrics(self.objective.task.model)
         )
-        return Traced(function, facts, random, gathers, weighing, pools_rows, tensors)
+        return TracedBatch(function, facts, random, gathers, denominators, pools_rows, tensors)
 
-    def informed_by(self, traced: Traced, like: Examples, rows: int) -> "BatchFunction":
+    def informed_by(self, traced: TracedBatch, like: Examples, rows: int) -> "BatchFunction":
         """With what this first trace, beside one of another size, shows of the loss."""
         informed = dataclasses.replace(self, weighted_means=traced.facts.weighted_means)
         if self.eager or traced.gathers:
@@ -131,44 +138,38 @@ class BatchFunction:
         size = max(rows, 2)  # an axis of one would pass for one that is broadcast
         try:
             whole = (traced if size == rows else self.trace(like, size, False)).tensors
-            part = Part(size + 1, size, lambda: 0, whole.draws)
+            part = BatchSlice(size + 1, size, lambda: 0, whole.draws)
             own = self.trace(like, size + 1, False, part).tensors
         except Exception:  # a model that is written for one number of rows may fail in any way
             return dataclasses.replace(informed, joins_rows=True)
         sums, joins_rows = _examined(whole, own)
         return dataclasses.replace(informed, sums=sums, joins_rows=joins_rows)
 
-    def callable(self, traced: Traced) -> Callable[[int, Rows, Any], dict[str, tf.Tensor]]:
+    def callable(self, traced: TracedBatch) -> Callable[[int, Rows, Any], dict[str, tf.Tensor]]:
         """What a replica calls with its number, its rows and the mean weights."""
         network, function = self.network, traced.function
         if self.eager:
             return lambda _, *arguments: function({}, *arguments)
-        if self.stages:
-            return self._in_blocks(function, self.stages)
-        weights = {
-            path: network.variables[path].value
-            for path in function.structured_input_signature[0][0]
-        }
-        if traced.weighing:
-            function = Segments(function)  # which keeps only the ops that lead to the weights
-        elif self.compiled:
-            reads = any(tensor.dtype == tf.resource for tensor in function.captured_inputs)
-            function = xla.Compiler(strict=False).around(
-                function, reads or bool(network.layer_pins)
-            )
-        return lambda _, *arguments: function(weights, *arguments)
-
-    def _in_blocks(self, traced: Any, stages: Sequence[Sequence[str]]) -> Callable[..., Any]:
-        network = self.network
         weights = {path: [variable.value] for path, variable in network.variables.items()}
-        in_blocks = InBlocks(
-            self.cut or cut.choose(network, [traced], len(stages)),
-            placement.tables_in_place(network),
-            Fetcher.of_copies(weights, network.scope_of),
-            stages,
-        )
-        blocks = in_blocks.blocks(traced, xla.Compiler(strict=False) if self.compiled else None)
-        return lambda n, *arguments: in_blocks.run(blocks, n, dict.fromkeys(weights), *arguments)
+        reader, parts = WeightReader.of_copies(weights, network.scope_of), self._in_parts(traced)
+        return functools.partial(run_once, parts, reader, self.stages)
+
+    def _in_parts(self, traced: TracedBatch) -> partition.Partitioned:
+        network, function = self.network, traced.function
+        compiler = xla.Compiler(strict=False) if self.compiled else None
+        if self.stages:
+            work = () if self.cut else cut.work_of(network, function)
+            blocks = self.cut or cut.into_stages(network, work, len(self.stages))
+            tables = placement.tables_in_place(network)
+            return partition.divided(function, compiler, cut=blocks, tables=tables)
+        if traced.denominators:
+            return partition.divided(function)  # which keeps only the ops that lead to them
+        if not compiler:
+            return partition.whole(function)
+        reads = any(tensor.dtype == tf.resource for tensor in function.captured_inputs)
+        if reads or network.layer_pins:
+            return partition.divided(function, compiler)
+        return compiler.whole(function)
 
 
 def _examined(whole: _Tensors, own: _Tensors) -> tuple[frozenset[int], bool]:
@@ -179,7 +180,7 @@ def _examined(whole: _Tensors, own: _Tensors) -> tuple[frozenset[int], bool]:
     graphs, sizes = zip(
         *((e.rows.ids.graph, e.rows.ids.shape[0]) for e in (whole, own)), strict=True
     )
-    found = Dependence(Partition(graphs, sizes, arguments))
+    found = Dependence(RowSplit(graphs, sizes, arguments))
     sums: dict[int, tf.Tensor] = {}
     is_apart = all(map(found.is_by_row, whole.by_row, own.by_row))
     is_apart &= all(map(found.is_sum, whole.counts, own.counts))

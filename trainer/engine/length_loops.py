@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.engine.loop import Loop
-from trainer.input.modes.mode import Window
+from trainer.step_input import Window
 
 
 class LengthLoops:

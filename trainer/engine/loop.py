@@ -7,9 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.base import internals
-from trainer.engine import guard, xla
+from trainer.engine.graph import xla
+from trainer.engine.optim import guard
 from trainer.engine.phases import Phases
-from trainer.input.modes.mode import Window
+from trainer.step_input import Window
 
 
 class Loop:

@@ -18,16 +18,18 @@ from trainer.base import hashing
 from trainer.base.errors import UsageError, cause
 from trainer.base.gradients import Gradient
 from trainer.batching import BatchSplit, Rows
-from trainer.engine import backward, forward, global_sums, recomputation, sync_batch_norm
-from trainer.engine.graph import meetings, op_types
+from trainer.engine import backward
+from trainer.engine.graph import global_sums, meetings, op_types
 from trainer.engine.graph.meetings import Meeting
-from trainer.engine.graph.partition import Partition, arguments_of
-from trainer.engine.network import Network
-from trainer.engine.objective import Objective
-from trainer.engine.portion import Portion
+from trainer.engine.graph.row_split import RowSplit, arguments_of
+from trainer.engine.loss import forward
+from trainer.engine.loss.normalizer import LossNormalizer
+from trainer.engine.loss.objective import Objective
+from trainer.engine.model import recomputation, sync_batch_norm
+from trainer.engine.model.network import Network
 from trainer.global_batch import Add, GlobalBatch
 from trainer.kernels.choice import Kernels
-from trainer.randomness import LayerDraws, Part, Shape, seed_of_phase
+from trainer.randomness import BatchSlice, LayerDraws, Shape, seed_of_phase
 
 Specs = tuple[Rows, Mapping[str, Any]]  # of a micro-batch's rows, and of their state
 
@@ -52,7 +54,7 @@ class Sums(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Facts:
+class MicroBatchFacts:
     """What tracing shows of a task."""
 
     loss: forward.LossFacts
@@ -80,9 +82,9 @@ class Facts:
         return self.loss.tallies.size + len(self.loss.checks)
 
 
-class Traced(NamedTuple):
+class TracedMicroBatch(NamedTuple):
     function: Any  # a concrete function from Inputs to Sums
-    facts: Facts
+    facts: MicroBatchFacts
     before: Any = None  # one whose `metrics` are its terms of `Inputs.data_sums`, if there are any
 
 
@@ -122,7 +124,7 @@ class MicroBatchFunction:
     phase: int | None = None  # its number, if the task has several
     _global_passes: dict[str, _GlobalPass] = field(default_factory=dict, init=False)
 
-    def trace(self, specs: Specs, for_xla: bool = False, data_sums: int = 0) -> Traced:
+    def trace(self, specs: Specs, for_xla: bool = False, data_sums: int = 0) -> TracedMicroBatch:
         """It serves all micro-batches of its size. `data_sums` saves a trace if it is known."""
         try:
             if self.split.micro_batches > 1:
@@ -154,7 +156,9 @@ class MicroBatchFunction:
                 f"for any. {cause(error)}"
             ) from None
 
-    def _trace(self, specs: Specs, for_xla: bool, data_sums: int, runs_model: bool) -> Traced:
+    def _trace(
+        self, specs: Specs, for_xla: bool, data_sums: int, runs_model: bool
+    ) -> TracedMicroBatch:
         found: dict[str, Any] = {}
 
         def micro_batch(whole: _GlobalPass | None, inputs: Inputs) -> Sums:
@@ -180,7 +184,7 @@ class MicroBatchFunction:
                 before=function
             )
         operations = list(_operations(function.graph))
-        facts = Facts(
+        facts = MicroBatchFacts(
             assigned=tuple(path for path in self.network.variables if path in state),
             sparse=frozenset(p for p, g in gradients.items() if isinstance(g, tf.IndexedSlices)),
             captures=any(tensor.dtype == tf.resource for tensor in function.captured_inputs),
@@ -191,7 +195,7 @@ class MicroBatchFunction:
             data_sums=data_sums,
             **found,
         )
-        return Traced(function, facts)
+        return TracedMicroBatch(function, facts)
 
     def _run(
         self, inputs: Inputs, way: backward.Pass, whole: _GlobalPass | None, runs_model: bool = True
@@ -200,17 +204,17 @@ class MicroBatchFunction:
         with tf.name_scope("forward"):
             weights = network.where_used(inputs.weights)
         sources = {path: weights.get(path) for path in network.variables}
-        partition = None
+        row_split = None
         if whole is None:
             results = self._forward(inputs, weights, way)
         else:
             if runs_model:
                 with _tried_on_a_part():
                     self._forward(inputs, weights, way, adder, whole.results.draws.shapes)
-            partition = self._partition(inputs, whole, adder)
-            results = _part_of(whole.results, partition)
-            partition.update_effects()
-            if partition.has_moved_functions:
+            row_split = self._row_split(inputs, whole, adder)
+            results = _part_of(whole.results, row_split)
+            row_split.update_effects()
+            if row_split.has_moved_functions:
                 self._global_passes.clear()
             if (terms := adder.terms_of_data_alone(inputs.weights.values())) is not None:
                 return Sums({}, {}, {}, terms), {}
@@ -226,7 +230,7 @@ class MicroBatchFunction:
             "foreign": foreign,
             "random": results.draws.calls > 0,
             "draws_by_micro_batch": results.draws.by_micro_batch,
-            "meetings": tuple(partition.meetings) if partition else (),
+            "meetings": tuple(row_split.meetings) if row_split else (),
         }
         return Sums(gradients, results.state, results.rows, results.metrics), found
 
@@ -243,7 +247,7 @@ class MicroBatchFunction:
         batch, part = GlobalBatch(rows, self.split.batch_size), None
         if global_draws is not None:
             batch.start, batch.add = functools.partial(self.split.start, inputs.number), add
-            part = Part(rows, batch.size, batch.start, global_draws)
+            part = BatchSlice(rows, batch.size, batch.start, global_draws)
         draws = self._draws(inputs, part)
         with contextlib.ExitStack() as stack:
             scope = stack.enter_context(network.tracing(weights, draws, self.kernels, True))
@@ -255,7 +259,7 @@ class MicroBatchFunction:
                 self.objective,
                 scope,
                 inputs.rows,
-                Portion(rows),
+                LossNormalizer(rows),
                 self._seed(inputs),
                 True,
                 self.augmentation,
@@ -300,7 +304,7 @@ class MicroBatchFunction:
             lambda spec: spec and tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype), specs
         )
 
-    def _partition(self, inputs: Inputs, whole: _GlobalPass, add: Add) -> Partition:
+    def _row_split(self, inputs: Inputs, whole: _GlobalPass, add: Add) -> RowSplit:
         split, rows = self.split, inputs.rows.ids.shape[0]
         start = functools.partial(split.start, inputs.number)
         batch = GlobalBatch(rows, split.batch_size, start, add)
@@ -312,14 +316,14 @@ class MicroBatchFunction:
         )
         graphs = whole.graph, tf.compat.v1.get_default_graph()
         micro_batch = meetings.MicroBatch(batch, inputs.number, split.micro_batches)
-        return Partition(graphs, (split.batch_size, rows), arguments, micro_batch)
+        return RowSplit(graphs, (split.batch_size, rows), arguments, micro_batch)
 
     def _seed(self, inputs: Inputs) -> Any:
         return (
             self.seed if self.phase is None else seed_of_phase(self.seed, self.phase, inputs.step)
         )
 
-    def _draws(self, inputs: Inputs, part: Part | None) -> LayerDraws:
+    def _draws(self, inputs: Inputs, part: BatchSlice | None) -> LayerDraws:
         return LayerDraws(lambda: self._key(inputs), part, self.kernels.on_xla_gpu)
 
     def _key(self, inputs: Inputs) -> tf.Tensor:
@@ -338,12 +342,12 @@ class MicroBatchFunction:
         )
 
 
-def _part_of(whole: Results, partition: Partition) -> Results:
+def _part_of(whole: Results, row_split: RowSplit) -> Results:
     return whole._replace(
-        loss=partition.term(whole.loss),
-        metrics=partition.term(whole.metrics),
-        state={path: partition.term(value, exactly=True) for path, value in whole.state.items()},
-        rows={name: partition.rows(value) for name, value in whole.rows.items()},
+        loss=row_split.term(whole.loss),
+        metrics=row_split.term(whole.metrics),
+        state={path: row_split.term(value, exactly=True) for path, value in whole.state.items()},
+        rows={name: row_split.rows(value) for name, value in whole.rows.items()},
     )
 
 

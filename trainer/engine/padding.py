@@ -8,10 +8,10 @@ import tensorflow as tf
 from trainer.base import random_bits
 from trainer.base.device_names import HOST
 from trainer.data import Examples
-from trainer.engine import forward, passes
+from trainer.engine.loss import forward, task_batch
+from trainer.engine.loss.normalizer import LossNormalizer
 from trainer.engine.micro_batch import MicroBatchFunction
-from trainer.engine.network import Network
-from trainer.engine.portion import Portion
+from trainer.engine.model.network import Network
 from trainer.randomness import LayerDraws
 
 ROWS = 12  # that are tried
@@ -30,9 +30,11 @@ def is_ignored(function: MicroBatchFunction, short: Examples, long: Examples) ->
     network, weights = function.network, _shaken(function.network)
 
     def loss(examples: Examples) -> float:
-        rows, draws = passes.numbered(examples), _SameDraws(lambda: tf.constant(0, tf.int64))
+        rows, draws = task_batch.numbered(examples), _SameDraws(lambda: tf.constant(0, tf.int64))
         with tf.device(HOST), network.tracing(weights, draws) as scope:
-            found = forward.run(function.objective, scope, rows, Portion(len(rows.ids)), 0, False)
+            found = forward.run(
+                function.objective, scope, rows, LossNormalizer(len(rows.ids)), 0, False
+            )
         terms = (tf.reduce_mean(found.measured.values["loss"]), *found.measured.shared)
         return sum(float(np.sum(np.asarray(term), dtype=np.float64)) for term in terms)
 

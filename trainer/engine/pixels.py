@@ -18,9 +18,9 @@ import tensorflow as tf
 from trainer.base import internals
 from trainer.base.device_names import HOST
 from trainer.data import DataSpec, Examples
-from trainer.engine import passes
-from trainer.engine.network import Network
-from trainer.engine.task_checks import overrides
+from trainer.engine.loss import task_batch
+from trainer.engine.loss.task_checks import overrides
+from trainer.engine.model.network import Network
 from trainer.randomness import LayerDraws
 from trainer.task import Task
 
@@ -126,7 +126,7 @@ def _layer_inputs(
             raise _Seen
         return call(*args, **kwargs)
 
-    rows = passes.numbered(examples)
+    rows = task_batch.numbered(examples)
     state = {name: tf.constant(value) for name, value in task.row_state(len(rows.ids)).items()}
     draws = LayerDraws(lambda: tf.constant(0, tf.int64))
     with tf.device(HOST), network.tracing({}, draws), contextlib.suppress(_Seen):
@@ -134,7 +134,7 @@ def _layer_inputs(
             _wrap(only, note)
         else:
             _watch(network, note)
-        task.forward(passes.to_batch(task, spec, rows, 0, False, (), state).batch)
+        task.forward(task_batch.to_batch(task, spec, rows, 0, False, (), state).batch)
     return seen
 
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from trainer.base import internals
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
-from trainer.engine.network import Network
+from trainer.engine.model.network import Network
 from trainer.strategies.sharded import Shard
 from trainer.strategies.strategy import Strategy
 

@@ -14,9 +14,9 @@ from trainer.base import keras_internals
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec
-from trainer.engine import compiled, keras_labels
-from trainer.engine.objective import Objective, Source
-from trainer.engine.task_checks import overrides
+from trainer.engine.loss import compile_settings, keras_labels
+from trainer.engine.loss.objective import Objective, Source
+from trainer.engine.loss.task_checks import overrides
 from trainer.randomness import LayerDraws
 from trainer.serving.names import CLASS_ID, CLASS_NAME, LOGITS, OUTPUTS, PROBABILITIES
 from trainer.task import Task
@@ -93,7 +93,7 @@ def _chances(logits: Any, compiled_model: keras.Layer | None) -> Any:
 
 
 def _has_own_step(task: Task) -> bool:
-    return compiled.overrides(task.model, "predict_step") and not overrides(task, "predict")
+    return compile_settings.overrides(task.model, "predict_step") and not overrides(task, "predict")
 
 
 def _is_plain(task: Task) -> bool:
@@ -106,7 +106,7 @@ def _name_of_output(task: Task, source: Source) -> str:
         return OUTPUTS
     if source is Source.DEFAULT:
         return LOGITS
-    kind = compiled.output_kind(task.model)
+    kind = compile_settings.output_kind(task.model)
     return {"logits": LOGITS, "probabilities": PROBABILITIES, None: OUTPUTS}[kind]
 
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainer.assembly.experiment import Experiment
-from trainer.assembly.runtime import Runtime
 from trainer.assembly.trained import Trained
 from trainer.base.errors import UsageError
 from trainer.input import vocabulary
@@ -80,11 +79,8 @@ def for_report(experiment: Experiment) -> Sample | None:
         return None
     splits = (*data.held_out().values(), data.dataset.train)
     text = next(split for split in splits if isinstance(split, Windows))
-    runtime = Runtime(
-        experiment.layout, experiment.strategy, experiment.all_devices, experiment.precision
-    )
     storer = Storer(experiment.task, config.precision)
-    trained = Trained(experiment.network, data.spec, storer, runtime, experiment.step)
+    trained = Trained(experiment.network, data.spec, storer, experiment.runtime, experiment.step)
     prompt = text.tokens[: min(_PROMPT_TOKENS, text.context)].tolist()
     try:
         with experiment.averaged_weights():

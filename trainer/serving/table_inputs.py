@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from trainer.data import DataSpec
-from trainer.engine.task_checks import overrides
+from trainer.engine.loss.task_checks import overrides
 from trainer.input import dates
 from trainer.input.table_features import Features, features_in
 from trainer.serving.names import INPUTS

@@ -62,18 +62,18 @@ class MultiWorker(Towers):
         return self.collectives.sum(own)
 
     def sum_in_order(self, sums: Mapping[range, tf.Tensor], split: BatchSplit) -> tf.Tensor:
-        """Every worker gets the sums of every worker's blocks, and adds them up itself."""
+        """Every worker gets the sums of every worker's subtrees, and adds them up itself."""
         each = split.micro_batches // self.workers
-        blocks = [
-            summation_tree.blocks(range(n * each, (n + 1) * each)) for n in range(self.workers)
+        subtrees = [
+            summation_tree.subtrees(range(n * each, (n + 1) * each)) for n in range(self.workers)
         ]
-        own = [summation_tree.total(sums, block) for block in blocks[self.worker]]
-        padded = own + own[:1] * (max(map(len, blocks)) - len(own))
+        own = [summation_tree.total(sums, subtree) for subtree in subtrees[self.worker]]
+        padded = own + own[:1] * (max(map(len, subtrees)) - len(own))
         gathered = tf.unstack(self.collectives.gather(tf.stack(padded)))
         everyone = {
-            block: total
-            for theirs, totals in zip(blocks, gathered, strict=True)
-            for block, total in zip(theirs, tf.unstack(totals), strict=False)
+            subtree: total
+            for theirs, totals in zip(subtrees, gathered, strict=True)
+            for subtree, total in zip(theirs, tf.unstack(totals), strict=False)
         }
         return super().sum_in_order(everyone, split)
 

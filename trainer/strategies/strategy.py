@@ -89,15 +89,15 @@ class Strategy(ABC):
     def sum(self, bucket: Bucket, terms: Sequence[Gradient], split: BatchSplit) -> list[Gradient]:
         """The sum over all replicas of all workers, on each of the bucket's homes.
 
-        `terms` are this process's: one a replica or, if the order is fixed, one a block.
+        `terms` are this process's: one a replica or, if the order is fixed, one a subtree.
         """
         homes = bucket.first.homes
         with tf.name_scope(bucket.scope):
             if self.ordered and not bucket.first.sparse:
                 own = range(self.first_replica, self.first_replica + len(self.devices))
-                blocks = [b for r in own for b in summation_tree.blocks(split.numbers_of(r))]
+                subtrees = [b for r in own for b in summation_tree.subtrees(split.numbers_of(r))]
                 with tf.device(homes[bucket.number % len(homes)]):
-                    total = self.sum_in_order(dict(zip(blocks, terms, strict=True)), split)
+                    total = self.sum_in_order(dict(zip(subtrees, terms, strict=True)), split)
                 return reductions.on_each(homes, tf.identity, [total] * len(homes))
             if len(homes) > 1 and not bucket.first.sparse:
                 return self.all_reduce(bucket, terms)
@@ -108,7 +108,7 @@ class Strategy(ABC):
         return gradients.add(terms)
 
     def sum_in_order(self, sums: Mapping[range, tf.Tensor], split: BatchSplit) -> tf.Tensor:
-        """The whole sum from those of this process's blocks, on the current device."""
+        """The whole sum from those of this process's subtrees, on the current device."""
         return summation_tree.total(sums, range(split.micro_batches))
 
     def all_reduce(self, bucket: Bucket, terms: Sequence[tf.Tensor]) -> list[tf.Tensor]:

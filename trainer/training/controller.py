@@ -14,7 +14,7 @@ from trainer.training import failures, snapshot
 from trainer.training.callbacks.runner import Callbacks
 from trainer.training.display import ProgressDisplay
 from trainer.training.observers.observer import Observer
-from trainer.training.pace import Intervals, Pace, due
+from trainer.training.pace import CallTimer, Intervals, due
 from trainer.training.summary import Figures, Summarizer
 from trainer.training.watchdog import Watchdog
 from trainer.training.writer import RunWriter
@@ -79,7 +79,7 @@ class Controller:
 
     def __post_init__(self) -> None:
         self._last, self._every = self.agenda.last, self.agenda.every
-        self._pace = Pace(self.agenda.steps_per_loop)
+        self._pace = CallTimer(self.agenda.steps_per_loop)
         self.saved_step, self._saved_at = self.model.step, time.monotonic()
         self._unsaved = self._mid_step = False
         self._figures: Figures | None = None  # of the weights as they are now

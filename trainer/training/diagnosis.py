@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from trainer.engine.non_finite import Cause, Kind
+from trainer.engine.debug.non_finite import Cause, Kind
 
 LOWER_THE_RATE = "Lower --learning_rate, or set --clip_norm or --warmup_steps."
 _GROWN = 1e6  # no healthy activation is this large

@@ -47,7 +47,7 @@ def due(every: int, step: int) -> bool:
     return every > 0 and step % every == 0
 
 
-class Pace:
+class CallTimer:
     """Times the calls. How the steps are grouped into calls never changes a result."""
 
     def __init__(self, steps_per_loop: int | None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trainer.assembly.experiment import Experiment
-from trainer.engine.task_checks import overrides
+from trainer.engine.loss.task_checks import overrides
 from trainer.run_folder import checkpoint_keys
 from trainer.training.callbacks import encoding
 from trainer.training.callbacks.attributes import Attributes

@@ -19,7 +19,7 @@ from trainer.base import console
 from trainer.base.errors import RunError, UsageError
 from trainer.config import layers
 from trainer.data import Examples, Split
-from trainer.engine.task_checks import overrides
+from trainer.engine.loss.task_checks import overrides
 from trainer.task import Task
 from trainer.training import failures
 from trainer.training.snapshot import Snapshot

@@ -15,21 +15,20 @@ import numpy as np
 
 from trainer.assembly import model_loading
 from trainer.assembly.experiment import Experiment
-from trainer.assembly.runtime import Runtime
 from trainer.base import console
 from trainer.base.device_names import HOST
 from trainer.base.signals import StopRequest
 from trainer.config.schema import Config
 from trainer.devices.layout import Layout
-from trainer.engine.guard import NotFinite
-from trainer.engine.non_finite import Kind, Tracker
+from trainer.engine.debug.non_finite import Tracker
+from trainer.engine.optim.guard import NotFinite
 from trainer.input.modes.feed import Feed
 from trainer.run_folder import checkpoint_keys
 from trainer.run_folder.checkpoints import Checkpoints
 from trainer.strategies.strategy import Options
 from trainer.strategies.towers import Towers
 from trainer.training import agreement, diagnosis, resume
-from trainer.training.pace import Pace
+from trainer.training.pace import CallTimer
 from trainer.training.watchdog import Watchdog
 
 SECONDS = 120.0  # for the way back to the step, and as long again for the step itself
@@ -96,7 +95,7 @@ class Replay:
             else:
                 raise _GivenUp(self._why_it_differs())
         words, cause = "", tracker.cause
-        if cause and cause.kind is not Kind.PEER:
+        if cause:
             numbered = bool(experiment.data.examples)
             setting = diagnosis.Setting(error.step, numbered, spoilt_by)
             words = diagnosis.in_words(cause, setting)
@@ -130,7 +129,7 @@ class Replay:
         if isinstance(inputs := experiment.inputs, Feed):  # which only goes forward
             inputs.close()
             experiment.inputs = type(inputs)(inputs.plan)
-        self._started, self._pace = time.monotonic(), Pace(None)
+        self._started, self._pace = time.monotonic(), CallTimer(None)
 
     def _advance_to(self, end: int, failed: int) -> None:
         experiment = self._experiment
@@ -157,17 +156,15 @@ class Replay:
     def _eager_twin(self, values: Values) -> Iterator[Experiment]:
         """The same experiment in this state, built anew to run op by op."""
         first = self._experiment
-        runtime = Runtime(first.layout, first.strategy, first.all_devices, first.precision)
-        if first.pipelining:  # which may not fit on any one card, and cannot be cut op by op
+        runtime = first.runtime._replace(config=_eager(first.config))
+        if first.pipelining:  # whose global batch may not fit on any card
             layout = Layout((HOST,) * len(first.strategy.devices), 1, (), "")
             strategy = Towers(Options(first.strategy.reduce), layout)
             runtime = runtime._replace(layout=layout, strategy=strategy)
-        config = _eager(first.config)
-        with model_loading.precision(config.precision):  # which has layers numbered as before
+        with model_loading.precision(first.config.precision):  # which has layers numbered as before
             twin = Experiment(
-                config,
-                first.data,
                 runtime,
+                first.data,
                 values,
                 pixels=first.pixels.rules,
                 callbacks=first.callbacks,

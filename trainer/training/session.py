@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.assembly import description, out_of_memory, overview, precision
+from trainer.assembly import description, out_of_memory, overview
 from trainer.assembly.experiment import Experiment
-from trainer.assembly.runtime import open_runtime
+from trainer.assembly.runtime import Runtime, open_runtime
 from trainer.base import console
 from trainer.base.errors import RunError, UsageError
 from trainer.base.signals import stop_requests
 from trainer.config import no_effect, rules
 from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
-from trainer.engine.guard import NotFinite
+from trainer.devices.layout import Layout
+from trainer.engine.optim.guard import NotFinite
 from trainer.input.loading import Data
 from trainer.run_folder import folder
 from trainer.run_folder.checkpoints import Checkpoints
@@ -30,28 +31,23 @@ from trainer.training.replay import Replay
 from trainer.training.watchdog import Watchdog
 
 
-def run(config: Config, data: Data, callbacks: Sequence[Any] = ()) -> tuple[dict[str, Any], int]:
+def run(
+    config: Config, data: Data, layout: Layout, callbacks: Sequence[Any] = ()
+) -> tuple[dict[str, Any], int]:
     """The summary, with `run_dir`, and the number of the signal that stopped the run, or 0."""
     _check_evaluation_flags(config, data)
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(contextlib.closing(Watchdog(config.stall_seconds)))
-        runtime = stack.enter_context(open_runtime(config))
-        config = precision.settled(config, runtime.precision)
+        runtime = stack.enter_context(open_runtime(config, layout))
         runtime.strategy.watch(lambda: watchdog.where)
-        stack.enter_context(out_of_memory.explained(runtime.split(config), runtime.strategy.home))
-        now = description.describe(config, data, runtime.all_devices)
-        agreement.check(runtime.strategy, config, now)
-        path, before, checkpoint, settings = agreement.from_chief(
-            runtime.strategy, lambda: _open_folder(config, now, stack)
-        )
-        if before and checkpoint:
-            config = resume.keep_settings(config, settings or {})
-            config = resume.keep_micro_batches(config, checkpoint, runtime.strategy.replicas)
-            config = resume.keep_optimizer(config, before, now)
+        stack.enter_context(out_of_memory.explained(runtime.split, runtime.strategy.home))
+        now = description.describe(runtime.config, data, runtime.all_devices)
+        runtime, (path, before, checkpoint, _) = _resolved(runtime, now, stack)
+        config = runtime.config
 
         started = time.perf_counter()
         saved, pixels = checkpoint.values if checkpoint else None, before and before["pixels"]
-        experiment = Experiment(config, data, runtime, saved, watchdog.building, pixels, callbacks)
+        experiment = Experiment(runtime, data, saved, watchdog.building, pixels, callbacks)
         stack.callback(experiment.close)
         watchdog.building("hashing the data")
         recorded = before["data"]["fingerprint"] if before else {}
@@ -96,6 +92,20 @@ def run(config: Config, data: Data, callbacks: Sequence[Any] = ()) -> tuple[dict
             runner.begin(of_callbacks)
         described = description.with_start(before, now, experiment.step)
         return _train(experiment, progress, path, described, watchdog, hook, runner)
+
+
+def _resolved(
+    runtime: Runtime, now: dict[str, Any], stack: contextlib.ExitStack
+) -> tuple[Runtime, Opened]:
+    """Opens the run folder, which has the last word on the flags. Nothing changes them later."""
+    config, strategy = runtime.config, runtime.strategy
+    agreement.check(strategy, config, now)
+    opened = agreement.from_chief(strategy, lambda: _open_folder(runtime.config, now, stack))
+    if opened.description and opened.checkpoint:
+        config = resume.keep_settings(config, opened.settings or {})
+        config = resume.keep_micro_batches(config, opened.checkpoint, strategy.replicas)
+        config = resume.keep_optimizer(config, opened.description, now)
+    return runtime._replace(config=config), opened
 
 
 def _train(

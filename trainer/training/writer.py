@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer.base import files
 from trainer.base.errors import RunError
-from trainer.engine.network import Network
+from trainer.engine.model.network import Network
 from trainer.run_folder import checkpoint_keys
 from trainer.run_folder import folder as names
 from trainer.run_folder.checkpoints import Checkpoints

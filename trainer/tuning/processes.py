@@ -25,7 +25,7 @@ from trainer.config.schema import Config
 from trainer.devices import driver, threads
 from trainer.devices.startup import load_tensorflow
 from trainer.tuning.search import Failed
-from trainer.tuning.space import Facts, Setting
+from trainer.tuning.space import RunFacts, Setting
 
 _MOST_BUILT = 4  # the original and the finalists
 _SHARE_FOR_BUILT = 0.3  # of the memory, so that --input=auto still chooses as in a run
@@ -34,7 +34,7 @@ _SHARE_FOR_BUILT = 0.3  # of the memory, so that --input=auto still chooses as i
 class Opened(NamedTuple):
     """What the first process says of the run as it was given."""
 
-    facts: Facts
+    facts: RunFacts
     build_seconds: float
     warnings: str
     fixed: dict[str, Any]  # the flags that name the data, if it stands in for the model's own

@@ -63,7 +63,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Facts:
+class RunFacts:
     """What only the machine, the data and the built step can say of the run as it was given."""
 
     cores: int
@@ -79,7 +79,7 @@ class Facts:
 class Space:
     """A setting's neighbours differ from it in one choice."""
 
-    def __init__(self, config: Config, facts: Facts, only: Collection[str] = ()) -> None:
+    def __init__(self, config: Config, facts: RunFacts, only: Collection[str] = ()) -> None:
         self.original, self._config, self._facts = Setting.of(config), config, facts
         self._ordered = config.reduce == "ordered"
         self._tunes_threads = not self._ordered and (not only or "threads" in only)

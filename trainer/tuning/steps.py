@@ -28,7 +28,7 @@ from trainer.input.loading import Data, open_data
 from trainer.input.modes import choice
 from trainer.tuning import output
 from trainer.tuning.processes import Comparison, Opened
-from trainer.tuning.space import Facts, Setting
+from trainer.tuning.space import RunFacts, Setting
 from trainer.verification import runs
 from trainer.verification.runs import Weights
 from trainer.verification.verifier import ROUNDING
@@ -65,7 +65,7 @@ class Steps:
                 "or batch.random."
             )
         on_gpus = "GPU" in map(device_names.kind, experiment.layout.devices)
-        facts = Facts(
+        facts = RunFacts(
             cores=cores(),
             gpus=len(cards.visible()) if on_gpus else 0,
             input=experiment.inputs.name,
@@ -133,10 +133,11 @@ class Steps:
     @functools.cached_property
     def _opened(self) -> tuple[Config, Data]:
         first = self._read_back(self._given, self._first)
-        threads.set_default(first)
+        layout = setup.plan(first)
+        threads.set_default(first, layout)
 
         def configure() -> None:  # before a user's data function starts the runtime
-            setup.configure(first)
+            setup.configure(first, layout)
 
         return open_data(self._given, configure)
 
@@ -165,13 +166,13 @@ class Steps:
             self._lasting = stack
         with (
             open_runtime(config) as runtime,
-            out_of_memory.explained(runtime.split(config), runtime.strategy.home),
+            out_of_memory.explained(runtime.split, runtime.strategy.home),
             contextlib.ExitStack() as unless_sound,
         ):
             room = choice.free_bytes("the host", choice.CardLimit())
             if runtime.precision.name != self._precision:
                 raise UsageError(f"--precision=auto would be {runtime.precision.name} there")
-            experiment = Experiment(config, self._opened[1], runtime)
+            experiment = Experiment(runtime, self._opened[1])
             unless_sound.callback(experiment.close)
             share, where = _fullest(experiment, room)
             if share > 1 and setting != self._original:

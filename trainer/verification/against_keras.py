@@ -22,8 +22,10 @@ from trainer.base.errors import RunError, UsageError
 from trainer.batching import Rows
 from trainer.config.schema import Config
 from trainer.data import Split
-from trainer.engine import muon, pixels, task_checks
-from trainer.engine.network import Network
+from trainer.engine import pixels
+from trainer.engine.loss import task_checks
+from trainer.engine.model.network import Network
+from trainer.engine.optim import muon
 from trainer.input import generators, order, stored
 from trainer.input.loading import Data
 from trainer.randomness import ExampleDraws, seed_of_phase
@@ -58,7 +60,7 @@ class _EngineRun:
     losses: list[list[float | None]] = field(default_factory=list)
 
 
-def check(config: Config, data: Data, facts: runs.Facts) -> Outcome:
+def check(config: Config, data: Data, facts: runs.ModelFacts) -> Outcome:
     outcome = Outcome(KERAS)
     try:
         if facts.unseeded:
@@ -77,7 +79,7 @@ def check(config: Config, data: Data, facts: runs.Facts) -> Outcome:
     return outcome
 
 
-def _cut_matters(config: Config, data: Data, facts: runs.Facts) -> bool:
+def _cut_matters(config: Config, data: Data, facts: runs.ModelFacts) -> bool:
     """Whether it still does with the draws held."""
     if not facts.random:
         return bool(facts.why_micro_batches_matter)

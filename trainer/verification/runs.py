@@ -15,14 +15,14 @@ from trainer.base.errors import RunError, UsageError
 from trainer.cluster import local
 from trainer.config import flagfile
 from trainer.config.schema import Config
-from trainer.engine.task_checks import overrides
+from trainer.engine.loss.task_checks import overrides
 from trainer.input.loading import Data
 from trainer.run_folder.checkpoints import Checkpoints
 
 Weights = dict[str, np.ndarray]
 
 
-class Facts(NamedTuple):
+class ModelFacts(NamedTuple):
     """What a run shows of the model."""
 
     random: bool  # whether a layer draws random numbers
@@ -40,12 +40,12 @@ def quietly() -> contextlib.AbstractContextManager[Any]:
 def opened(config: Config, data: Data, quiet: bool = True) -> Iterator[Experiment]:
     with open_runtime(config) as runtime:
         with quietly() if quiet else contextlib.nullcontext():
-            experiment = Experiment(config, data, runtime)
+            experiment = Experiment(runtime, data)
         with contextlib.closing(experiment):
             yield experiment
 
 
-def first(config: Config, data: Data, evaluate: bool) -> tuple[list[Weights], Facts]:
+def first(config: Config, data: Data, evaluate: bool) -> tuple[list[Weights], ModelFacts]:
     """`evaluate` asks which weights an evaluation after the last step would change."""
     with opened(config, data, quiet=False) as experiment:
         found, changed = list(_until(experiment, experiment.schedule.steps)), []
@@ -55,7 +55,7 @@ def first(config: Config, data: Data, evaluate: bool) -> tuple[list[Weights], Fa
             changed = [path for path, value in after.items() if distance(value, found[-1][path])]
         random = any(facts.random for facts in experiment.facts)
         reasons = experiment.why_micro_batches_matter()
-        return found, Facts(random, experiment.unseeded, reasons, changed)
+        return found, ModelFacts(random, experiment.unseeded, reasons, changed)
 
 
 def here(config: Config, data: Data, resumed: bool = False) -> Iterator[Weights]:

@@ -48,7 +48,7 @@ class Verifier:
         self.no_float64 = ""  # why float64 could not decide, if it could not
         self._done_first = self._run_before_taking_gpus(only or self.ways)
         widest = self._config.replace(**self.ways.get("towers", {}))
-        setup.hide_unused_gpus(widest)
+        setup.hide_unused_gpus(widest, setup.plan(widest))
         with open_runtime(widest):  # makes enough devices
             pass
         wanted = [way for way in only or self.ways if way in self.ways]

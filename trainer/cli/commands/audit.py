@@ -72,6 +72,7 @@ def _run(invocation: Invocation) -> int:
     from trainer.assembly.experiment import Experiment
     from trainer.assembly.runtime import open_runtime
     from trainer.audit import advice, exhaustion, fit, hlo, result, stand_ins, text
+    from trainer.devices import setup
 
     card, spec = _card(options)
     with contextlib.ExitStack() as stack:
@@ -80,11 +81,12 @@ def _run(invocation: Invocation) -> int:
                 stand_ins.open_for_gpus(config, data, card, spec)
             )
         else:
-            stack.enter_context(exhaustion.advised(config, data))
-            runtime, notes = stack.enter_context(open_runtime(config)), []
+            layout = setup.configure(config)
+            stack.enter_context(exhaustion.advised(config, data, layout))
+            runtime, notes = stack.enter_context(open_runtime(config, layout)), []
             home = runtime.strategy.home
-            stack.enter_context(out_of_memory.explained(runtime.split(config), home))
-            experiment = stack.enter_context(contextlib.closing(Experiment(config, data, runtime)))
+            stack.enter_context(out_of_memory.explained(runtime.split, home))
+            experiment = stack.enter_context(contextlib.closing(Experiment(runtime, data)))
         no_effect.warn_of_replicas(config, experiment.strategy.replicas)
         program = hlo.stablehlo(experiment) if options.dump_hlo else None
         audit = result.audit(experiment, notes=notes, card=card)

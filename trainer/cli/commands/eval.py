@@ -1,5 +1,6 @@
 """`eval`: scores a run's checkpoint on its held-out data, or on other data."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,7 @@ def _run(invocation: Invocation) -> int:
     config = run.config
     if "batch_size" in flags and "eval_batch_size" not in flags:
         config = config.replace(eval_batch_size=config.batch_size // rules.towers(config))
+        run = dataclasses.replace(run, config=config)
     splits = _splits(run, flags)
 
     load_tensorflow(verbose=config.log_device_placement)
@@ -36,7 +38,7 @@ def _run(invocation: Invocation) -> int:
 
     with open_trained(run) as trained:
         no_effect.warn_of_replicas(config, trained.runtime.strategy.replicas)
-        evaluator = evaluator_of(config, trained.runtime, trained.network, trained.spec)
+        evaluator = evaluator_of(trained.runtime, trained.network, trained.spec)
         figures = {
             name: evaluator.evaluate(trained.storer.split(s), name) for name, s in splits.items()
         }

@@ -1,6 +1,7 @@
 """`train`: the default command, and `trainer.train` from Python."""
 
 import contextlib
+import functools
 import logging
 import os
 import shlex
@@ -13,6 +14,7 @@ from trainer.cli.command import Command, Invocation
 from trainer.cluster import discovery, local
 from trainer.config import flagfile, values
 from trainer.config.schema import FLAGS, Config
+from trainer.devices.layout import Layout
 from trainer.devices.startup import load_tensorflow
 
 
@@ -52,12 +54,13 @@ def _train(
 ) -> tuple[dict[str, Any], int]:
     from trainer.input.loading import open_data
 
+    # A user's data function may start TensorFlow's runtime, which must have its devices by then.
+    take_devices = functools.cache(functools.partial(_take_devices, config, only_run))
+
     def before_first_op() -> None:
         from trainer.cluster import server
-        from trainer.devices import setup
 
-        _take_devices(config, only_run)
-        setup.configure(config)
+        take_devices()
         if discovery.is_wanted(config):
             server.start_early(discovery.find(config))
 
@@ -67,27 +70,30 @@ def _train(
     from trainer.base import internals
     from trainer.training import display, session
 
-    _take_devices(config, only_run)
+    layout = take_devices()
     with (
         contextlib.nullcontext() if config.log_device_placement else _without_notices(),
         internals.global_seed_kept(),  # or it would seed the pipeline that is made for a resume
-        exhaustion.advised(config, data),
+        exhaustion.advised(config, data, layout),
     ):
-        summary, signal = session.run(config, data, callbacks)
+        summary, signal = session.run(config, data, layout, callbacks)
     if not signal:
         display.result(summary)
     return summary, signal
 
 
-def _take_devices(config: Config, only_run: bool) -> None:
+def _take_devices(config: Config, only_run: bool) -> Layout:
+    """Plans the run's devices, and has TensorFlow make them."""
     from trainer.assembly import threads
     from trainer.devices import cards, setup
 
     setup.take_share_of_gpus(config, *discovery.card_sharers(config, len(cards.visible())))
-    setup.check_tf32(config)
+    layout = setup.plan(config)
+    setup.check_tf32(config, layout)
     if only_run:
-        setup.hide_unused_gpus(config)
-        threads.set_default(config)
+        layout = setup.hide_unused_gpus(config, layout)
+        threads.set_default(config, layout)
+    return setup.configure(config, layout)
 
 
 @contextlib.contextmanager

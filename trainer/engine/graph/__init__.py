@@ -1,1 +1,1 @@
-"""Passes over a traced graph, which need no data."""
+"""Reads and divides a traced step: where its rows meet, its parts, and what XLA compiles."""

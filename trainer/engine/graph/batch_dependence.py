@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.engine.graph import op_types
-from trainer.engine.graph.partition import Partition
+from trainer.engine.graph.row_split import RowSplit
 
 _ANY = math.inf  # the factor of a zero
 
@@ -15,15 +15,15 @@ _ANY = math.inf  # the factor of a zero
 class Dependence:
     """Its methods take a tensor of the partition's global trace, and its twin in the other one."""
 
-    def __init__(self, partition: Partition) -> None:
-        self._partition, self._layouts = partition, partition.layouts
+    def __init__(self, row_split: RowSplit) -> None:
+        self._row_split, self._layouts = row_split, row_split.layouts
         self._share = self._layouts.rows / self._layouts.batch_size
         self._known: dict[str, float | None] = {}
 
     def is_by_row(self, whole: tf.Tensor, own: tf.Tensor) -> bool:
         """Whether each row of it is the same in any batch."""
-        rows = self._partition.layout(whole).rows
-        return self._partition.is_traced(whole, rows, own)
+        rows = self._row_split.layout(whole).rows
+        return self._row_split.is_traced(whole, rows, own)
 
     def is_sum(self, whole: tf.Tensor, own: tf.Tensor) -> bool:
         return self._has_factor(whole, own, 1)
@@ -47,7 +47,7 @@ class Dependence:
         return self._known[whole.name]
 
     def _found(self, whole: tf.Tensor, own: tf.Tensor) -> float | None:
-        op, layout = whole.op, self._partition.layout(whole)
+        op, layout = whole.op, self._row_split.layout(whole)
         if not layout.is_sum:
             if layout.rows:  # which the caller adds up
                 return 1 if self.is_by_row(whole, own) else None
@@ -62,7 +62,7 @@ class Dependence:
         if not (terms := self._layouts.linear_in.get(op)):
             demands = self._layouts.flows[op].inputs if op in self._layouts.flows else None
             checks = zip(pairs, demands or (), strict=False)
-            if not demands or not all(self._partition.is_traced(a, d, b) for (a, b), d in checks):  # type: ignore[arg-type]
+            if not demands or not all(self._row_split.is_traced(a, d, b) for (a, b), d in checks):  # type: ignore[arg-type]
                 return None
             return self._share if op.type == "Mean" else 1
         factors = [self._factor(*pairs[n]) for n in terms]
@@ -80,7 +80,7 @@ class Dependence:
 
     def _ratio(self, whole: tf.Tensor, own: tf.Tensor) -> float | None:
         """Of two values that depend on no data."""
-        if self._partition.is_traced(whole, None, own):
+        if self._row_split.is_traced(whole, None, own):
             return 1
         if whole.op.type == own.op.type in ("Cast", "Identity", "Reshape"):
             return self._ratio(whole.op.inputs[0], own.op.inputs[0])

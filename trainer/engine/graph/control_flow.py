@@ -33,7 +33,7 @@ _FUNCTIONS = {"Case": ["branches"], "If": ["then_branch", "else_branch"], "Parti
 
 
 def flow(op: tf.Operation, outer: Any, partition_of: Callable[..., Any]) -> Flow | None:
-    """`outer` is the `Partition` of the op's graph, and `partition_of` makes those inside."""
+    """`outer` is the `RowSplit` of the op's graph, and `partition_of` makes those inside."""
     twin = outer.layouts.namesake(op)
     if twin is None or twin.type != op.type or len(twin.inputs) != len(op.inputs):
         return None

@@ -1,398 +1,263 @@
-"""Makes a micro-batch's trace compute its part of what a trace on the global batch computes.
+"""Divides a traced function into parts, between which a micro-batch meets other devices.
 
-The global trace says what is wanted, and is never run. Each of its ops that keeps the rows apart
-has a twin in the micro-batch's trace, which is left as it is or given other inputs. The other ops
-are copied, and micro-batches meet where one needs more than their own rows. So a step whose only
-sum is its final mean keeps the graph that it was traced to, and any other is still one device's.
+A part computes, or takes sums over all micro-batches, or looks up rows of a table. A `Cut` divides
+the computation further, forward through its blocks and then backward. An op goes with its layer's
+block, or later if its inputs come later, so skip connections, layers that are called twice and tied
+weights need no rule of their own.
+
+XLA ignores a device inside a compiled function, and takes a variable only whole and from its own
+device. So a computing part has a segment for each run of ops that share a device and can compile.
 """
 
-import contextlib
-import functools
-import operator
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import collections
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
-from trainer.base import graph_internals, internals, scopes, spans
-from trainer.base.errors import UsageError
-from trainer.base.spans import Kind
-from trainer.engine.graph import control_flow, layouts, op_types, row_rules
-from trainer.engine.graph.control_flow import Argument, NeedsChange
-from trainer.engine.graph.layouts import Layout, Layouts
-from trainer.engine.graph.meetings import Meeting, MicroBatch, can_travel
-from trainer.engine.graph.row_rules import Counts, Demand, RowAxis, Sizes
+from trainer.engine.graph import costs
+from trainer.engine.graph.cut import OF_WEIGHTS_ALONE, Cut, weight_arguments
+from trainer.engine.graph.global_sums import MARK
+from trainer.engine.graph.subgraphs import (
+    Optimize,
+    Place,
+    Segment,
+    Subgraphs,
+    Values,
+    grouped,
+    is_shape,
+)
 
-_MOST_FRAMES = 200_000  # a few for each op on the way from the loss back to the inputs
-_WORDS = {"Max": "maximum", "Any": "maximum", "Min": "minimum", "All": "minimum"}
-
-
-class _Term(NamedTuple):
-    """Asks for a term whose sum over the micro-batches is the tensor."""
-
-    exactly: bool
+Ops = list[tf.Operation]
 
 
-class Partition:
-    """Its methods take tensors of the global trace, and give tensors of the micro-batch's.
+class Lookup(NamedTuple):
+    table: str
+    ids: tf.Tensor  # in the traced graph
+    rows: str  # the name of its result there
 
-    Call them while that is being traced. With no `micro_batch` it changes nothing, and raises
-    `NeedsChange` where it would have to.
+
+@dataclass(frozen=True)
+class Part:
+    """It has segments, or marks of global sums, or lookups."""
+
+    stage: int = 0
+    is_backward: bool = False
+    segments: Sequence[Segment] = ()
+    # The path of each weight that the segments take, by the name of its tensor.
+    weights: Mapping[str, str] = field(default_factory=dict)
+    marks: Sequence[tf.Operation] = ()
+    lookups: Sequence[Lookup] = ()
+
+    @property
+    def outline(self) -> tuple[Any, ...]:
+        """What micro-batches of different sizes must have in common to share a schedule."""
+        sums = [(mark.inputs[0].shape, mark.inputs[0].dtype) for mark in self.marks]
+        return self.stage, self.is_backward, sums, [lookup.table for lookup in self.lookups]
+
+
+@dataclass(frozen=True)
+class _SparseResult:
+    values: str
+    indices: str
+
+
+@dataclass(frozen=True)
+class Partitioned:
+    """A function whose first argument is, or has, the model's weights."""
+
+    parts: Sequence[Part]
+    results: Any  # the structure that it returns, with a key of `Values` for each result
+    weights: Sequence[str] = ()  # the paths of those that it has an argument for
+    given: Callable[..., Values] = dict  # from its arguments to the values that a call begins with
+    completed_by: Mapping[str, int] = field(default_factory=dict)  # part numbers, by tensor name
+
+    def ready_after(self, key: Any) -> int:
+        """The number of the part after which this one of `results` is known."""
+        names = (key.values, key.indices) if isinstance(key, _SparseResult) else (key,)
+        return max(self.completed_by.get(name, len(self.parts) - 1) for name in names)
+
+
+def result(key: Any, values: Values) -> Any:
+    """The value of one of `Partitioned.results`."""
+    if isinstance(key, _SparseResult):
+        return tf.IndexedSlices(values[key.values], values[key.indices])
+    return values[key]
+
+
+def whole(traced: Any, function: Any = None) -> Partitioned:
+    """One part, which calls the traced function as it is, or this compiled form of it."""
+    signature, names = traced.structured_input_signature[0], _argument_names(traced)
+    outputs = [tensor.name for tensor in traced.graph.outputs]
+
+    def call(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        rest = iter(tensors)
+        arguments = tf.nest.map_structure(lambda spec: spec and next(rest), signature)
+        return tf.nest.flatten((function or traced)(*arguments), expand_composites=True)
+
+    segment = Segment("", names, outputs, call, function not in (None, traced))
+    part = Part(segments=[segment], weights=weight_arguments(traced))
+    return _partitioned(traced, [part], outputs, {})
+
+
+def divided(
+    traced: Any,
+    compiled: Callable[[Any], Any] | None = None,
+    optimize: Optimize | None = None,
+    cut: Cut | None = None,
+    tables: Collection[str] = (),
+) -> Partitioned:
+    """Keeps only the ops that lead to a result or have an effect.
+
+    `compiled` takes a segment's concrete function, and gives what to call in its place. Of
+    `tables`, only the rows that are looked up are fetched.
     """
+    results = list(map(_where_it_is_made, traced.graph.outputs))
+    graph, weights = Subgraphs(traced, results, optimize), weight_arguments(traced)
+    lookups = _lookups(graph, {name: path for name, path in weights.items() if path in tables})
+    stops = {op for op in graph.ops if op.type == MARK or op in lookups}
+    ends = [*results, *(lookups[op].ids if op in lookups else op.inputs[0] for op in stops)]
+    if cut:  # A weight that a block has cast would be kept until its backward pass.
+        graph.repeated |= _of_weights_alone(graph, weights)
+    graph.compute_once(ends)
 
-    def __init__(
-        self,
-        graphs: tuple[tf.Graph, tf.Graph],
-        sizes: tuple[int, int],
-        arguments: Iterable[Argument],
-        micro_batch: MicroBatch | None = None,
-    ) -> None:
-        """The global trace comes first among the `graphs`, and its rows among the `sizes`."""
-        (self._whole, self._own), self.micro_batch = graphs, micro_batch
-        self._arguments = {each.whole.name: each for each in arguments}
-        given = {name: each.layout for name, each in self._arguments.items()}
-        inside = functools.partial(Partition, sizes=sizes)
-        self.layouts = Layouts(
-            *graphs, sizes, given, lambda op: control_flow.flow(op, self, inside)
-        )
-        self.meetings: list[Meeting] = []
-        self.has_moved_functions = False  # out of the global trace, which can then serve no other
-        self._made: dict[Any, Any] = {}
-        self._prefix = ""  # of the names of new ops
-
-    def rows(self, tensor: tf.Tensor) -> tf.Tensor:
-        """This micro-batch's rows, along the first axis."""
-        with _deep_recursion():
-            return self._as(tensor, RowAxis(0), tensor.op)
-
-    def term(self, tensor: tf.Tensor, exactly: bool = False) -> tf.Tensor:
-        """What this micro-batch adds to it. `exactly` keeps rounding from what is no sum."""
-        with _deep_recursion():
-            return self._as(tensor, _Term(exactly), tensor.op)
-
-    def update_effects(self) -> None:
-        """Has the ops that print or check values see those that the results were made from."""
-        for op in self._whole.get_operations():
-            twin = op.op_def.is_stateful and self.layouts.namesake(op)
-            if not twin or twin.type != op.type or len(twin.inputs) != len(op.inputs):
-                continue
-            for index, (tensor, own) in enumerate(zip(op.inputs, list(twin.inputs), strict=True)):
-                if self._made.get((tensor.name, type(None), None), own) is not own:
-                    new = self._as(tensor, self.layouts.rows_like(tensor, own), op)
-                    if _fits(new, own) and op not in self.layouts.flows:
-                        graph_internals.replace_input(twin, index, new)
-
-    def is_traced(self, tensor: tf.Tensor, rows: RowAxis | None, own: tf.Tensor) -> bool:
-        """Whether `own` has these rows of the tensor, or all of it, with no change to its trace."""
-        before, self.micro_batch = self.micro_batch, None
-        try:
-            with _deep_recursion():
-                return self._as(tensor, rows, tensor.op) is own
-        except NeedsChange:
-            return False
-        finally:
-            self.micro_batch = before
-
-    def layout(self, tensor: tf.Tensor) -> Layout:
-        with _deep_recursion():
-            return self.layouts.of(tensor)
-
-    def _as(self, tensor: tf.Tensor, form: RowAxis | _Term | None, user: tf.Operation) -> Any:
-        """`user` is the op that needs it. None asks for the whole of it."""
-        key = tensor.name, type(form), form
-        if key not in self._made:
-            self._made[key] = self._make(tensor, form, user)
-        return self._made[key]
-
-    def _make(self, tensor: tf.Tensor, form: RowAxis | _Term | None, user: tf.Operation) -> Any:
-        layout = self.layouts.of(tensor)
-        if isinstance(form, _Term) and layout.is_sum:
-            return self._term(tensor, form)
-        if not isinstance(form, _Term) and form == layout.rows and not layout.is_sum:
-            return self._as_laid_out(tensor)
-        if form is None:
-            return self._joined(tensor, layout, user)
-        if tensor.op.type in op_types.EMPTY_LISTS and (twin := self.layouts.namesake(tensor.op)):
-            return twin.outputs[0]
-        whole = self._as(tensor, None, user)
-        with self._new_ops(user) as micro_batch:
-            if isinstance(form, _Term):
-                return micro_batch.share_of(whole, form.exactly)
-            return micro_batch.own_rows(whole, form)
-
-    def _as_laid_out(self, tensor: tf.Tensor) -> tf.Tensor:
-        op, found = tensor.op, self.layouts
-        if argument := self._arguments.get(tensor.name):
-            if argument.own is None:
-                raise NeedsChange
-            return argument.own
-        if tensor.name in found.declared:
-            return self._declared(tensor)
-        if op.type in op_types.PASS_EACH_INPUT:
-            return self._once(self._passed_on, op)[tensor.value_index]
-        flow = found.flows.get(op)
-        if flow and flow.reduction:
-            own = self._as(op.inputs[0], flow.inputs[0], op)  # type: ignore[arg-type]
-            with self._meeting(_WORDS[op.type], op, op.outputs[0]) as micro_batch:
-                return micro_batch.extreme(op, own)
-        source = control_flow.unchanged(tensor) if flow else []
-        if source and not found.of(tensor).rows:  # the loop may have its own count of rows
-            return self._as(source[0], None, op)
-        if flow and (flow.outputs[tensor.value_index] or layouts.is_container(op)):
-            return self._once(self._on_own_rows, op)[tensor.value_index]
-        return self._once(self._on_all_rows, op)[tensor.value_index]
-
-    def _joined(self, tensor: tf.Tensor, layout: Layout, user: tf.Operation) -> tf.Tensor:
-        """The whole of a tensor of which a micro-batch has its rows, or its term."""
-        op = tensor.op
-        if layout.is_sum and (
-            op not in self.layouts.linear_in or tensor.name in self.layouts.declared
-        ):
-            term = self._as(tensor, _Term(False), user)
-            term.set_shape(tensor.shape)
-            if self.micro_batch and not can_travel(term):
-                raise UsageError(_cannot_gather(user))
-            with self._meeting("sum", op, tensor) as micro_batch:
-                return micro_batch.batch.total(term)
-        if layout.rows and op.type == "Identity":
-            return self._as(op.inputs[0], None, user)
-        if layout.rows and not layout.is_free and can_travel(tensor):
-            own = self._as(tensor, layout.rows, user)
-            own.set_shape(self.layouts.own_shape(tensor, layout.rows))
-            with self._meeting("gather", user, tensor) as micro_batch:
-                return micro_batch.gathered(own, layout.rows)
-        if tensor.name in self._arguments:
-            raise UsageError(_cannot_gather(user)) if self.micro_batch else NeedsChange
-        if op.type in op_types.PASS_EACH_INPUT:
-            return self._as(op.inputs[tensor.value_index], None, user)
-        if layout.rows and not layout.is_free:  # what it is made from may be able to travel
-            inputs = [self._as(each, None, user) for each in op.inputs]
-            return self._twin_or_copy(op, inputs)[tensor.value_index]
-        return self._once(self._on_all_rows, op)[tensor.value_index]
-
-    def _term(self, tensor: tf.Tensor, form: _Term) -> tf.Tensor:
-        op, found = tensor.op, self.layouts
-        if argument := self._arguments.get(tensor.name):
-            return argument.own
-        is_declared = tensor.name in found.declared
-        if not is_declared and (terms := found.linear_in.get(op)):
-            inputs = [
-                self._as(t, form if n in terms else None, op) for n, t in enumerate(op.inputs)
-            ]
-            return self._twin_or_copy(op, inputs)[tensor.value_index]
-        own = self._declared(tensor) if is_declared else self._once(self._on_own_rows, op)[0]
-        if not is_declared and op.type != "Mean":
-            return own
-        with self._new_ops(op):
-            return own * (found.rows / found.batch_size)
-
-    def _once(self, make: Callable[[tf.Operation], Sequence[Any]], op: tf.Operation) -> Any:
-        if (make, op) not in self._made:
-            self._made[make, op] = make(op)
-        return self._made[make, op]
-
-    def _on_own_rows(self, op: tf.Operation) -> Sequence[tf.Tensor]:
-        flow = self.layouts.flows[op]
-        twin = self.layouts.twin(op, flow.outputs)
-        shapes = [
-            self.layouts.own_shape(*pair) for pair in zip(op.outputs, flow.outputs, strict=True)
-        ]
-        inputs = [
-            self._input(op, n, demand, twin, shapes[0]) for n, demand in enumerate(flow.inputs)
-        ]
-        # A span's own results count on its ops as they are.
-        is_kept = twin in self.layouts.in_spans and not layouts.is_container(op)
-        if twin and all(map(operator.is_ if is_kept else _fits, inputs, twin.inputs)):
-            self._set_inputs(twin, inputs)
-            return twin.outputs
-        return inputs if op.type == "EnsureShape" else self._copy(op, inputs, shapes)
-
-    def _input(
-        self, op: tf.Operation, index: int, demand: Demand, twin: Any, shape: tf.TensorShape
-    ) -> tf.Tensor:
-        tensor, found = op.inputs[index], self.layouts
-        if not isinstance(demand, Sizes | Counts):
-            return self._as(tensor, demand, op)
-        if isinstance(demand, Sizes) and twin:
-            return twin.inputs[index]
-        values = np.array(shape if isinstance(demand, Sizes) else tf.get_static_value(tensor))
-        for position in demand.positions if isinstance(demand, Counts) else ():
-            blocks, rest = divmod(values[position], found.batch_size)
-            values[position] = values[position] if rest else blocks * found.rows
-        if twin and np.array_equal(tf.get_static_value(twin.inputs[index]), values):
-            return twin.inputs[index]
-        with self._new_ops(op):
-            return tf.constant(values, tensor.dtype)
-
-    def _on_all_rows(self, op: tf.Operation) -> Sequence[tf.Tensor]:
-        if op.type == "Placeholder":
-            return [self._captured(op.outputs[0])]
-        if (same := self.layouts.same_size(op)) is not None:
-            return [same]
-        if op.type in op_types.OF_SHAPES and any(self.layouts.of(t).rows for t in op.inputs):
-            return self._sizes(op)
-        source = op.inputs[0].op if op.type == "StridedSlice" else op
-        rows = source.type == "Shape" and self.layouts.of(source.inputs[0]).rows
-        if rows and rows.axis not in (row_rules.picked(op) or [rows.axis]):  # no count of rows
-            rest = [self._as(each, None, op) for each in op.inputs[1:]]
-            return self._twin_or_copy(op, [*self._once(self._own_sizes, source), *rest])
-        return self._twin_or_copy(op, [self._as(each, None, op) for each in op.inputs])
-
-    def _own_sizes(self, op: tf.Operation) -> Sequence[tf.Tensor]:
-        return self._twin_or_copy(op, [self._as(t, self.layouts.of(t).rows, op) for t in op.inputs])
-
-    def _sizes(self, op: tf.Operation) -> Sequence[tf.Tensor]:
-        """Those of the global batch, from this micro-batch's."""
-        sizes, found = list(self._once(self._own_sizes, op)), self.layouts
-        for number, tensor in enumerate(
-            () if op.type in ("Rank", "TensorListLength") else op.inputs
-        ):
-            if rows := found.of(tensor).rows:
-                with self._new_ops(op):
-                    own = sizes[number]
-                    counts = True if op.type == "Size" else tf.range(tf.size(own)) == rows.axis
-                    sizes[number] = tf.where(counts, own // found.rows * found.batch_size, own)
-        return sizes
-
-    def _twin_or_copy(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-        twin = None if layouts.is_container(op) else self.layouts.twin(op, [None] * len(op.outputs))
-        if twin and all(a is b for a, b in zip(inputs, twin.inputs, strict=True)):
-            return twin.outputs
-        return self._copy(op, inputs)
-
-    def _copy(self, op: tf.Operation, inputs: Sequence[tf.Tensor], shapes: Any = None) -> Any:
-        if self.micro_batch is None:
-            raise NeedsChange
-        self.has_moved_functions |= layouts.is_container(op)
-        with self._own.name_scope(None):
-            return graph_internals.copy_of(op, inputs, self._prefix + op.name, shapes).outputs
-
-    def _captured(self, inner: tf.Tensor) -> tf.Tensor:
-        """A variable, a table or a tensor from outside the traces."""
-        outer = next(outer for outer, own in self._whole.captures if own is inner)
-        known = [own for other, own in self._own.captures if other is outer]
-        if not known and self.micro_batch is None:
-            raise NeedsChange
-        for variable in () if known else internals.variables_read(self._whole):
-            if variable.handle is outer:
-                internals.note_read(variable)
-        return known[0] if known else self._own.capture(outer)
-
-    def _declared(self, tensor: tf.Tensor) -> tf.Tensor:
-        declared = self.layouts.declared[tensor.name]
-        if (span := declared.span) and (key := id(span)) not in self._made:
-            given = {t.name: self._as(t, rows, tensor.op) for t, rows in declared.inputs}
-            if span.kind is Kind.GLOBAL and self.micro_batch is None:
-                raise NeedsChange
-            for op in span.ops:
-                self._set_inputs(op, [given.get(each.name, each) for each in op.inputs])
-            if span.kind is Kind.GLOBAL:
-                self._note("sum" if "gather" not in span.label else "gather", span.label, tensor)
-            self._made[key] = span
-        return declared.tensor
-
-    def _passed_on(self, op: tf.Operation) -> Sequence[tf.Tensor]:
-        """An op that gives its inputs back, with a gradient function of its own."""
-        rows = [self.layouts.of(each).rows for each in op.inputs]
-        inputs = [self._as(each, own, op) for each, own in zip(op.inputs, rows, strict=True)]
-        twin = self.layouts.twin(op, rows)
-        is_users = any(
-            s.kind is Kind.USER_GRADIENT and op in s.ops for s in spans.of_graph(op.graph)
-        )
-        is_intact = twin and all(a is b for a, b in zip(inputs, twin.inputs, strict=True))
-        if not is_users or (is_intact and self.micro_batch is None):
-            return twin.outputs if twin and is_intact else inputs  # ours are the true gradients
-        if twin:
-            self._set_inputs(twin, inputs)
-        outputs = twin.outputs if twin else self._copy(op, inputs, [each.shape for each in inputs])
-        graph_internals.set_gradient_function(outputs[0].op, functools.partial(self._gradient, op))
-        return outputs
-
-    def _gradient(self, op: tf.Operation, _: tf.Operation, *upstream: Any) -> list[Any]:
-        """The user's gradient function is traced on the global batch too, and divided alike."""
-        stand_ins = []
-        with self._whole.as_default(), self._whole.name_scope(f"gradient_{op.type}"):
-            for output, own in zip(op.outputs, upstream, strict=True):
-                made = None if own is None else tf.compat.v1.placeholder(output.dtype, output.shape)
-                stand_ins.append(made)
-            found = graph_internals.gradient_function(op)(op, *stand_ins)
-            found = [None if each is None else tf.convert_to_tensor(each) for each in found]
-        for gradient, tensor in zip(found, op.inputs, strict=True):
-            if gradient is not None:
-                gradient.set_shape(tensor.shape)
-        for output, stand_in, own in zip(op.outputs, stand_ins, upstream, strict=True):
-            if stand_in is not None:
-                rows = self.layouts.of(output).rows
-                layout = Layout(rows, is_sum=not rows, of_data=True)
-                self._arguments[stand_in.name] = Argument(
-                    stand_in, tf.convert_to_tensor(own), layout
-                )
-                self.layouts.give(stand_in, layout)
-        forms = [self.layouts.of(each).rows or _Term(False) for each in op.inputs]
-        self._prefix = f"{self._own.get_name_scope()}/"
-        with _deep_recursion():
-            pairs = zip(found, forms, strict=True)
-            return [None if each is None else self._as(each, form, op) for each, form in pairs]
-
-    def _set_inputs(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> None:
-        for index, (new, old) in enumerate(zip(inputs, list(op.inputs), strict=True)):
-            if new is not old:
-                if self.micro_batch is None:
-                    raise NeedsChange
-                graph_internals.replace_input(op, index, new)
-
-    @contextlib.contextmanager
-    def _new_ops(self, op: tf.Operation) -> Iterator[MicroBatch]:
-        """They are named and placed as this op of the global trace is."""
-        if self.micro_batch is None:
-            raise NeedsChange
-        with self._own.name_scope(f"{self._prefix}{op.name}_rows/"), tf.device(op.device or None):
-            yield self.micro_batch
-
-    def _meeting(self, kind: str, op: tf.Operation, tensor: tf.Tensor) -> Any:
-        if self.micro_batch:
-            self._note(kind, op.type, tensor, op)
-        return self._new_ops(op)
-
-    def _note(self, kind: str, what: str, tensor: tf.Tensor, op: Any = None) -> None:
-        size = (tensor.shape.num_elements() or 0) * max(tensor.dtype.size, 4)
-        self.meetings.append(Meeting(kind, what, (op or tensor.op).name, size))
-
-
-def arguments_of(
-    rows: Sequence[Any], weights: Sequence[Any] = ((), ()), others: Sequence[Any] = ((), ())
-) -> list[Argument]:
-    """Each is a pair of like structures of tensors: the global trace's, and the micro-batch's."""
-    kinds = Layout(RowAxis(0), of_data=True), Layout(of_weights=True), Layout()
-    return [
-        Argument(whole, own, layout)
-        for pair, layout in zip((rows, weights, others), kinds, strict=True)
-        for whole, own in zip(*map(tf.nest.flatten, pair), strict=True)
-        if whole is not None
+    places: dict[tf.Operation, Place] = {}
+    rounds = [
+        (turn, grouped(work, places), waiting)
+        for turn, ops in _turns(graph, cut, weights)
+        for work, waiting in _rounds(ops, stops)
     ]
+    ends += [t for _, groups, _ in rounds for _, ops in groups for t in graph.inputs_of(ops)]
+    names, parts = {tensor.name for tensor in ends}, list[Part]()
+    completed_by, unfinished = dict[str, int](), list[str]()
+    for turn, groups, waiting in rounds:
+        segments = [graph.segment(place, ops, names, compiled) for place, ops in groups]
+        taken = {name: weights[name] for s in segments for name in s.inputs if name in weights}
+        unfinished += [name for segment in segments for name in segment.outputs]
+        if segments or not waiting:
+            parts.append(Part(*turn, segments, taken))
+        if wanted := [lookups[op] for op in waiting if op in lookups]:
+            parts.append(Part(*turn, lookups=wanted))
+        if marks := [op for op in waiting if op not in lookups]:
+            parts.append(Part(*turn, marks=marks))
+        if not waiting:  # the turn is over, and its results travel together
+            completed_by |= dict.fromkeys(unfinished, len(parts) - 1)
+            unfinished.clear()
+    return _partitioned(traced, parts, [tensor.name for tensor in results], completed_by)
 
 
-def _fits(new: tf.Tensor, old: tf.Tensor) -> bool:
-    return new.dtype == old.dtype and new.shape.is_compatible_with(old.shape)
+def count_rounds(traced: Any) -> int:
+    """How often a micro-batch waits for global sums on its way."""
+    ops = Subgraphs(traced, traced.graph.outputs, None).ops
+    return len(_rounds(ops, {op for op in ops if op.type == MARK})) - 1
 
 
-def _cannot_gather(op: tf.Operation) -> str:
-    layer = scopes.origin(op.name).layer
-    return (
-        f"The op {op.type}{f' in the layer {layer}' if layer else ''} may mix the examples of a "
-        "batch, and its inputs are texts or have no fixed shape, so the micro-batches cannot share "
-        "them. If the layer treats each example alone, set its `per_example = True`. Otherwise, "
-        "move the work into a task's `encode`, or train on one tower with --grad_accum=1."
-    )
+def _partitioned(
+    traced: Any, parts: Sequence[Part], results: Iterable[str], completed_by: Mapping[str, int]
+) -> Partitioned:
+    signature = tf.nest.flatten(traced.structured_input_signature[0])
+    arguments, names = _argument_names(traced), iter(results)
+    captured = {inner.name: outer for outer, inner in traced.graph.captures}
+
+    def given(*values: Any) -> Values:
+        pairs = zip(tf.nest.flatten(values), signature, strict=True)
+        return dict(zip(arguments, (v for v, spec in pairs if spec), strict=True)) | captured
+
+    def key(output: Any) -> Any:
+        is_sparse = isinstance(output, tf.IndexedSlices)
+        return _SparseResult(next(names), next(names)) if is_sparse else next(names)
+
+    keys = tf.nest.map_structure(key, traced.graph.structured_outputs)
+    return Partitioned(parts, keys, list(weight_arguments(traced).values()), given, completed_by)
 
 
-@contextlib.contextmanager
-def _deep_recursion() -> Iterator[None]:
-    before = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(before, _MOST_FRAMES))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(before)
+def _argument_names(traced: Any) -> list[str]:
+    captured = {inner.name for _, inner in traced.graph.captures}
+    return [tensor.name for tensor in traced.graph.inputs if tensor.name not in captured]
+
+
+def _where_it_is_made(output: tf.Tensor) -> tf.Tensor:
+    """A function's output is an Identity on the caller's device, which a pinned one would visit."""
+    source = output.op.inputs[0]
+    return output if source.op.type == "Placeholder" else source
+
+
+def _turns(
+    graph: Subgraphs, cut: Cut | None, weights: Mapping[str, str]
+) -> Iterator[tuple[tuple[int, bool], Ops]]:
+    """The stage of each turn and whether it goes backward, with its ops.
+
+    Of n blocks, block b has turn b forward and turn 2n - 2 - b backward. The last has one for both.
+    """
+    if cut is None:
+        yield (0, False), [op for op in graph.ops if op not in graph.repeated]
+        return
+    last = len(cut.stage_of_block) - 1
+    first = last if cut.is_of_backward_pass else 0
+    turns = {name.partition(":")[0]: cut.block_of_weight.get(p, 0) for name, p in weights.items()}
+    forward: dict[str, int] = {}
+    found = collections.defaultdict(list)
+    for op in graph.ops:
+        sources = () if is_shape(op) else (*(t.op for t in op.inputs), *op.control_inputs)
+        turn = max((turns.get(source.name, 0) for source in sources), default=0)
+        own = turn
+        if not costs.is_backward(op):
+            own = forward[op.name] = max(turn, cut.block_of(op) or 0)
+        elif (served := costs.served_by(op, forward)) is not None:
+            own = max(turn, 2 * last - forward[served])
+        if op not in graph.repeated:
+            found[max(own, first)].append(op)
+        turns[op.name] = turn if op in graph.repeated else own
+    for turn in range(first, 2 * last + 1):
+        yield (cut.stage_of_block[last - abs(last - turn)], turn > last), found[turn]
+
+
+def _rounds(ops: Ops, stops: Collection[tf.Operation]) -> list[tuple[Ops, Ops]]:
+    """The ops of each round, with the sums and lookups that end it. Nothing ends the last.
+
+    A sum is in the first round that it can be in. Any other op is in the last that it can be in, as
+    under accumulation the early rounds run again and again.
+    """
+    before = {op: [*(tensor.op for tensor in op.inputs), *op.control_inputs] for op in ops}
+    depth: dict[tf.Operation, int] = {}  # the rounds that an op's result waits for
+    for op in ops:
+        depth[op] = max((depth.get(source, 0) for source in before[op]), default=0) + (op in stops)
+    count = max(depth.values(), default=0)
+    latest = dict.fromkeys(ops, count)
+    for op in reversed(ops):
+        latest[op] = depth[op] - 1 if op in stops else latest[op]
+        for source in (source for source in before[op] if source in latest):
+            latest[source] = min(latest[source], latest[op])
+    rounds: list[tuple[Ops, Ops]] = [([], []) for _ in range(count + 1)]
+    for op in ops:
+        work, waiting = rounds[latest[op]]
+        (waiting if op in stops else work).append(op)
+    return rounds
+
+
+def _of_weights_alone(graph: Subgraphs, weights: Collection[str]) -> set[tf.Operation]:
+    found: set[tf.Operation] = set()
+    for op in (op for op in graph.ops if op.type in OF_WEIGHTS_ALONE):
+        weight, *others = op.inputs
+        if (weight.name in weights or weight.op in found) and all(
+            tensor.op in graph.repeated for tensor in others
+        ):
+            found.add(op)
+    return found
+
+
+def _lookups(graph: Subgraphs, tables: Mapping[str, str]) -> dict[tf.Operation, Lookup]:
+    found, tables = {}, dict(tables)
+    for op in graph.ops:
+        if not op.inputs or (path := tables.get(op.inputs[0].name)) is None:
+            continue
+        if op.type == "Identity":
+            tables[op.outputs[0].name] = path
+        elif (
+            op.type == "GatherV2"
+            and tf.get_static_value(op.inputs[2]) == 0 == op.get_attr("batch_dims")
+            and op.inputs[1].shape.is_fully_defined()
+        ):
+            found[op] = Lookup(path, op.inputs[1], op.outputs[0].name)
+    return found

@@ -14,7 +14,7 @@ from trainer.assembly.experiment import Experiment
 from trainer.base import console
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
-from trainer.engine import compiled_optimizer
+from trainer.engine.optim import compiled_optimizer
 from trainer.run_folder import checkpoint_keys
 from trainer.training.callbacks import encoding, monitors
 from trainer.training.callbacks.epochs import EpochMetrics, Epochs

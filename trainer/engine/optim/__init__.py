@@ -1,0 +1,1 @@
+"""The update: optimizers, learning rates, loss scaling and norms."""

@@ -1,0 +1,70 @@
+"""Moves a network's variables to where the strategy and the pins want them."""
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.base import device_names, internals
+from trainer.base.errors import UsageError
+from trainer.engine.model.network import Network
+from trainer.engine.state import Copies, new_variable
+from trainer.strategies.strategy import Strategy
+
+# Passing a table of this size by value, and summing its dense gradient, costs more than a step.
+LARGE_TABLE_BYTES = 4 << 20
+
+
+def tables_in_place(network: Network, large_ones: bool = True) -> frozenset[str]:
+    """The embedding tables of which only the rows that a step needs should travel."""
+
+    def is_large(path: str) -> bool:
+        table = network.variables[path]
+        return table.shape.num_elements() * tf.as_dtype(table.dtype).size >= LARGE_TABLE_BYTES
+
+    pinned = network.variable_pins
+    return frozenset(p for p in network.tables() if p in pinned or (large_ones and is_large(p)))
+
+
+def place_tables(network: Network, tables: Collection[str], home: str) -> None:
+    """It comes before tracing, as a trace holds on to the variables that it reads in place."""
+    for path in tables:
+        _move(network, path, network.variable_pins.get(path, home))
+
+
+def place_weights(
+    network: Network,
+    strategy: Strategy,
+    tables: Collection[str] = (),
+    foreign: Collection[str] = (),
+    stage_of: Callable[[str], int] = lambda path: 0,
+) -> dict[str, Copies]:
+    """What is pinned, or is read in place, has one copy under every strategy."""
+    single = {*network.variable_pins, *tables, *foreign}
+    placed: dict[str, Copies] = {}
+    for stage in range(len(strategy.stages)):
+        own = (path for path in network.variables if path not in single and stage_of(path) == stage)
+        placed |= strategy.place({p: np.asarray(network.variables[p].numpy()) for p in own}, stage)
+    for path, copies in placed.items():
+        internals.rehome(network.variables[path], copies[0])
+    pin_weights(network, tables, foreign)
+    return {path: placed.get(path, [v.value]) for path, v in network.variables.items()}
+
+
+def pin_weights(network: Network, tables: Collection[str], foreign: Collection[str]) -> None:
+    """Moves the pinned weights to their devices, but for `tables`, which are there already."""
+    for path, pin in network.variable_pins.items():
+        home = device_names.short(network.variables[path].value.device)
+        if path in foreign and pin != home:
+            raise UsageError(
+                f"--place: {path} belongs to a SavedModel, which stays on {home}. "
+                "Pin it there, or not at all."
+            )
+        if path not in tables:
+            _move(network, path, pin)
+
+
+def _move(network: Network, path: str, device: str) -> None:
+    variable = network.variables[path]
+    if device_names.short(variable.value.device) != device:
+        internals.rehome(variable, new_variable(variable.numpy(), device, path))
