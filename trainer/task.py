@@ -150,11 +150,12 @@ class Phase:
 
 
 class Task:
-    """A Keras model and how to train it. It takes the place of `compile` and `train_step`.
+    """A Keras model and how to train it.
 
     A model's function may return a plain Keras model, which is trained as `Task(model)`: with the
-    loss, metrics and optimizer that `compile` gave it or, if it is not compiled, as a classifier
-    that gives logits. For anything else, return a subclass that overrides the hooks that differ.
+    loss, metrics and optimizer that `compile` gave it, by its own `train_step` if it has one or, if
+    it is not compiled, as a classifier that gives logits. For anything else, return a subclass that
+    overrides the hooks that differ.
 
     | When | Hooks |
     |---|---|
@@ -188,6 +189,7 @@ class Task:
     integer_labels = False
     export_refusal: str | None = None
     _raw_pixels: Collection[str] = ()  # the inputs whose bytes stay; "" for the only one
+    _runs_train_step = False  # whether the model's `train_step` is the step
 
     def __init__(self, model: keras.Layer) -> None:
         self.model = model
@@ -219,10 +221,15 @@ class Task:
         """
 
         def scale(path: tuple[Any, ...], tensor: tf.Tensor) -> tf.Tensor:
-            if tensor.dtype != "uint8" or len(tensor.shape) <= 2:
+            is_raw = "/".join(map(str, path)) in self._raw_pixels
+            if (
+                tensor.dtype != "uint8"
+                or len(tensor.shape) <= 2
+                or (is_raw and self._runs_train_step)
+            ):
                 return tensor
             pixels = keras.ops.cast(tensor, keras.config.floatx())
-            return pixels if "/".join(map(str, path)) in self._raw_pixels else pixels / 255
+            return pixels if is_raw else pixels / 255
 
         scaled = [scale(*each) for each in keras.tree.flatten_with_path(inputs)]
         return keras.tree.pack_sequence_as(inputs, scaled)

@@ -20,6 +20,7 @@ from trainer.engine.after_update import AfterUpdate
 from trainer.engine.graph import xla
 from trainer.engine.length_loops import LengthLoops
 from trainer.engine.loop import Loop
+from trainer.engine.loss import model_steps
 from trainer.engine.loss.task_checks import overrides
 from trainer.engine.model.network import Network
 from trainer.engine.optim.learning_rates import RateSchedule
@@ -58,6 +59,8 @@ def build_step(
     on_stage("tracing the model's forward and backward passes")
     # --xla=on asks for the most that XLA can have, which includes the tables that are not pinned.
     tables = placement.tables_in_place(network, large_ones=config.xla != "on")
+    if is_own := model_steps.is_used(network.task, training=True):
+        tables = frozenset()  # its optimizers take whole gradients
     if not runtime.runs_in_blocks:
         placement.place_tables(network, tables, strategy.home)
     traced = updates.trace(runtime, network, kernels, spec, schedule, input_plan, row_state, tables)
@@ -73,7 +76,9 @@ def build_step(
         row_state,
         strategy.home,
         averaged=bool(config.ema),
-        loss_scale=config.loss_scale if config.precision == "mixed_float16" else None,
+        loss_scale=config.loss_scale
+        if config.precision == "mixed_float16" and not is_own
+        else None,
         settable_rates={u.name: o.schedule.peak for u, o, _ in sharded if o.schedule.is_settable},
         whole=pipelining.whole if pipelining else None,
     )

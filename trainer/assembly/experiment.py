@@ -27,9 +27,10 @@ from trainer.assembly.scheduling import schedule_of
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.config import rules
-from trainer.config.schema import Config
+from trainer.config.flag import Trait, having
+from trainer.config.schema import FLAGS, Config
 from trainer.data import Split
-from trainer.engine.loss import task_checks
+from trainer.engine.loss import model_steps, task_checks
 from trainer.engine.micro_batch import MicroBatchFacts
 from trainer.engine.model import layer_checks
 from trainer.engine.model.network import Network
@@ -80,19 +81,24 @@ class Experiment:
             self.task = model_loading.load_task(config, data.spec)
         if config.length_buckets and (why := getattr(self.task, "length_buckets_refusal", None)):
             raise UsageError(f"--length_buckets would have no effect: {why}. Drop the flag.")
-        task_checks.check_steps(self.task)
+        model_steps.check_fit(self.task)
+        model_steps.adopt(self.task)
         layer_checks.check_backend(self.task.model)
         storer = Storer(self.task, config.precision)
         sample, train = storer(data.sample), data.dataset.train
         train = storer.split(train) if isinstance(train, Split) else train
         self.held_out = {name: storer.split(split) for name, split in data.held_out().items()}
+        if why := model_steps.why_not_evaluated(self.task):
+            self.held_out = {}
+            for name in (*having(FLAGS, Trait.HELD_OUT), "validation_split", "test_split"):
+                rules.refuse_if_given(config, name, why)
         if pixels is None:
             self.pixels = PixelScale.by_data(config, self.task, sample, data.layout)
         else:
             self.pixels = PixelScale.recorded(self.task, sample, pixels)
         with tf.device(HOST):
             with adapted.stand_ins(self.task.model):
-                phases.build(self.task, data.spec, sample.map(lambda array: array[:2]))
+                optimizers = phases.build(self.task, data.spec, sample, config)
             self.network = Network(self.task, config.place, config.remat)
             layer_checks.check_layers(self.network.layers.values(), self.split.micro_batches)
             first = train if isinstance(train, Split) else data.stored_start(storer)
@@ -100,6 +106,7 @@ class Experiment:
                 first = stored.with_float_targets(first, config.precision)
             self.adapted = warm_start.initialize(self.network, first, config.init_from, saved)
         self.pixels.settle(self.network, data.spec)
+        self.network.keep_state_of(optimizers)
         self.callbacks = declared_callbacks(self.task, callbacks)  # the outer loop runs them
         self.schedule = dataclasses.replace(self.schedule, has_callbacks=bool(self.callbacks))
 

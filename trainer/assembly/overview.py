@@ -9,7 +9,7 @@ from trainer.base import console, device_names
 from trainer.base.console import plural, say
 from trainer.devices import cards, half_precision
 from trainer.engine.graph.xla import in_words
-from trainer.engine.loss import compile_settings
+from trainer.engine.loss import compile_settings, model_steps
 from trainer.engine.loss.objective import Source
 from trainer.engine.loss.task_checks import overrides
 
@@ -112,6 +112,10 @@ def _loss_in_words(experiment: Experiment) -> str:
             for p in phases
         )
     source = experiment.facts[0].loss.source
+    if source is Source.STEP:
+        why = model_steps.why_not_evaluated(task)
+        listed = ", ".join(experiment.metric_names)
+        return f"as train_step returns it: {listed}" + (f"; no evaluation, as {why}" if why else "")
     if source is Source.TASK:
         loss = "the task's" + ", not the model's" * compile_settings.has_loss(model)
     elif source is Source.DEFAULT:

@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
+from trainer.assembly import train_steps
 from trainer.base import patterns
 from trainer.base.errors import UsageError, suggest
+from trainer.config.schema import Config
 from trainer.data import DataSpec, Examples
-from trainer.engine.loss import task_batch
+from trainer.engine.loss import model_steps, task_batch
 from trainer.engine.loss.task_checks import overrides
 from trainer.engine.model.network import Network
 from trainer.engine.optim import groups
@@ -41,10 +44,14 @@ def updates_of(network: Network) -> list[Update]:
     return found
 
 
-def build(task: Task, spec: DataSpec, sample: Examples) -> None:
-    """Makes the variables of a model that waits for its first input."""
+def build(task: Task, spec: DataSpec, sample: Examples, config: Config) -> list[keras.Optimizer]:
+    """Makes the variables that wait for a first input. Gives the optimizers of a `train_step`."""
+    if model_steps.is_used(task, training=True):
+        rows = np.arange(config.batch_size) % len(sample.arrays()[0])  # it may count on that size
+        return train_steps.build(task, spec, sample.map(lambda array: array[rows]), config.eager)
     for own in [task_of(task, phase) for phase in declared(task)] or [task]:
-        task_batch.build(own, spec, sample)
+        task_batch.build(own, spec, sample.map(lambda array: array[:2]))
+    return []
 
 
 def views_of(network: Network) -> list[Network]:

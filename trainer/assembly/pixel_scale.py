@@ -16,6 +16,7 @@ from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.data import DataSpec, Examples
 from trainer.engine import pixels
+from trainer.engine.loss import model_steps
 from trainer.engine.loss.task_checks import overrides
 from trainer.engine.model.network import Network
 from trainer.input.sources import byte_arrays
@@ -52,6 +53,9 @@ class PixelScale:
                     "the default `prepare` gets no bytes of two or more axes",
                 )
             return chosen
+        if model_steps.is_used(task, training=True):
+            why = "as `fit` would give them to `train_step`; --pixels=scale divides them by 255"
+            return cls(task, sample, {ANY_KEY: RAW}, why)
         decoded = {name for name, how in layout.get("pictures", {}).items() if "is_mask" not in how}
         found = {
             name: _UNLESS_EXPECTED if name in decoded or byte_arrays.are_pictures(array) else RAW

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from trainer.assembly.placing import Placement
 from trainer.assembly.runtime import Runtime
+from trainer.assembly.tracing import MicroBatchTraces
 from trainer.assembly.updates import TracedUpdate
 from trainer.base.device_names import HOST
 from trainer.engine.after_update import AfterUpdate
@@ -30,7 +31,10 @@ def choose(
             update.cannot_compile(part.network, chosen.rules, own, chosen.schedule)
             for (part, chosen, _), own in zip(updates, state.updates, strict=True)
         )
-        return next(filter(None, problems), "") or (hook.cannot_compile() if hook else "")
+        rests = (_rest_problem(each.traces) for each in updates)
+        return next(filter(None, (*problems, *rests)), "") or (
+            hook.cannot_compile() if hook else ""
+        )
 
     strategy, facts = runtime.strategy, [each.traces.facts for each in updates]
     config, split = runtime.config, runtime.split
@@ -77,6 +81,13 @@ def choose(
     if runtime.why_no_xla and config.xla == "auto" and not config.eager:
         plan = dataclasses.replace(plan, reason=runtime.why_no_xla)
     return plan, functions
+
+
+def _rest_problem(traces: MicroBatchTraces) -> str:
+    """Why XLA cannot compile what follows the last sums of a `train_step`; empty if it can."""
+    compiler = xla.Compiler(strict=False)
+    traces.after_sums(compiler)
+    return "`train_step` has an op that XLA lacks" if compiler.failures else ""
 
 
 def devices_used(runtime: Runtime, state: TrainState) -> set[str]:

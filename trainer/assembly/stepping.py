@@ -18,6 +18,7 @@ from trainer.engine.debug.eager_loop import EagerLoop
 from trainer.engine.graph import xla
 from trainer.engine.graph.partition import Partitioned
 from trainer.engine.loop import Loop
+from trainer.engine.micro_batch import OwnUpdate
 from trainer.engine.model.network import Network
 from trainer.engine.optim import guard
 from trainer.engine.optim.norms import PhaseNorms
@@ -26,10 +27,13 @@ from trainer.engine.optim.update_programs import UpdatePrograms
 from trainer.engine.phases import Phases, ScheduledPhase
 from trainer.engine.runtime.bucketing import BucketLayout, Destinations
 from trainer.engine.runtime.executor import Executor
+from trainer.engine.runtime.weights import WeightReader
 from trainer.engine.state import TrainState
 from trainer.engine.step import Step
+from trainer.engine.train_step import TrainStep
 from trainer.step_input import Cursor
 from trainer.strategies.buckets import WEIGHTS, Bucket, Packing
+from trainer.strategies.sharded import Shard
 from trainer.strategies.strategy import Strategy
 
 # Where memory is short, a larger tensor travels alone, as packing it would hold it twice.
@@ -69,7 +73,8 @@ class Stepping:
             frequency = (phase.every, phase.repeats) if phase else ()
             phases.append(ScheduledPhase(name, step, *frequency))
             checks = traces.facts.loss.checks
-            faults.append(guard.Faults(own.counters.fault, network.trainable, checks, name))
+            judged = [path for path in network.trainable if path in optimization.rules]
+            faults.append(guard.Faults(own.counters.fault, judged, checks, name))
             buckets += travelling
         as_written = self.strategy.ordered or any(each.traces.facts.foreign for each in updates)
         whole, kind = (
@@ -86,7 +91,7 @@ class Stepping:
         optimization: Optimization,
         traces: MicroBatchTraces,
         functions: Mapping[int, Partitioned],
-    ) -> tuple[Step, list[Bucket]]:
+    ) -> tuple[Step | TrainStep, list[Bucket]]:
         placed = self.placed
         strategy, rules, facts = self.strategy, optimization.rules, traces.facts
         prefix, takes_rows = f"{name}." if name else "", {n for n in rules if rules[n].takes_rows}
@@ -100,6 +105,9 @@ class Stepping:
             compiled=self.plan.update_is_program,
         )
 
+        if facts.update:
+            destinations = _of_own_update(destinations, facts.update, strategy.home)
+
         def executor(by_rows: Mapping[int, Partitioned], metrics: int, prefix: str) -> Executor:
             kind = EagerExecutor if self.plan.eager else Executor
             split = dataclasses.replace(self.split, grad_accum=1) if self.plan.eager else self.split
@@ -110,9 +118,17 @@ class Stepping:
                 strategy, split, by_rows, layout, reader, self.rows_of, state.rows, self.plan
             )
 
-        micro_batches = executor(functions, facts.metric_count, prefix)
-        before = {rows: placed.divide_forward(function) for rows, function in traces.before.items()}
+        micro_batches = executor(functions, 1 if facts.update else facts.metric_count, prefix)
+        buckets = [*reader.buckets, *micro_batches.layout.buckets]
         _check_same_buckets(micro_batches.layout.buckets, strategy.exchange)
+        if facts.update:
+            compiler = xla.Compiler(strict=False) if self.plan.update_is_program else None
+            spread = placed.pipelining
+            rest = traces.after_sums(compiler, spread.cut if spread else None)
+            stages = spread.stages if spread else None
+            own = TrainStep(reader, micro_batches, facts.update, rest, stages, state.counters)
+            return own, buckets
+        before = {rows: placed.divide_forward(function) for rows, function in traces.before.items()}
         updater = Updater(network, rules, self.deterministic_gpus)
         programs = UpdatePrograms(
             updater,
@@ -134,7 +150,7 @@ class Stepping:
             optimization.clip_norm,
             self.ema,
         )
-        return step, [*reader.buckets, *micro_batches.layout.buckets]
+        return step, buckets
 
     def _packing(self, kind: str) -> Packing:
         if self.placed.pipelining:
@@ -142,6 +158,20 @@ class Stepping:
         # With nothing to travel, packing pays only as it leaves a loop fewer tensors to carry.
         stays = self.one_device and (self.plan.step_in_xla or self.split.micro_batches == 1)
         return Packing(below=0) if stays else self.strategy.packing(kind)
+
+
+def _of_own_update(usual: Destinations, update: OwnUpdate, home: str) -> Destinations:
+    """A gradient goes to each copy of its weight, and any other sum to the home device."""
+    reader = usual.reader
+    firsts = {name: reader.shards[path][0] for name, path in update.weight_of.items()}
+    shards = {
+        name: [Shard(name, None, spec, firsts[name].device if name in firsts else home, None)]
+        for name, spec in update.sums.items()
+    }
+    copies = {n: reader.variables[s.name] for n, s in firsts.items() if s.worker is None}
+    pinned = {name for name, shard in firsts.items() if shard.path in usual.pinned}
+    of_sums = WeightReader(shards, copies, reader.scope_of)
+    return Destinations(of_sums, usual.state, pinned, sparse=(), takes_rows=())
 
 
 def _check_same_buckets(buckets: list[Bucket], exchange: Callable[[bytes], list[bytes]]) -> None:

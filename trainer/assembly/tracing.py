@@ -10,6 +10,8 @@ import numpy as np
 from trainer.base.errors import UsageError
 from trainer.data import Examples
 from trainer.engine.graph import partition
+from trainer.engine.graph.cut import Cut
+from trainer.engine.graph.partition import Partitioned
 from trainer.engine.loss import task_batch
 from trainer.engine.micro_batch import MicroBatchFacts, MicroBatchFunction, Specs
 from trainer.engine.model import per_example
@@ -68,6 +70,15 @@ class MicroBatchTraces:
     def for_xla(self, rows: int) -> Any:
         specs = _specs(self.sample, self.row_state, rows)
         return self.function.trace(specs, True, self.facts.data_sums).function
+
+    def after_sums(self, compiler: Any, cut: Cut | None = None) -> Partitioned | None:
+        """The rest of a model's own `train_step`, if the micro-batches leave any."""
+        update = self.facts.update
+        if update is None or update.results is None:
+            return None
+        gradients = {update.totals[name]: path for name, path in update.weight_of.items()}
+        traced = self.by_rows[min(self.by_rows)]
+        return partition.after_sums(traced, update.results, gradients, compiler, cut)
 
     def local_norms(self) -> list[str]:
         """The paths of the batch norms that take their statistics from one micro-batch."""

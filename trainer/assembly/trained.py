@@ -16,6 +16,7 @@ from trainer.base import internals, keras_internals
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec, Examples
+from trainer.engine.loss import model_steps
 from trainer.engine.model import recomputation, recurrent
 from trainer.engine.model.network import Network
 from trainer.engine.runtime import placement
@@ -39,10 +40,8 @@ class Trained(NamedTuple):
 def open_trained(run: SavedRun) -> Iterator[Trained]:
     config, spec = run.config, description.spec_in(run.description)
     with open_runtime(config) as runtime, recomputation.skipped():
-        network, storer, scale, step = _rebuilt(run, spec, HOST)
+        network, storer, scale, step = _rebuilt(run, spec, HOST, as_trained=True)
         scale.settle(network, spec)
-        if not folder.start_at(run.description, step)["follows_compile"]:
-            keras_internals.forget_loss_and_metrics(network.task.model)
         recurrent.drop_unused_state(network.layers.values())
         if not runtime.runs_in_blocks:  # which are fetched from the host as they run
             placement.place_weights(network, runtime.strategy)
@@ -65,17 +64,20 @@ def plain_model(run: SavedRun, of_task: Callable[[Task], keras.Layer]) -> keras.
 
 
 def _rebuilt(
-    run: SavedRun, spec: DataSpec, device: str | None
+    run: SavedRun, spec: DataSpec, device: str | None, as_trained: bool = False
 ) -> tuple[Network, Storer, PixelScale, int]:
-    """With the checkpoint's step."""
+    """With the checkpoint's step. `as_trained` gives the model the loss that the run had."""
     config, checkpoint = run.config, Checkpoints(run.path).open(run.options.checkpoint)
     description.warn_of_edits(run.description, provenance.of_code(config), run.path)
     task = model_loading.load_task(config, spec, device)
+    if as_trained and not folder.start_at(run.description, checkpoint.step)["follows_compile"]:
+        keras_internals.forget_loss_and_metrics(task.model)
+    model_steps.adopt(task)
     storer = Storer(task, config.precision)
     sample = storer(blank_examples(spec, length=_open_length(run.description, spec)))
     scale = PixelScale.recorded(task, sample, run.description["pixels"])
     with model_loading.on(device), adapted.stand_ins(task.model):
-        phases.build(task, spec, sample)
+        phases.build(task, spec, sample, config)
     network = Network(task, config.place, trains=False)
     with model_loading.on(device):
         adapted.restore(network, checkpoint.adapted)

@@ -10,6 +10,7 @@ from trainer.audit.program import Program, spec_of
 from trainer.engine.model.network import Network
 from trainer.engine.state import TrainState
 from trainer.input.modes.resident import VARIABLE_NAME
+from trainer.run_folder.checkpoint_keys import OF_OPTIMIZER
 
 
 class Variable(NamedTuple):
@@ -41,9 +42,10 @@ def _unknown(variable: tf.Variable) -> Described:
 
 
 def _known(network: Network, state: TrainState) -> Iterator[Described]:
-    trained = state.trained
+    trained = state.trained or set(network.trainable)
     for path, copies in state.weights.items():
         layer, role = network.layer_of(path), "weights" if path in trained else "state"
+        role = "optimizer" if path.startswith(OF_OPTIMIZER) else role
         yield from ((copy, path, role, layer) for copy in copies)
         averages = {"average": [state.average[path]]} if path in state.average else {}
         slots = state.slots.get(path, {}) | {

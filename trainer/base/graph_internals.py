@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
@@ -34,6 +35,12 @@ _IN_A_GRAPH, _EAGERLY = custom_gradient._graph_mode_decorator, custom_gradient._
 
 def with_custom_gradient(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return (_EAGERLY if tf.executing_eagerly() else _IN_A_GRAPH)(function, args, kwargs)
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function as `tf.function` would trace it, with its `if` and `for` as graph ops."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return tf.__internal__.autograph.tf_convert(function, enabled)
 
 
 def iterations(outside: tf.Graph) -> list[tf.Tensor]:
@@ -141,6 +148,14 @@ def functions_of(op: tf.Operation, attribute: str) -> list[tf.Graph]:
 def gradient_function(op: tf.Operation) -> Callable[..., Any]:
     """It takes the op and its outputs' gradients, and gives those of its inputs."""
     return ops.get_gradient_function(op)
+
+
+def is_differentiable(op: tf.Operation) -> bool:
+    """False only for an op that is declared to have no gradient, such as StopGradient."""
+    try:
+        return ops.get_gradient_function(op) is not None
+    except LookupError:  # as for the call of a function
+        return True
 
 
 def set_gradient_function(op: tf.Operation, function: Callable[..., Any]) -> None:

@@ -132,7 +132,8 @@ def slurm_nodes(hosts: str, tasks: str) -> list[tuple[str, int]]:
 
 
 def rehome(variable: keras.Variable, storage: tf.Variable) -> None:
-    """Makes a Keras variable keep its value in `storage`."""
+    """Makes a Keras variable keep its value in `storage`. Its optimizers still know it."""
+    storage._unique_id = variable._value._unique_id
     variable._value = storage
 
 
@@ -215,7 +216,7 @@ def keras_sees_gpu() -> contextlib.AbstractContextManager[None]:
     return patches.RNN_SEES_GPU.replaced(lambda: True)
 
 
-def gradients_beside_their_ops(loss: tf.Tensor, sources: list[Any], name: str) -> list[Any]:
+def gradients_beside_their_ops(loss: tf.Tensor, sources: list[Any], **options: Any) -> list[Any]:
     """As `tf.gradients`, with each backward op on the device that its forward op asks for.
 
     TensorFlow would tie them by name, which joins the loops of all towers that call one function.
@@ -223,7 +224,7 @@ def gradients_beside_their_ops(loss: tf.Tensor, sources: list[Any], name: str) -
     graph = loss.graph
     graph._colocate_with_for_gradient = lambda op, **_: graph.device(op.device or None)
     try:
-        return tf.compat.v1.gradients(loss, sources, name=name, colocate_gradients_with_ops=True)
+        return tf.compat.v1.gradients(loss, sources, colocate_gradients_with_ops=True, **options)
     finally:
         del graph._colocate_with_for_gradient
 

@@ -55,9 +55,10 @@ def sign_of(metric: keras.Metric) -> float:
 
 
 def forget_loss_and_metrics(model: keras.Layer) -> None:
-    """Leaves a model as if it had no `compile`, `compute_loss` or `compute_metrics` of its own."""
+    """Leaves a model as if it had no `compile`, and no loss, metrics or steps of its own."""
     if isinstance(model, keras.Model):
-        own = {name: getattr(keras.Model, name) for name in ("compute_loss", "compute_metrics")}
+        names = "compute_loss", "compute_metrics", "train_step", "test_step"
+        own = {name: getattr(keras.Model, name) for name in names}
         vars(model).update({name: method.__get__(model) for name, method in own.items()})
         vars(model).update(compiled=False, _compile_loss=None, _compile_metrics=None)
 

@@ -1,9 +1,13 @@
 """The private parts of Keras's optimizers. tests/base/test_optimizer_internals.py pins it."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+
+from trainer.base import patches
 
 _SHARED_OPTIONS = ("weight_decay", "clipnorm", "clipvalue")
 
@@ -20,6 +24,23 @@ def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
 
 def chosen_for(multiple: keras.optimizers.MultiOptimizer, variable: keras.Variable) -> Any:
     return multiple._optimizer_map(variable)
+
+
+@contextlib.contextmanager
+def on_keras_variables() -> Iterator[None]:
+    """Inside, optimizers assign through Keras's variables, and so to a `StatelessScope`.
+
+    That is how they work on Keras's other backends.
+    """
+
+    def key(_: keras.Optimizer, variable: keras.Variable) -> Any:
+        return variable._value._unique_id
+
+    with contextlib.ExitStack() as stack:
+        for name, patch in patches.ON_TF_VARIABLES.items():
+            stand_in = key if name == "_var_key" else getattr(BaseOptimizer, name)
+            stack.enter_context(patch.replaced(stand_in))
+        yield
 
 
 def unbuilt_copy(optimizer: keras.Optimizer, learning_rate: Callable[[], Any]) -> keras.Optimizer:

@@ -17,8 +17,10 @@ from keras.src import backend
 from keras.src.backend.tensorflow import random as keras_random
 from keras.src.backend.tensorflow import rnn as keras_rnn
 from keras.src.backend.tensorflow.ops import image as keras_image
+from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.losses import loss as keras_loss
 from keras.src.losses import losses as keras_losses
+from keras.src.optimizers.base_optimizer import BaseOptimizer
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import record
 from tensorflow.python.ops import custom_gradient, gen_math_ops, gen_nn_ops, resource_variable_ops
@@ -93,10 +95,24 @@ VECTORIZED_MAP = Patch((parallel_for, "_pfor_impl"))
 CUSTOM_GRADIENT = Patch(
     (custom_gradient, "_graph_mode_decorator"), (custom_gradient, "_eager_mode_decorator")
 )
-TAPE = _each(tf.GradientTape, "__init__ __enter__ watch gradient jacobian")
+TAPE = _each(tf.GradientTape, "__init__ __enter__ _push_tape _pop_tape watch gradient jacobian")
 EMBEDDING = _each(keras.layers.Embedding, "call quantized_call")
 RECORD_OPERATION = Patch((record, "record_operation"))
 EAGER_FAST_PATH = Patch((pywrap_tfe, "TFE_Py_FastPathExecute"))
+
+# Optimizers in a model's own `train_step`
+OPTIMIZER_APPLY = Patch(
+    (BaseOptimizer, "apply"),
+    (keras.optimizers.LossScaleOptimizer, "apply"),
+    (keras.optimizers.MultiOptimizer, "apply"),
+)
+ON_TF_VARIABLES = _each(
+    TFOptimizer,
+    "assign assign_add assign_sub _apply_weight_decay _backend_update_step _var_key "
+    "_backend_increment_gradient_accumulators _overwrite_model_variables_with_average_value",
+)
+KERAS_COND = Patch((backend.ops, "cond"), (backend.ops.core, "cond"))
+VARIABLE_ASSIGN = Patch((backend.Variable, "_direct_assign"))
 
 # Losses and metrics
 ADD_LOSS = Patch((keras.Layer, "add_loss"))

@@ -66,18 +66,9 @@ class AfterUpdate:
         self._function = self._function or divide(self._traced, compiler)
 
     def __call__(self, step: tf.Tensor) -> None:
-        reader = self._reader
         with tf.name_scope("update"), tf.name_scope("after_update"):
             # All copies are computed first, as each may read a weight that has only one.
-            new = self._new_values(step)
-            for shard in (shard for path in new[0] for shard in reader.shards[path]):
-                for number, copy in enumerate(reader.variables.get(shard.name, ())):
-                    value = new[number % len(new)][shard.path]
-                    with tf.name_scope(self._network.scope_of(shard.path)):
-                        with tf.device(value.device):
-                            value = shard.part_of(value)
-                        with tf.device(copy.device):
-                            copy.assign(value, read_value=False)
+            self._reader.assign(self._new_values(step))
 
     def _new_values(self, step: tf.Tensor) -> list[dict[str, tf.Tensor]]:
         """Those of the weights that the hook assigns to: for each copy, or once for all."""

@@ -34,11 +34,17 @@ class Pass:
         return _foreign(self.network, tables)
 
     def gradients(self, loss: tf.Tensor, sources: Mapping[str, Any], in_place: bool) -> list[Any]:
-        wanted = list(sources.values())
-        with recomputation.backward_pass(self.network.warn):
-            if self.network.layer_pins or in_place:
-                return internals.gradients_beside_their_ops(loss, wanted, "backward")
-            return tf.compat.v1.gradients(loss, wanted, name="backward")  # which ties no ops
+        return of_graph(self.network, loss, list(sources.values()), in_place)
+
+
+def of_graph(
+    network: Network, loss: tf.Tensor, sources: list[Any], in_place: bool = False, **options: Any
+) -> list[Any]:
+    """`tf.gradients`, with recomputation. `in_place` says that some sources are variables."""
+    with recomputation.backward_pass(network.warn):
+        if network.layer_pins or in_place:
+            return internals.gradients_beside_their_ops(loss, sources, name="backward", **options)
+        return tf.compat.v1.gradients(loss, sources, name="backward", **options)  # it ties no ops
 
 
 def differentiable(network: Network) -> list[str]:

@@ -93,7 +93,9 @@ class _Programs:
             own = {key: float(value) for key, value in figures.items()}
         except (TypeError, ValueError, AttributeError):
             raise UsageError("The task's `summarize` must return a dict of numbers.") from None
-        return {"examples": count} | own | tallies.stateful_results(counts) | own
+        stateful = tallies.stateful_results(counts)
+        tracked = {"loss": stateful["loss"]} if tallies.tracks_loss else {}
+        return {"examples": count} | own | stateful | own | tracked
 
     def function_for(self, split: Split) -> Any:
         sample = split.take(np.arange(1))

@@ -84,7 +84,7 @@ class BatchFunction:
             normalizer = LossNormalizer(rows, self.batch_size, mean_weights, self.sums)
             whole = GlobalBatch(rows, rows)
             with self.network.tracing(weights, draws, self.kernels) as scope:
-                _, measured, counts, facts = forward.run(
+                _, measured, counts, facts, _ = forward.run(
                     self.objective, scope, own, normalizer, self.seed, False, whole=whole
                 )
             values = dict(measured.values)
@@ -133,7 +133,7 @@ class BatchFunction:
     def informed_by(self, traced: TracedBatch, like: Examples, rows: int) -> "BatchFunction":
         """With what this first trace, beside one of another size, shows of the loss."""
         informed = dataclasses.replace(self, weighted_means=traced.facts.weighted_means)
-        if self.eager or traced.gathers:
+        if self.eager or traced.gathers or traced.facts.source is Source.STEP:
             return dataclasses.replace(informed, joins_rows=True)
         size = max(rows, 2)  # an axis of one would pass for one that is broadcast
         try:

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,8 +26,10 @@ from trainer.engine.graph.row_split import RowSplit, arguments_of
 from trainer.engine.loss import forward
 from trainer.engine.loss.normalizer import LossNormalizer
 from trainer.engine.loss.objective import Objective
+from trainer.engine.loss.stateful_metrics import Watch
 from trainer.engine.model import recomputation, sync_batch_norm
 from trainer.engine.model.network import Network
+from trainer.engine.model.weight_scope import WeightScope
 from trainer.global_batch import Add, GlobalBatch
 from trainer.kernels.choice import Kernels
 from trainer.randomness import BatchSlice, LayerDraws, Shape, seed_of_phase
@@ -54,6 +57,22 @@ class Sums(NamedTuple):
 
 
 @dataclass(frozen=True)
+class OwnUpdate:
+    """How a model's own `train_step` gets the new values of its variables.
+
+    `Sums.gradients` then has terms under the names of `sums`. With one micro-batch those are the
+    new values themselves. With more, the ops that turn them into `results` are left in the trace.
+    """
+
+    sums: Mapping[str, tf.TensorSpec]
+    weight_of: Mapping[str, str]  # for each of those that is a weight's gradient
+    results: Mapping[str, tf.Tensor] | None = None
+    totals: Mapping[str, str] = field(default_factory=dict)  # the tensor's name of each of `sums`
+    step: str = ""  # the name of the tensor `Inputs.step`
+    waits: bool = False  # whether the micro-batches need any sum on their way
+
+
+@dataclass(frozen=True)
 class MicroBatchFacts:
     """What tracing shows of a task."""
 
@@ -70,11 +89,12 @@ class MicroBatchFacts:
     unseeded: tuple[str, ...]  # ops that draw from a generator with state
     meetings: tuple[Meeting, ...] = ()
     data_sums: int = 0  # the length of `Inputs.data_sums`
+    update: OwnUpdate | None = None  # if the step is a model's own `train_step`
 
     @property
     def has_global_sums(self) -> bool:
         """Whether the micro-batches wait for each other on their way."""
-        return global_sums.MARK in self.op_types
+        return self.update.waits if self.update else global_sums.MARK in self.op_types
 
     @property
     def metric_count(self) -> int:
@@ -97,15 +117,16 @@ class Results(NamedTuple):
     rows: dict[str, tf.Tensor]
     facts: forward.LossFacts
     draws: LayerDraws
+    watch: Watch
 
 
-class _GlobalPass(NamedTuple):
+class GlobalPass(NamedTuple):
     graph: tf.Graph
     inputs: Inputs
     results: Results
 
 
-class _FailsOnAPart(Exception):
+class _FailsOnAMicroBatch(Exception):
     """The model is written for the size of the global batch."""
 
 
@@ -122,7 +143,7 @@ class MicroBatchFunction:
     kernels: Kernels
     synchronized: Sequence[keras.Layer] = ()  # batch norms
     phase: int | None = None  # its number, if the task has several
-    _global_passes: dict[str, _GlobalPass] = field(default_factory=dict, init=False)
+    _global_passes: dict[str, GlobalPass] = field(default_factory=dict, init=False)
 
     def trace(self, specs: Specs, for_xla: bool = False, data_sums: int = 0) -> TracedMicroBatch:
         """It serves all micro-batches of its size. `data_sums` saves a trace if it is known."""
@@ -130,7 +151,7 @@ class MicroBatchFunction:
             if self.split.micro_batches > 1:
                 self._check_global_batch(specs)
             return self._trace(specs, for_xla, data_sums, runs_model=True)
-        except _FailsOnAPart as error:
+        except _FailsOnAMicroBatch as error:
             if self.network.recomputed:
                 raise UsageError(
                     "The model takes only the global batch, and --remat needs it to take a micro-"
@@ -161,7 +182,7 @@ class MicroBatchFunction:
     ) -> TracedMicroBatch:
         found: dict[str, Any] = {}
 
-        def micro_batch(whole: _GlobalPass | None, inputs: Inputs) -> Sums:
+        def micro_batch(whole: GlobalPass | None, inputs: Inputs) -> Sums:
             sums, facts = self._run(inputs, backward.Pass(self.network), whole, runs_model)
             found.clear()
             found.update(facts)
@@ -184,8 +205,8 @@ class MicroBatchFunction:
                 before=function
             )
         operations = list(_operations(function.graph))
+        found.setdefault("assigned", tuple(p for p in self.network.variables if p in state))
         facts = MicroBatchFacts(
-            assigned=tuple(path for path in self.network.variables if path in state),
             sparse=frozenset(p for p, g in gradients.items() if isinstance(g, tf.IndexedSlices)),
             captures=any(tensor.dtype == tf.resource for tensor in function.captured_inputs),
             recomputes=any(name.startswith(recomputation.SCOPE) for name, _ in operations),
@@ -198,7 +219,7 @@ class MicroBatchFunction:
         return TracedMicroBatch(function, facts)
 
     def _run(
-        self, inputs: Inputs, way: backward.Pass, whole: _GlobalPass | None, runs_model: bool = True
+        self, inputs: Inputs, way: backward.Pass, whole: GlobalPass | None, runs_model: bool = True
     ) -> tuple[Sums, dict[str, Any]]:
         network, adder = self.network, global_sums.Adder(inputs.data_sums)
         with tf.name_scope("forward"):
@@ -209,7 +230,7 @@ class MicroBatchFunction:
             results = self._forward(inputs, weights, way)
         else:
             if runs_model:
-                with _tried_on_a_part():
+                with tried_on_a_micro_batch():
                     self._forward(inputs, weights, way, adder, whole.results.draws.shapes)
             row_split = self._row_split(inputs, whole, adder)
             results = _part_of(whole.results, row_split)
@@ -255,7 +276,8 @@ class MicroBatchFunction:
             stack.enter_context(way.recording(before, scope))
             if add:
                 stack.enter_context(sync_batch_norm.installed(self.synchronized, add, scope))
-            own, measured, counts, facts = forward.run(
+            stack.enter_context(self._around_the_model(scope, is_cut=add is not None))
+            own, measured, counts, facts, watch = forward.run(
                 self.objective,
                 scope,
                 inputs.rows,
@@ -269,6 +291,7 @@ class MicroBatchFunction:
             with tf.name_scope("forward"):
                 values = measured.values.items()
                 means = {name: tf.reduce_sum(tf.cast(v, floatx)) / rows for name, v in values}
+                means |= measured.of_batch
                 for term in measured.shared:
                     means["loss"] += tf.reduce_sum(tf.cast(term, floatx))
             after = {path: scope.get_current_value(v) for path, v in network.variables.items()}
@@ -278,9 +301,12 @@ class MicroBatchFunction:
             kept = {name: tf.cast(own.state[name], v.dtype) for name, v in inputs.row_state.items()}
             metrics = tf.cast(tf.stack(list(means.values())), tf.float64)
             metrics = tf.concat([metrics, *counts], 0) if counts else metrics
-        return Results(means["loss"], metrics, state, kept, facts, draws)
+        return Results(means["loss"], metrics, state, kept, facts, draws, watch)
 
-    def _global_pass(self, specs: Specs, with_kernels: bool) -> _GlobalPass:
+    def _around_the_model(self, scope: WeightScope, is_cut: bool) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _global_pass(self, specs: Specs, with_kernels: bool) -> GlobalPass:
         """Our kernels' forms need their twins in a micro-batch's trace."""
         specs = self._of_global_batch(specs)
         key = repr((specs, with_kernels))
@@ -291,7 +317,7 @@ class MicroBatchFunction:
                 weights = self.network.where_used(inputs.weights)
             results = function._forward(inputs, weights, backward.Pass(self.network), tf.identity)
             graph = tf.compat.v1.get_default_graph()
-            self._global_passes[key] = _GlobalPass(graph, inputs, results)
+            self._global_passes[key] = GlobalPass(graph, inputs, results)
 
         if key not in self._global_passes:
             traced = tf.function(forward_pass, autograph=False)
@@ -304,7 +330,7 @@ class MicroBatchFunction:
             lambda spec: spec and tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype), specs
         )
 
-    def _row_split(self, inputs: Inputs, whole: _GlobalPass, add: Add) -> RowSplit:
+    def _row_split(self, inputs: Inputs, whole: GlobalPass, add: Add) -> RowSplit:
         split, rows = self.split, inputs.rows.ids.shape[0]
         start = functools.partial(split.start, inputs.number)
         batch = GlobalBatch(rows, split.batch_size, start, add)
@@ -352,14 +378,14 @@ def _part_of(whole: Results, row_split: RowSplit) -> Results:
 
 
 @contextlib.contextmanager
-def _tried_on_a_part() -> Iterator[None]:
+def tried_on_a_micro_batch() -> Iterator[None]:
     """The same code has just taken the global batch, so an error here comes from the size."""
     try:
         yield
     except UsageError:
         raise
     except Exception as error:
-        raise _FailsOnAPart from error
+        raise _FailsOnAMicroBatch from error
 
 
 def _operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:

@@ -10,12 +10,13 @@ import tensorflow as tf
 
 from trainer.base import scopes
 from trainer.engine.step import Step
+from trainer.engine.train_step import TrainStep
 from trainer.step_input import Window
 
 
 class ScheduledPhase(NamedTuple):
     name: str  # empty for the one update of a task with no phases
-    step: Step
+    step: Step | TrainStep
     every: int = 1
     repeats: int = 1
 

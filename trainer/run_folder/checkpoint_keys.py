@@ -6,6 +6,7 @@
                                  come the velocity, Adam's mean and square, or a Keras optimizer's
                                  variables in its own order
     optimizer/PHASE/PATH/N       the same for one phase of a task
+    optimizer/optimizer.M/N      the variables of each optimizer that a model's `train_step` uses
     loop/NAME, loop/PHASE/NAME   the step, the rate, the sums of the metrics and the loss scale
     rows/NAME                    a task's state for each row of the batch
     adapted/NAME                 vocabularies and the like, which are no weights
@@ -29,6 +30,7 @@ _WEIGHTS, _OPTIMIZER, _AVERAGE, _ROWS, _LOOP = "weights", "optimizer", "average"
 _ADAPTED, _CALLBACKS, _REPLACED = "adapted", "callbacks", "replaced"
 _LOOSE, _TASK = "loose", "task"
 BESIDE_MODEL = "task."  # begins the path of a weight in a layer that the task keeps
+OF_OPTIMIZER = "optimizer."  # begins that of a variable of an optimizer in a `train_step`
 STEP, METRICS = f"{_LOOP}/step", f"{_LOOP}/metrics"
 
 
@@ -41,14 +43,10 @@ def flatten(
 ) -> dict[str, Value]:
     """`slots` has each weight's optimizer state in order, with the count of its updates first."""
     numbered = {f"{path}/{n}": slot for path, own in slots.items() for n, slot in enumerate(own)}
-    parts = {
-        _WEIGHTS: weights,
-        _OPTIMIZER: numbered,
-        _AVERAGE: average,
-        _ROWS: rows,
-        _LOOP: counters,
+    parts = {_OPTIMIZER: numbered, _AVERAGE: average, _ROWS: rows, _LOOP: counters}
+    return {_key_of(path): value for path, value in weights.items()} | {
+        f"{part}/{name}": v for part, values in parts.items() for name, v in values.items()
     }
-    return {f"{part}/{name}": v for part, values in parts.items() for name, v in values.items()}
 
 
 def weights_in(flat: Mapping[str, Value]) -> dict[str, Value]:
@@ -101,7 +99,7 @@ def of_replaced(weights: Mapping[str, Value]) -> dict[str, Value]:
 
 def as_trained(flat: Mapping[str, Value]) -> dict[str, Value]:
     """With the weights that the last step left."""
-    return {**flat, **{f"{_WEIGHTS}/{path}": v for path, v in _part(_REPLACED, flat).items()}}
+    return {**flat, **{_key_of(path): v for path, v in _part(_REPLACED, flat).items()}}
 
 
 def variables_in(flat: Mapping[str, Value]) -> dict[str, Value]:
@@ -113,6 +111,10 @@ def variables_in(flat: Mapping[str, Value]) -> dict[str, Value]:
 def is_optional(key: str) -> bool:
     """A layer that the task keeps beside its model stays as it is built, if it was not saved."""
     return key.startswith(f"{_WEIGHTS}/{BESIDE_MODEL}")
+
+
+def _key_of(path: str) -> str:
+    return f"{_OPTIMIZER if path.startswith(OF_OPTIMIZER) else _WEIGHTS}/{path}"
 
 
 def _part(name: str, flat: Mapping[str, Value]) -> dict[str, Value]:

@@ -28,7 +28,7 @@ class Mirrored(Strategy):
             tf.distribute.MirroredStrategy(devices, _CROSS_DEVICE_OPS[self.reduce]())
             for devices in self.stages
         ]
-        self._mirrored: dict[str, tf.Variable] = {}
+        self._on_devices: dict[tuple[str, ...], tf.Variable] = {}  # any variable of each stage
 
     def place(
         self, values: Mapping[str, np.ndarray], stage: int = 0
@@ -36,7 +36,7 @@ class Mirrored(Strategy):
         strategy = self._by_stage[stage]
         with strategy.scope():
             made = {path: tf.Variable(value, name=path) for path, value in values.items()}
-        self._mirrored |= made
+        self._on_devices |= {tuple(self.stages[stage]): variable for variable in made.values()}
         return {path: list(strategy.experimental_local_results(v)) for path, v in made.items()}
 
     def run(self, work: Callable[[int], Result]) -> list[Result]:
@@ -54,7 +54,7 @@ class Mirrored(Strategy):
         return [results[replica] for replica in sorted(results)]
 
     def all_reduce(self, bucket: Bucket, terms: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        variable = self._mirrored[bucket.first.name]
+        variable = self._on_devices[bucket.first.homes]
         strategy = variable.distribute_strategy
         if self.reduce == "hierarchical" and len(terms) % 2:
             terms = _last_moved_back(terms, bucket.first.homes)

@@ -54,7 +54,7 @@ class RunWriter:
             files.replacing(self._folder / names.WEIGHTS) as file,
             zipfile.ZipFile(file, "w") as archive,
         ):
-            for path, weight in self._network.variables.items():
+            for path, weight in self._network.weights.items():
                 with archive.open(f"{path}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(
                         member, _portable(np.asarray(weight.numpy())), allow_pickle=False

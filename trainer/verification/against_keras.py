@@ -23,7 +23,7 @@ from trainer.batching import Rows
 from trainer.config.schema import Config
 from trainer.data import Split
 from trainer.engine import pixels
-from trainer.engine.loss import task_checks
+from trainer.engine.loss import example_weights, model_steps, task_batch, task_checks
 from trainer.engine.model.network import Network
 from trainer.engine.optim import muon
 from trainer.input import generators, order, stored
@@ -156,6 +156,9 @@ def _run_engine(config: Config, data: Data) -> _EngineRun:
 def _follow(run: _EngineRun, config: Config, data: Data) -> Iterator[tuple[int, Difference]]:
     with runs.quietly():
         network, storer = _second_build(config, data)
+    if model_steps.is_used(network.task, training=True):
+        yield from _follow_fit(run, config, data, network, storer)
+        return
     matrices = muon.hidden_matrices(network) if config.optimizer == "muon" else {}
     weights = {
         path: Weight(
@@ -189,6 +192,28 @@ def _follow(run: _EngineRun, config: Config, data: Data) -> Iterator[tuple[int, 
         yield done + 1, step_difference.between(*states, pairs, gradients, config.precision)
 
 
+def _follow_fit(
+    run: _EngineRun, config: Config, data: Data, network: Network, storer: stored.Storer
+) -> Iterator[tuple[int, Difference]]:
+    """For a model with its own `train_step`, Keras's `fit` itself takes each step."""
+    task, spec, model = network.task, data.spec, network.task.model
+    pixels.leave_raw(task, run.raw_pixels)
+    model.run_eagerly, model.jit_compile = True, False
+    class_weights = example_weights.by_class_number(config.class_weight, spec)
+    steps = zip(itertools.pairwise(run.states), _rows(config, data, storer), strict=True)
+    for step, ((before, after), rows) in enumerate(steps, 1):
+        network.assign(before.weights)
+        rows = rows.map(tf.convert_to_tensor)
+        batch = task_batch.to_batch(task, spec, rows, config.seed, True, config.augment).batch
+        given = tf.data.Dataset.from_tensors(model_steps.data_of(task, spec, batch, class_weights))
+        with held_draws.installed():
+            model.fit(given, verbose=0, shuffle=False)
+        if task_checks.overrides(task, "after_update"):
+            task.after_update(tf.constant(step, tf.int64))
+        states = before.weights, after.weights, runs.numeric(network.values())
+        yield step, step_difference.between(*states, [], {}, config.precision)
+
+
 def _draws(rows: Rows, seed_of: Callable[..., Any], phase: int, count: int) -> ExampleDraws:
     seed = seed_of(phase, tf.constant(count, tf.int64))
     return ExampleDraws(seed, tf.constant(rows.epochs), tf.constant(rows.ids))
@@ -214,10 +239,11 @@ def _summed(made: list[list[Update]]) -> Weights:
 def _second_build(config: Config, data: Data) -> tuple[Network, stored.Storer]:
     """The network only gives the weights the names that the first build's have."""
     task = model_loading.load_task(config, data.spec)
+    model_steps.adopt(task)
     storer, train = stored.Storer(task, config.precision), data.dataset.train
     sample = storer(data.sample)
     with adapted.stand_ins(task.model):
-        phases.build(task, data.spec, sample.map(lambda array: array[:2]))
+        phases.build(task, data.spec, sample, config)
     network = Network(task)
     first = storer.split(train) if isinstance(train, Split) else data.stored_start(storer)
     if task_checks.labels_become_floats(task, data.spec):

@@ -206,11 +206,6 @@ class Squares(Task):
         return tf.reduce_mean(tf.square(outputs - batch.labels), 1)
 
 
-def test_an_overridden_train_step_is_refused():
-    with pytest.raises(UsageError, match=r"train_step.*trainer\.Task"):
-        ours(lambda spec: compiled(Steps(dense()), "mae"), halves(X, TARGETS))
-
-
 def test_the_loss_of_a_task_takes_the_place_of_compile_and_of_train_step():
     data = halves(X, TARGETS, WEIGHTS)
     got = ours(lambda spec: Squares(compiled(Steps(dense()), "mae")), data)

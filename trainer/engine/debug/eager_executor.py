@@ -19,7 +19,7 @@ class EagerExecutor(Executor):
 
     _whole: Sums
 
-    def __call__(self, feed: Feed) -> Summed:
+    def with_global_sums(self, feed: Feed) -> tuple[Summed, dict[str, tf.Tensor]]:
         device, clock = self._strategy.devices[0], feed.clock
         with tf.device(device):
             weights = self._reader.read({0: self._pass.weights}, {0: device})[0]
@@ -28,7 +28,7 @@ class EagerExecutor(Executor):
             inputs = Inputs(weights, rows, state, clock.runs, first, clock.loss_scale, None)
             self._whole = self._pass(inputs)
         try:
-            return super().__call__(feed)
+            return super().with_global_sums(feed)
         finally:
             del self._whole
 

@@ -31,8 +31,9 @@ from trainer.engine.micro_batch import (
     Sums,
     TracedMicroBatch,
 )
-from trainer.engine.model import eager_mode, per_example, recomputation
+from trainer.engine.model import eager_mode, per_example, recomputation, weight_tapes
 from trainer.engine.model.network import Network
+from trainer.engine.train_step_trace import METRICS, TrainStepFunction
 from trainer.randomness import BatchSlice, LayerDraws
 
 _VARIES = (
@@ -90,7 +91,8 @@ class _Taped(backward.Pass):
 
     def _run_region(self, region: Callable[[], Any]) -> Any:
         self._has_regions = True
-        return eager_recomputation.run(region, self._tape) if self._recomputes else region()
+        tapes = [self._tape, *weight_tapes.open_tapes()]
+        return eager_recomputation.run(region, tapes) if self._recomputes else region()
 
     def foreign(self, tables: Collection[str]) -> frozenset[str]:
         return (self._foreign or frozenset()).difference(tables)
@@ -174,14 +176,15 @@ class EagerMicroBatchFunction(MicroBatchFunction):
         names = (each.name for each in dataclasses.fields(function) if each.init)
         fields = {name: getattr(function, name) for name in names}
         trainable = tuple(function.network.trainable)
-        return cls(**fields, sample=sample, row_state=row_state, trainable=trainable)
+        kind = _EagerTrainStepFunction if isinstance(function, TrainStepFunction) else cls
+        return kind(**fields, sample=sample, row_state=row_state, trainable=trainable)
 
     def trace(self, specs: Specs, for_xla: bool = False, data_sums: int = 0) -> TracedMicroBatch:
         first = _Taped(self.network, self.split)
         with eager_mode.untraced():
             sums, found = self._run(self._sample_inputs(self._of_global_batch(specs)), first, None)
+        found.setdefault("assigned", tuple(p for p in self.network.variables if p in sums.state))
         facts = MicroBatchFacts(
-            assigned=tuple(path for path in self.network.variables if path in sums.state),
             sparse=frozenset(p for p, g in sums.gradients.items() if _is_sparse(g)),
             captures=False,
             recomputes=first.could_recompute,
@@ -222,6 +225,15 @@ class EagerMicroBatchFunction(MicroBatchFunction):
         return Inputs(
             weights, rows, state, zero, zero, tf.ones(()) if self.scales_loss else None, None
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _EagerTrainStepFunction(EagerMicroBatchFunction, TrainStepFunction):
+    def _pass(self, facts: MicroBatchFacts, inputs: Inputs) -> Sums:
+        sums = super()._pass(facts, inputs)
+        if tracker := non_finite.TRACKER.get():
+            tracker.judge(sums.gradients[METRICS], list(sums.gradients.values()))
+        return sums
 
 
 def _is_sparse(gradient: Any) -> bool:

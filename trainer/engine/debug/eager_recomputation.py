@@ -4,6 +4,7 @@ A region's Python runs once, off the tape, while its ops are logged. The log hol
 that come from outside, and the backward pass runs the ops again from those.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,14 +22,14 @@ class _Entry(NamedTuple):
     run: Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]  # gives the outputs again, on a tape
 
 
-def run(region: Callable[[], Any], tape: tf.GradientTape) -> Any:
-    """Calls `region`, and leaves on the tape only what it takes from outside."""
+def run(region: Callable[[], Any], tapes: Sequence[tf.GradientTape]) -> Any:
+    """Calls `region`, and leaves on the tapes only what it takes from outside."""
     log = _Log()
-    with (
-        tape.stop_recording(),
-        eager_internals.ops_seen(log.add_op),
-        eager_internals.recordings_seen(log.add_recording),
-    ):
+    with contextlib.ExitStack() as stack:
+        for tape in tapes:
+            stack.enter_context(tape.stop_recording())
+        stack.enter_context(eager_internals.ops_seen(log.add_op))
+        stack.enter_context(eager_internals.recordings_seen(log.add_recording))
         result = region()
     # Whatever is still referred to may be used later: the result, an added loss, an attribute.
     for number, tensor in log.still_alive():

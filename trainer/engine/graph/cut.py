@@ -83,7 +83,10 @@ def into_stages(
     network: Network, work: Sequence[Work], stages: int, starts: Sequence[str] = ()
 ) -> Cut:
     """`starts` has a pattern for each later stage's first layer. Without, it balances them."""
-    return _choose(network, work, stages, starts, _BLOCKS, SMALLEST_BLOCK_BYTES)
+    cut = _choose(network, work, stages, starts, _BLOCKS, SMALLEST_BLOCK_BYTES)
+    served = network.served_by_optimizers().items()
+    slots = {slot: cut.block_of_weight.get(weight, 0) for slot, weight in served}
+    return replace(cut, block_of_weight={**cut.block_of_weight, **slots})
 
 
 def for_overlap(network: Network, work: Sequence[Work]) -> Cut | None:
@@ -136,7 +139,7 @@ def work_of(network: Network, traced: Any) -> list[Work]:
         paths = [weights[tensor.name] for tensor in op.inputs if tensor.name in weights]
         if op.type in OF_WEIGHTS_ALONE and op.inputs[0].name in weights:
             weights[op.outputs[0].name] = paths[0]
-        elif op.type != "Placeholder":
+        elif op.type != "Placeholder" and scopes.origin(op.name).phase != "update":
             found.append(work_of_op(network, op.name, cost, paths))
     return found
 

@@ -69,3 +69,26 @@ def _marked(term: tf.Tensor) -> tf.Tensor:
         return total, lambda each: _marked(tf.reshape(tf.convert_to_tensor(each), term.shape))
 
     return graph_internals.with_custom_gradient(summed, (term,), {})
+
+
+def upstream(ops: Iterable[tf.Operation], through_marks: bool = True) -> set[tf.Operation]:
+    """These ops, and all whose results they need."""
+    found, waiting = set(), list(ops)
+    while waiting:
+        if (op := waiting.pop()) not in found:
+            found.add(op)
+            if through_marks or op.type != MARK:
+                waiting += [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
+    return found
+
+
+def drop_gradient_functions(graph: tf.Graph) -> None:
+    """Has each mark's users read it directly, so that they no longer seem to need its term.
+
+    Call it once all gradients are taken.
+    """
+    for mark in [op for op in graph.get_operations() if op.type == MARK]:
+        for wrapper in [op for op in mark.outputs[0].consumers() if op.type == "IdentityN"]:
+            for user in wrapper.outputs[0].consumers():
+                for index in [n for n, t in enumerate(user.inputs) if t is wrapper.outputs[0]]:
+                    graph_internals.replace_input(user, index, mark.outputs[0])

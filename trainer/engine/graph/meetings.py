@@ -27,9 +27,9 @@ class MicroBatch:
     count: int  # of all micro-batches
 
     def own_rows(self, whole: tf.Tensor, rows: RowAxis) -> tf.Tensor:
-        batch, block = self.batch, whole.shape[rows.axis] // rows.copies
-        each = block // batch.size
-        places = np.add.outer(np.arange(rows.copies) * block, np.arange(batch.rows * each)).ravel()
+        batch, length = self.batch, whole.shape[rows.axis] // rows.copies
+        each = length // batch.size
+        places = np.add.outer(np.arange(rows.copies) * length, np.arange(batch.rows * each)).ravel()
         return tf.gather(
             whole, tf.constant(places, tf.int64) + batch.start() * each, axis=rows.axis
         )

@@ -115,6 +115,40 @@ def divided(
     """
     results = list(map(_where_it_is_made, traced.graph.outputs))
     graph, weights = Subgraphs(traced, results, optimize), weight_arguments(traced)
+    parts, completed_by = _parts(graph, results, weights, compiled, cut, tables)
+    return _partitioned(traced, parts, [tensor.name for tensor in results], completed_by)
+
+
+def after_sums(
+    traced: Any,
+    results: Mapping[str, tf.Tensor],
+    gradients: Mapping[str, str],
+    compiled: Callable[[Any], Any] | None = None,
+    cut: Cut | None = None,
+) -> Partitioned:
+    """What computes these tensors of a micro-batch's trace from its weights and its global sums.
+
+    Its arguments are the weights, and the sums and counters by the names of their tensors.
+    `gradients` has the weight of each such sum that is a gradient.
+    """
+    wanted, weights = list(results.values()), weight_arguments(traced)
+    graph = Subgraphs(traced, wanted, None, after_sums=True)
+    parts, _ = _parts(graph, wanted, weights, compiled, cut, (), gradients)
+    captured = {inner.name: outer for outer, inner in traced.graph.captures}
+    keys = {name: tensor.name for name, tensor in results.items()}
+    return Partitioned(parts, keys, list(weights.values()), lambda _, given: given | captured)
+
+
+def _parts(
+    graph: Subgraphs,
+    results: Sequence[tf.Tensor],
+    weights: Mapping[str, str],
+    compiled: Callable[[Any], Any] | None,
+    cut: Cut | None,
+    tables: Collection[str],
+    gradients: Mapping[str, str] | None = None,
+) -> tuple[list[Part], dict[str, int]]:
+    """With the number of the part after which each tensor that leaves a segment may travel."""
     lookups = _lookups(graph, {name: path for name, path in weights.items() if path in tables})
     stops = {op for op in graph.ops if op.type == MARK or op in lookups}
     ends = [*results, *(lookups[op].ids if op in lookups else op.inputs[0] for op in stops)]
@@ -125,7 +159,7 @@ def divided(
     places: dict[tf.Operation, Place] = {}
     rounds = [
         (turn, grouped(work, places), waiting)
-        for turn, ops in _turns(graph, cut, weights)
+        for turn, ops in _turns(graph, cut, {**weights, **(gradients or {})})
         for work, waiting in _rounds(ops, stops)
     ]
     ends += [t for _, groups, _ in rounds for _, ops in groups for t in graph.inputs_of(ops)]
@@ -144,7 +178,7 @@ def divided(
         if not waiting:  # the turn is over, and its results travel together
             completed_by |= dict.fromkeys(unfinished, len(parts) - 1)
             unfinished.clear()
-    return _partitioned(traced, parts, [tensor.name for tensor in results], completed_by)
+    return parts, completed_by
 
 
 def count_rounds(traced: Any) -> int:

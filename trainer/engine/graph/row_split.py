@@ -60,6 +60,7 @@ class RowSplit:
         self.meetings: list[Meeting] = []
         self.has_moved_functions = False  # out of the global trace, which can then serve no other
         self._made: dict[Any, Any] = {}
+        self._defined: dict[str, Callable[[], tf.Tensor]] = {}
         self._prefix = ""  # of the names of new ops
 
     def rows(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -71,6 +72,21 @@ class RowSplit:
         """What this micro-batch adds to it. `exactly` keeps rounding from what is no sum."""
         with _deep_recursion():
             return self._as(tensor, _Term(exactly), tensor.op)
+
+    def whole(self, tensor: tf.Tensor) -> tf.Tensor:
+        """All of it, which is the same in every micro-batch."""
+        with _deep_recursion():
+            return self._as(tensor, None, tensor.op)
+
+    def define(self, tensor: tf.Tensor, make: Callable[[], tf.Tensor]) -> None:
+        """`make` is to give the whole of this tensor, which has no rows, when it is needed."""
+        self.layouts.give(tensor, Layout(of_weights=True))
+        self._defined[tensor.name] = make
+
+    def made_of(self, tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
+        """Every form in which these have been needed so far."""
+        names = {tensor.name for tensor in tensors}
+        return [v for key, v in self._made.items() if isinstance(key, tuple) and key[0] in names]
 
     def update_effects(self) -> None:
         """Has the ops that print or check values see those that the results were made from."""
@@ -128,6 +144,10 @@ class RowSplit:
             if argument.own is None:
                 raise NeedsChange
             return argument.own
+        if tensor.name in self._defined:
+            if self.micro_batch is None:
+                raise NeedsChange
+            return self._defined[tensor.name]()
         if tensor.name in found.declared:
             return self._declared(tensor)
         if op.type in op_types.PASS_EACH_INPUT:
@@ -219,8 +239,8 @@ class RowSplit:
             return twin.inputs[index]
         values = np.array(shape if isinstance(demand, Sizes) else tf.get_static_value(tensor))
         for position in demand.positions if isinstance(demand, Counts) else ():
-            blocks, rest = divmod(values[position], found.batch_size)
-            values[position] = values[position] if rest else blocks * found.rows
+            copies, rest = divmod(values[position], found.batch_size)
+            values[position] = values[position] if rest else copies * found.rows
         if twin and np.array_equal(tf.get_static_value(twin.inputs[index]), values):
             return twin.inputs[index]
         with self._new_ops(op):

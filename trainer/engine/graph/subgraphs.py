@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,16 +48,25 @@ class Segment(NamedTuple):
 
 class Subgraphs:
     def __init__(
-        self, traced: Any, results: Sequence[tf.Tensor], optimize: Optimize | None
+        self,
+        traced: Any,
+        results: Sequence[tf.Tensor],
+        optimize: Optimize | None,
+        after_sums: bool = False,
     ) -> None:
-        """`optimize` is applied to each segment now, in place of TensorFlow's own work later."""
+        """`optimize` is applied to each segment now, in place of TensorFlow's own work later.
+
+        With `after_sums`, every global sum is given, and only the results are wanted.
+        """
         self._optimize = optimize
         self._traced, graph = traced, traced.graph
         self._captured = {inner.name: outer for outer, inner in graph.captures}
         self._definition = graph.as_graph_def(add_shapes=True)
         self._nodes = {node.name: node for node in self._definition.node}
         given = {tensor.op for tensor in graph.inputs}
-        self.ops = [op for op in _needed(graph, results) if op not in given]
+        given |= {op for op in graph.get_operations() if after_sums and op.type == MARK}
+        ends = [*(tensor.op for tensor in results), *(() if after_sums else graph.control_outputs)]
+        self.ops = _needed(graph, ends, given)
         # Each segment gets its own copy of these, as XLA must know shapes and axes to compile.
         self.repeated = _constants(self.ops)
 
@@ -154,12 +163,14 @@ class Subgraphs:
         return definition, new_names
 
 
-def _needed(graph: tf.Graph, results: Iterable[tf.Tensor]) -> list[tf.Operation]:
-    """The ops that give the results or have an effect, each after its inputs."""
-    needed, waiting = set(), [*(tensor.op for tensor in results), *graph.control_outputs]
+def _needed(
+    graph: tf.Graph, ends: Iterable[tf.Operation], given: Collection[tf.Operation]
+) -> list[tf.Operation]:
+    """The ops on the way from those that are given to the `ends`, each after its inputs."""
+    needed, waiting = set(), list(ends)
     while waiting:
         op = waiting.pop()
-        if op not in needed:
+        if op not in needed and op not in given:
             needed.add(op)
             waiting += [*op.control_inputs, *([] if is_shape(op) else (t.op for t in op.inputs))]
     # They are in the order of their making, except that recomputed ops come after their users.

@@ -1,5 +1,6 @@
 """Reads what a Keras model says of its own training: `compile`, and the methods it overrides."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,8 +9,6 @@ import tensorflow as tf
 
 from trainer.base import keras_internals
 from trainer.data import DataSpec
-
-# Keras's own losses in which an example's value depends on the other examples.
 
 
 def overrides(model: keras.Layer, method: str) -> bool:
@@ -26,7 +25,7 @@ def has_metrics(model: keras.Layer) -> bool:
 
 
 def has_loss_or_metrics(model: keras.Layer) -> bool:
-    """One that is compiled with no loss has those that it adds."""
+    """A model that is compiled without a loss trains on its `add_loss` terms."""
     return has_loss(model) or has_metrics(model) or getattr(model, "compiled", False)
 
 
@@ -82,7 +81,7 @@ def labels_as_given(model: keras.Layer, spec: DataSpec, labels: Any, outputs: An
     values = [float(name) for name in spec.class_names] if "value" in given else []
     whole = all(value.is_integer() for value in values)
     if any("sparse" in _kind_of(loss) for loss in _losses(model)):
-        width = tf.nest.flatten(outputs)[0].shape[-1]
+        width = math.inf if outputs is None else tf.nest.flatten(outputs)[0].shape[-1]
         if not values or not whole or min(values) < 0 or max(values) >= width:
             return labels
     if "one_hot" in given:

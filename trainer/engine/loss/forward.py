@@ -35,6 +35,7 @@ class Forward(NamedTuple):
     measured: Measured
     counts: list[tf.Tensor]  # float64 vectors: the tallies after their means, and then the checks
     facts: LossFacts
+    watch: stateful_metrics.Watch
 
 
 def run(
@@ -64,11 +65,11 @@ def run(
         )
     facts = LossFacts(
         measured.source,
-        Tallies(tuple(measured.values), tuple(measured.weights), tuple(stateful)),
+        Tallies((*measured.values, *measured.of_batch), tuple(measured.weights), tuple(stateful)),
         tuple(violations),
         len(normalizer.weights),
         len(normalizer.terms),
         measured.masked,
         tuple(left_out),
     )
-    return Forward(batch, measured, [*weights, *added, *broken], facts)
+    return Forward(batch, measured, [*weights, *added, *broken], facts, watch)

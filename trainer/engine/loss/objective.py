@@ -19,6 +19,7 @@ from trainer.engine.loss import (
     example_weights,
     keras_labels,
     label_range,
+    model_steps,
     stateful_metrics,
     task_checks,
 )
@@ -32,6 +33,7 @@ class Source(enum.Enum):
 
     TASK = enum.auto()
     KERAS = enum.auto()  # the model's `compute_loss`, which by default has the loss of `compile`
+    STEP = enum.auto()  # the model's own `train_step` or `test_step`
     DEFAULT = enum.auto()
 
 
@@ -44,6 +46,8 @@ class Measured:
     shared: list[tf.Tensor]  # the losses that belong to no one example
     weights: dict[str, tf.Tensor] = field(default_factory=dict)  # of the weighted metrics, summed
     masked: bool = False
+    # What a `train_step` returns, with the loss first. It then has no `values`.
+    of_batch: dict[str, tf.Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,16 @@ class Objective:
     ) -> Measured:
         """`relabelled` says whether `augment` has replaced the labels."""
         task, model = self.task, self.task.model
+        if model_steps.is_used(task, batch.training):
+            with watch.watching(), label_range.checked():
+                logs = model_steps.logs_of(task, self.spec, batch, self.class_weights, watch)
+            if batch.training:
+                return Measured(Source.STEP, {}, [], of_batch=logs)
+            return Measured(
+                Source.STEP, {n: tf.fill([normalizer.rows], v) for n, v in logs.items()}, []
+            )
+        if why := model_steps.why_not_evaluated(task):
+            raise UsageError(f"There is nothing to evaluate, as {why}. Give it a `test_step`.")
         own_layers = functools.cache(lambda: set(map(id, keras_internals.layers_in(model))))
 
         def added(layer: keras.Layer, value: tf.Tensor) -> tf.Tensor:
@@ -207,10 +221,8 @@ class Objective:
         """As `Task.metrics`, but each position that is not padding counts the same."""
         model = self.task.model
         found: dict[str, Any] = {}
-        if source is Source.KERAS and not compile_settings.has_loss(
-            model
-        ):  # it never sees the labels
-            return found
+        if source is Source.KERAS and not compile_settings.has_loss(model):
+            return found  # it never sees the labels
         if source is Source.KERAS and tf.is_tensor(outputs) and tf.is_tensor(labels):
             is_class = labels.dtype.is_integer and outputs.shape.rank > 1
             labels = (

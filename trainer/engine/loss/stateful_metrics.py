@@ -70,18 +70,18 @@ class Watch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        for metric in (*self._metrics(), *keras_internals.compiled_metrics(self._task.model)):
+        for metric in (*self.metrics(), *keras_internals.compiled_metrics(self._task.model)):
             for variable in metric.variables:
                 self._start(variable)
         with contextlib.ExitStack() as stack:
             stack.enter_context(keras_internals.metric_variables_made_eagerly(self._start))
             stack.enter_context(patches.R2_RESULT.wrapped(_adjusted_r2))
-            if tf.executing_eagerly() and self._metrics():
+            if tf.executing_eagerly() and self.metrics():
                 stack.enter_context(eager_internals.ops_seen(self._follow))
             yield
 
     def report_as(self, name: str, metric: keras.Metric) -> None:
-        if not any(metric is known for known in self._metrics()):
+        if not any(metric is known for known in self.metrics()):
             raise UsageError(
                 f"The Keras metric {name!r} is made anew for each batch, so it would keep nothing. "
                 "Make it once, as an attribute of the task."
@@ -95,13 +95,13 @@ class Watch:
         """
         found, added, left_out = [], [], []
         from_state: set[Any] = set()
-        for metric in self._metrics():
+        for metric in self.metrics():
             ends = [
                 (v, self._starts[id(v)], self._scope.get_current_value(v)) for v in metric.variables
             ]
             ends = [(variable, start, end) for variable, start, end in ends if end is not start]
             name = self._names.get(id(metric), metric.name)
-            if not ends or name == "loss":
+            if not ends or (name == "loss" and id(metric) not in self._names):
                 continue
             if tf.executing_eagerly():
                 others = [v for v, s, e in ends if self._lineage.get(id(e), (e, None))[1] is not s]
@@ -117,6 +117,13 @@ class Watch:
                 is_shared = len(metric.variables) > len(others) and culprit != name
                 left_out.append(culprit + ", with those beside it in compile()," * is_shared)
         return found, added, left_out
+
+    def reaches(self, tensors: Sequence[Any]) -> bool:
+        """Whether any of these depends on a metric's state, which here lacks earlier batches."""
+        if tf.executing_eagerly():
+            return any(id(tensor) in self._lineage for tensor in tensors)
+        from_state = _downstream(list(self._starts.values()))
+        return any(tensor.op in from_state for tensor in tensors)
 
     def _start(self, variable: keras.Variable) -> None:
         if id(variable) not in self._starts:
@@ -134,9 +141,9 @@ class Watch:
             for output in op.outputs:
                 self._lineage[id(output)] = output, sources[0][1] if adds else None
 
-    def _metrics(self) -> list[keras.Metric]:
+    def metrics(self) -> list[keras.Metric]:
         held = [*self._task.model.metrics]
-        for value in vars(self._task).values():
+        for value in (*vars(self._task).values(), *vars(self._task.model).values()):
             many = list(value.values()) if isinstance(value, dict) else value
             held += many if isinstance(many, list | tuple) else [value]
         return list({id(m): m for m in held if isinstance(m, keras.Metric)}.values())

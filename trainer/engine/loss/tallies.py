@@ -21,6 +21,11 @@ class Tallies:
         return len(self.means) + len(self.weighted) + sum(each.size for each in self.stateful)
 
     @property
+    def tracks_loss(self) -> bool:
+        """Whether a model's own step reports the loss by a tracker."""
+        return any(each.name == "loss" for each in self.stateful)
+
+    @property
     def names(self) -> tuple[str, ...]:
         with warnings.catch_warnings(action="ignore"):  # of metrics that have seen no example
             return tuple(self.results(np.zeros(self.size), 1))
@@ -38,7 +43,8 @@ class Tallies:
             name: float(total / counts[name]) if counts[name] else 0.0
             for name, total in zip(self.means, sums, strict=False)
         }
-        return means | self.stateful_results(sums[len(self.means) :]) | {"loss": means["loss"]}
+        stateful = self.stateful_results(sums[len(self.means) :])
+        return means | stateful | ({} if self.tracks_loss else {"loss": means["loss"]})
 
     def weights_in(self, rest: np.ndarray) -> dict[str, float]:
         """`rest` is the vector without its means."""

@@ -34,19 +34,6 @@ def overrides(task: Task, method: str) -> bool:
     return callable(own) and getattr(own, "__func__", None) is not getattr(Task, method)
 
 
-def check_steps(task: Task) -> None:
-    """A task with a loss of its own has taken the place of the model's steps."""
-    for method in ("train_step", "test_step"):
-        if compile_settings.overrides(task.model, method) and not (
-            overrides(task, "loss") or overrides(task, "phases")
-        ):
-            raise UsageError(
-                f"The model overrides `{method}`, which only `fit` and `evaluate` call. Move its "
-                "loss into `compute_loss`, or return a trainer.Task whose `forward`, `loss` and "
-                "`metrics`, or whose `phases`, do what it did (docs/models.md)."
-            )
-
-
 def check_keras_loss(model: keras.Layer, labels: Any) -> None:
     if keras_internals.compiled_loss(model) is None or compile_settings.overrides(
         model, "compute_loss"

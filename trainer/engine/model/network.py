@@ -24,7 +24,7 @@ from trainer.engine.model.weight_scope import WeightScope
 from trainer.kernels import gelu, keras_attention, matmul, max_pool
 from trainer.kernels.choice import PORTABLE, Kernels
 from trainer.randomness import LayerDraws
-from trainer.run_folder.checkpoint_keys import BESIDE_MODEL
+from trainer.run_folder.checkpoint_keys import BESIDE_MODEL, OF_OPTIMIZER
 from trainer.task import Task
 
 
@@ -88,6 +88,35 @@ class Network:
         self._stage_of_layer: dict[str, str] = {}
         self._stage_of_weight: dict[str, str] = {}
         self.recomputed = self._to_recompute(remat)
+        self.optimizers: Sequence[keras.Optimizer] = ()
+
+    def keep_state_of(self, optimizers: Sequence[keras.Optimizer]) -> None:
+        """Those of a model's own `train_step`. Their variables are then placed as weights are."""
+        self.optimizers = optimizers
+        for number, optimizer in enumerate(optimizers):
+            for index, variable in enumerate(optimizer.variables):
+                if id(variable) not in self._paths:
+                    path = self._paths[id(variable)] = f"{OF_OPTIMIZER}{number}/{index}"
+                    self.variables[path] = variable
+
+    @property
+    def weights(self) -> dict[str, keras.Variable]:
+        """The variables, without those of optimizers."""
+        return {p: v for p, v in self.variables.items() if not p.startswith(OF_OPTIMIZER)}
+
+    def path_of(self, variable: Any) -> str | None:
+        return self._paths.get(id(variable))
+
+    def served_by_optimizers(self) -> dict[str, str]:
+        """The weight that each slot of an optimizer is for. Keras names a slot after it."""
+        paths = {v.path.replace("/", "_"): p for p, v in self.weights.items() if v.trainable}
+        found = {}
+        for path in self.variables.keys() - self.weights.keys():
+            words = self.variables[path].name.split("_")
+            starts = ("_".join(words[:count]) for count in range(len(words), 0, -1))
+            if weight := next(filter(None, map(paths.get, starts)), None):
+                found[path] = weight
+        return found
 
     def matching(self, pattern: str, flag: str) -> list[str]:
         """The paths of the layers whose name or path matches. It refuses to find none."""
@@ -206,7 +235,7 @@ class Network:
         return {name: variable for name, variable in found.items() if id(variable) not in weights}
 
     def values(self) -> dict[str, np.ndarray]:
-        return {path: variable.numpy() for path, variable in self.variables.items()}
+        return {path: variable.numpy() for path, variable in self.weights.items()}
 
     def assign(self, values: Mapping[str, Any]) -> None:
         for path, value in values.items():

@@ -1,7 +1,7 @@
 """The scope in which a traced model reads its weights, and assigns to them as to variables."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import keras
@@ -22,6 +22,9 @@ class WeightScope(keras.StatelessScope):
         self._known, self._trainable = set(map(id, self._weights)), set(map(id, trainable))
         self._graph = tf.compat.v1.get_default_graph()
         self._readers: list[dict[int, keras.Variable]] = []
+        # If it is set, each value that a weight has had is kept here, and has its own gradient.
+        self.versions: dict[int, list[tf.Tensor]] | None = None
+        self.on_version: Callable[[tf.Tensor], None] = lambda value: None
         self.strays: list[keras.Variable] = []  # what was assigned to, and is no weight
 
     def in_loop_or_branch(self) -> bool:
@@ -50,6 +53,10 @@ class WeightScope(keras.StatelessScope):
                 "tf.function, which the new value cannot leave. Return the value from there and "
                 "assign it outside. In a recurrent cell, use LayerNormalization or unroll=True."
             )
+        elif self.versions is not None:
+            value = tf.stop_gradient(value)
+            self.versions[id(variable)].append(value)
+            self.on_version(value)
         elif id(variable) in self._trainable:
             old = tf.convert_to_tensor(super().get_current_value(variable))
             # The reshape makes a table's gradient dense, so that one update has it and the value.

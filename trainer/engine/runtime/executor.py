@@ -82,13 +82,22 @@ class Executor:
         }
 
     def __call__(self, feed: Feed) -> Summed:
+        return self.with_global_sums(feed)[0]
+
+    def with_global_sums(self, feed: Feed) -> tuple[Summed, dict[str, tf.Tensor]]:
+        """With the sums that were taken on the way, by their names in the smallest trace."""
         known: GlobalSums = {}
         for sweep in self._sweeps:
             partial, last = self._run_sweep(sweep, feed, known), len(sweep.parts) - 1
             totals = {b.name: self._total(b, partial) for b in self._given_by(sweep)}
             if self._parts[last].marks:
                 known[last] = self.layout.global_sums(last, totals)
-        return [self.layout.for_update(bucket, totals[bucket.name]) for bucket in self.buckets]
+        parts = self.functions[min(self.functions)].parts
+        pairs = (pair for n, own in known.items() for pair in zip(parts[n].marks, own, strict=True))
+        return (
+            [self.layout.for_update(bucket, totals[bucket.name]) for bucket in self.buckets],
+            {mark.outputs[0].name: total for mark, total in pairs},
+        )
 
     def _run_sweep(self, sweep: Sweep, feed: Feed, known: GlobalSums) -> PartialSums:
         cursor = feed.cursor._replace(position=None) if self._plan.replica_in_xla else feed.cursor
@@ -157,7 +166,7 @@ class Executor:
                 if completes or goes_to_owner(strategy, bucket):
                     totals[bucket.name] = sums.reduce(bucket, part.stage, calls[index])
             if part.marks and completes:
-                known = known | {number: layout.global_sums(number, totals)}
+                known[number] = layout.global_sums(number, totals)
             for call in (c for each in calls for c in each.values()) if number in known else ():
                 names = (mark.outputs[0].name for mark in call.function.parts[number].marks)
                 call.values.update(zip(names, known[number], strict=True))

@@ -91,6 +91,17 @@ class WeightReader:
 
         return {n: {path: whole(path, n) for path in sorted(own)} for n, own in wanted.items()}
 
+    def assign(self, new: Sequence[Mapping[str, tf.Tensor]]) -> None:
+        """`new` has the new values of some weights: for each copy, or once for all."""
+        for shard in (shard for path in new[0] for shard in self.shards[path]):
+            for number, copy in enumerate(self.variables.get(shard.name, ())):
+                value = new[number % len(new)][shard.path]
+                with tf.name_scope(self.scope_of(shard.path)):
+                    with tf.device(value.device):
+                        value = shard.part_of(value)
+                    with tf.device(copy.device):
+                        copy.assign(value, read_value=False)
+
     def rows(
         self, table: str, ids: Mapping[int, tf.Tensor], replicas: Replicas, most: int
     ) -> dict[int, tf.Tensor]:

@@ -17,16 +17,17 @@ from trainer.base.errors import UsageError
 class RunRate:
     """The run's learning rate, as it is read and set between steps."""
 
-    peaks: Sequence[tuple[tf.Variable, float]]  # each update's variable, and its share of the rate
     read: Callable[[], float]
     why_fixed: str  # with the remedy; empty if it can be set
+    # Gives the variables that hold it, each with its share of the rate.
+    peaks: Callable[[], Sequence[tuple[tf.Variable, float]]] = tuple
 
     def check_settable(self, subject: str) -> None:
         if self.why_fixed:
             raise UsageError(f"{subject} sets the learning rate, and {self.why_fixed}.")
 
     def set(self, rate: float) -> None:
-        for variable, share in self.peaks:
+        for variable, share in self.peaks():
             with tf.device(variable.device):
                 variable.assign(rate * share)
 

@@ -85,6 +85,8 @@ def _epochs(experiment: Experiment) -> Epochs:
 
 
 def _rate(experiment: Experiment) -> RunRate:
+    if experiment.facts[0].update:
+        return _rate_in_train_step(experiment)
     main, why_fixed = experiment.schedule, ""
     schedules = [each.optimization.schedule for each in experiment.updates]
     peaks = [update.counters.peak for update in experiment.state.updates]
@@ -102,10 +104,24 @@ def _rate(experiment: Experiment) -> RunRate:
             return float(main.rate(min(experiment.step, main.steps - 1), updates))
 
     if why_fixed:
-        return RunRate((), scheduled, why_fixed)
+        return RunRate(scheduled, why_fixed)
     shares = [each.peak / main.peak if main.peak else 1.0 for each in schedules]
     shown: Any = peaks[shares.index(1.0)]
-    return RunRate(list(zip(peaks, shares, strict=True)), lambda: float(shown.numpy()), "")
+    return RunRate(lambda: float(shown.numpy()), "", lambda: list(zip(peaks, shares, strict=True)))
+
+
+def _rate_in_train_step(experiment: Experiment) -> RunRate:
+    """That of the compiled optimizer, which the model's own step uses as it is."""
+    optimizer = compiled_optimizer.of(experiment.network)
+    rate = getattr(optimizer, "learning_rate", 0.0)
+
+    def read() -> float:
+        return float(np.asarray(getattr(optimizer, "learning_rate", 0.0)))
+
+    if (path := experiment.network.path_of(rate)) is None:
+        why = "`train_step` uses no `model.optimizer` with a plain rate. Set its own optimizers'"
+        return RunRate(read, why)
+    return RunRate(read, "", lambda: [(copy, 1.0) for copy in experiment.copies()[path]])
 
 
 def variables_of(experiment: Experiment) -> Variables:
