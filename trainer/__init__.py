@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from trainer.cli.commands.train import train
     from trainer.config.schema import Config
     from trainer.data import Dataset, DataSpec, Examples, Generated, Split
+    from trainer.in_place.distributed import distribute
+    from trainer.in_place.fitting import fit
     from trainer.kernels.attention import attention
     from trainer.serving.loading import load
     from trainer.task import Batch, Group, Phase, Task
@@ -29,6 +31,8 @@ __all__ = [
     "Task",
     "UsageError",
     "attention",
+    "distribute",
+    "fit",
     "load",
     "train",
 ]
@@ -43,6 +47,8 @@ _HOMES = {
     "trainer.cli.commands.train": ["train"],
     "trainer.config.schema": ["Config"],
     "trainer.data": ["DataSpec", "Dataset", "Examples", "Generated", "Split"],
+    "trainer.in_place.distributed": ["distribute"],
+    "trainer.in_place.fitting": ["fit"],
     "trainer.kernels.attention": ["attention"],
     "trainer.serving.loading": ["load"],
     "trainer.task": ["Batch", "Group", "Phase", "Task"],

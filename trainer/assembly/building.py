@@ -1,6 +1,6 @@
 """Builds a task's step from the flags: traces it, places its state, and chooses its programs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -44,88 +44,117 @@ class BuiltStep(NamedTuple):
     norms: NormReader
 
 
-def build_step(
-    runtime: Runtime,
-    network: Network,
-    kernels: Kernels,
-    spec: DataSpec,
-    schedule: RateSchedule,
-    input_plan: InputPlan,
-    on_stage: Callable[[str], None],
-) -> BuiltStep:
-    config, strategy = runtime.config, runtime.strategy
-    row_state = _row_state(network, config.batch_size)
+class StepBuilder:
+    """The first step that it builds places the weights and makes the state. Later ones, which may
+    be for batches of other shapes, share those."""
 
-    on_stage("tracing the model's forward and backward passes")
-    # --xla=on asks for the most that XLA can have, which includes the tables that are not pinned.
-    tables = placement.tables_in_place(network, large_ones=config.xla != "on")
-    if is_own := model_steps.is_used(network.task, training=True):
-        tables = frozenset()  # its optimizers take whole gradients
-    if not runtime.runs_in_blocks:
-        placement.place_tables(network, tables, strategy.home)
-    traced = updates.trace(runtime, network, kernels, spec, schedule, input_plan, row_state, tables)
+    def __init__(
+        self,
+        runtime: Runtime,
+        network: Network,
+        kernels: Kernels,
+        spec: DataSpec,
+        schedule: RateSchedule,
+        on_stage: Callable[[str], None] = lambda stage: None,
+        keeps_weights_whole: bool = False,
+    ) -> None:
+        """With `keeps_weights_whole`, `sharded` splits none by rows, so the user can read all."""
+        self._runtime, self._network, self._kernels = runtime, network, kernels
+        self._spec, self._schedule, self._on_stage = spec, schedule, on_stage
+        self._keeps_weights_whole = keeps_weights_whole
+        self._is_own = model_steps.is_used(network.task, training=True)
+        self._shared: tuple[Placement, TrainState] | None = None
 
-    on_stage("placing the weights and the optimizer's state")
-    placed = placing.place(runtime, network, traced, tables)
-    pipelining, sharded = placed.pipelining, placed.in_shards(traced)
-    of_shards = pipelining.network_of_shards(network) if pipelining else network
-    state = initial_state(
-        of_shards,
-        dict(placed.reader.variables),
-        {each.update.name: (each.optimization.rules, each.traces.facts.loss) for each in sharded},
-        row_state,
-        strategy.home,
-        averaged=bool(config.ema),
-        loss_scale=config.loss_scale
-        if config.precision == "mixed_float16" and not is_own
-        else None,
-        settable_rates={u.name: o.schedule.peak for u, o, _ in sharded if o.schedule.is_settable},
-        whole=pipelining.whole if pipelining else None,
-    )
-    hook = None
-    if overrides(network.task, "after_update"):
-        stages = pipelining.stages if pipelining else None
-        hook = AfterUpdate(
-            network, placed.reader, placed.in_place, config.seed, config.eager, stages
+    def build(
+        self, runtime: Runtime, input_plan: InputPlan, inputs: InputMode | None = None
+    ) -> BuiltStep:
+        """`runtime` has this step's batch. Without `inputs`, the flags choose the input mode."""
+        config, network, kernels = runtime.config, self._network, self._kernels
+        row_state = _row_state(network, config.batch_size)
+
+        self._on_stage("tracing the model's forward and backward passes")
+        # --xla=on asks for the most that XLA can have, which includes tables that are not pinned.
+        tables = placement.tables_in_place(network, large_ones=self._runtime.config.xla != "on")
+        tables = frozenset() if self._is_own else tables  # its optimizers take whole gradients
+        if not runtime.runs_in_blocks:
+            placement.place_tables(network, tables, runtime.strategy.home)
+        traced = updates.trace(
+            runtime, network, kernels, self._spec, self._schedule, input_plan, row_state, tables
         )
 
-    on_stage("finding what XLA can compile")
-    plan, functions = programs.choose(runtime, sharded, state, hook, placed)
-    if plan.gave_up and kernels.xla_gpus:
-        traced = [each._replace(traces=each.traces.without_xla()) for each in traced]
-        sharded = placed.in_shards(traced)
+        self._on_stage("placing the weights and the optimizer's state")
+        placed, state = self._shared = self._shared or self._place(traced, tables, row_state)
+        hook, sharded = None, placed.in_shards(traced)
+        if overrides(network.task, "after_update"):
+            stages = placed.pipelining.stages if placed.pipelining else None
+            hook = AfterUpdate(
+                network, placed.reader, placed.in_place, config.seed, config.eager, stages
+            )
+
+        self._on_stage("finding what XLA can compile")
         plan, functions = programs.choose(runtime, sharded, state, hook, placed)
-    if hook:
-        hook.follow(plan, placed.divide_forward)
+        if plan.gave_up and kernels.xla_gpus:
+            traced = [each._replace(traces=each.traces.without_xla()) for each in traced]
+            sharded = placed.in_shards(traced)
+            plan, functions = programs.choose(runtime, sharded, state, hook, placed)
+        if hook:
+            hook.follow(plan, placed.divide_forward)
 
-    on_stage("loading the data")
-    inputs, input_reason = _input_mode(config, input_plan)
-    inputs.compiled = plan.step_in_xla
-    parts = [each.update for each in sharded]
-    norms = NormReader.of(of_shards, parts, plan, config.norms_by_layer, strategy)
-    gpus = frozenset(filter(runtime.is_gpu, programs.devices_used(runtime, state)))
-
-    def loop_of(length: int | None) -> tuple[Loop, list[Bucket]]:
-        stepping = Stepping(
-            strategy,
-            runtime.split,
-            lengths.cutting(inputs.rows, input_plan.length_buckets, length),
-            plan,
-            placed,
-            programs.is_on_one_device(runtime, state),
-            config.ema,
-            norms.by_phase,
-            gpus if strategy.ordered else frozenset(),
+        self._on_stage("loading the data")
+        inputs, input_reason = (inputs, "") if inputs else _input_mode(config, input_plan)
+        inputs.compiled = plan.step_in_xla
+        phases, strategy = [each.update for each in sharded], runtime.strategy
+        norms = NormReader.of(
+            self._of_shards(placed), phases, plan, config.norms_by_layer, strategy
         )
-        return stepping.loop(sharded, state, hook, functions, length)
+        gpus = frozenset(filter(runtime.is_gpu, programs.devices_used(runtime, state)))
+        loops = {
+            length: Stepping(
+                strategy,
+                runtime.split,
+                lengths.cutting(inputs.rows, input_plan.length_buckets, length),
+                plan,
+                placed,
+                programs.is_on_one_device(runtime, state),
+                config.ema,
+                norms.by_phase,
+                gpus if strategy.ordered else frozenset(),
+            ).loop(sharded, state, hook, functions, length)
+            for length in traced[0].traces.by_length
+        }
+        loop: Loop | LengthLoops
+        loop, buckets = next(iter(loops.values()))
+        if sorted_by_length := input_plan.length_buckets:
+            by_length = {length: loops[length][0] for length in sorted_by_length.lengths}
+            loop = LengthLoops(by_length, sorted_by_length.lengths_at)
+        return BuiltStep(traced, placed, state, plan, buckets, inputs, input_reason, loop, norms)
 
-    loops = {length: loop_of(length) for length in traced[0].traces.by_length}
-    loop: Loop | LengthLoops
-    loop, buckets = next(iter(loops.values()))
-    if sorted_by_length := input_plan.length_buckets:
-        by_length = {length: loops[length][0] for length in sorted_by_length.lengths}
-        loop = LengthLoops(by_length, sorted_by_length.lengths_at)
-    return BuiltStep(traced, placed, state, plan, buckets, inputs, input_reason, loop, norms)
+    def _place(
+        self,
+        traced: list[TracedUpdate],
+        tables: frozenset[str],
+        row_state: Mapping[str, np.ndarray],
+    ) -> tuple[Placement, TrainState]:
+        runtime, config = self._runtime, self._runtime.config
+        placed = placing.place(runtime, self._network, traced, tables, self._keeps_weights_whole)
+        sharded = placed.in_shards(traced)
+        scales_loss = config.precision == "mixed_float16" and not self._is_own
+        rates = {u.name: o.schedule.peak for u, o, _ in sharded if o.schedule.is_settable}
+        return placed, initial_state(
+            self._of_shards(placed),
+            dict(placed.reader.variables),
+            {u.name: (chosen.rules, traces.facts.loss) for u, chosen, traces in sharded},
+            row_state,
+            runtime.strategy.home,
+            averaged=bool(config.ema),
+            loss_scale=config.loss_scale if scales_loss else None,
+            settable_rates=rates,
+            whole=placed.pipelining.whole if placed.pipelining else None,
+        )
+
+    def _of_shards(self, placed: Placement) -> Network:
+        pipelining = placed.pipelining
+        return pipelining.network_of_shards(self._network) if pipelining else self._network
 
 
 def _input_mode(config: Config, plan: InputPlan) -> tuple[InputMode, str]:

@@ -127,9 +127,9 @@ class Experiment:
             crops=data.crops,
         )
         self.kernels = runtime.kernels(self.network)
-        built = building.build_step(
-            runtime, self.network, self.kernels, data.spec, self.schedule, plan, on_stage
-        )
+        built = building.StepBuilder(
+            runtime, self.network, self.kernels, data.spec, self.schedule, on_stage
+        ).build(runtime, plan)
         self.updates, self.norms = built.updates, built.norms
         self.in_place, self.state = built.placed.in_place, built.state
         self.xla, self.buckets, self.loop = built.xla, built.buckets, built.loop
@@ -228,11 +228,7 @@ class Experiment:
 
     def metrics_of(self, counted: Sequence[np.ndarray]) -> dict[str, float]:
         """From values of each update's `metrics` counter."""
-        found = {}
-        for (part, _, traces), sums in zip(self.updates, counted, strict=True):
-            tallies = traces.facts.loss.tallies
-            found[part.name] = tallies.results(sums[:-1], sums[-1]) if sums[-1] else {}
-        return phases.named(found)
+        return phases.metrics_of(self.updates, counted)
 
     def why_micro_batches_matter(self) -> list[str]:
         """Each reason why the weights depend on the number of micro-batches, beyond rounding."""

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -115,6 +115,15 @@ def named(figures: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     return found | {
         f"{phase}_{name}": v for phase, own in figures.items() for name, v in own.items()
     }
+
+
+def metrics_of(updates: Sequence[Any], counted: Sequence[np.ndarray]) -> dict[str, float]:
+    """The run's metrics, from each `TracedUpdate` and the value of its `metrics` counter."""
+    found = {}
+    for (update, _, traces), sums in zip(updates, counted, strict=True):
+        tallies = traces.facts.loss.tallies
+        found[update.name] = tallies.results(sums[:-1], sums[-1]) if sums[-1] else {}
+    return named(found)
 
 
 def _within(group: Group, phase: Phase) -> Group:

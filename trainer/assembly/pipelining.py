@@ -34,6 +34,7 @@ class Pipelining:
         cut: Cut,
         foreign: Collection[str],
         rules: Sequence[Mapping[str, Rule]],
+        keeps_weights_whole: bool,
     ) -> "Pipelining":
         """Moves each weight to its stage, or to its pin. `rules` has those of each phase."""
         if not isinstance(strategy, Sharded):
@@ -45,7 +46,7 @@ class Pipelining:
         single = [p for p in network.variables if p in foreign or p in network.variable_pins]
         weights = {path: [network.variables[path].value] for path in single}
         shards = {**WeightReader.of_copies(weights, network.scope_of).shards}
-        shards |= _shared_out(network, strategy, cut, single, rules)
+        shards |= _shared_out(network, strategy, cut, single, rules, keeps_weights_whole)
         for path in (path for path in network.variables if path not in single):
             value = np.asarray(network.variables[path].numpy())
             for shard in (each for each in shards[path] if each.worker in (None, strategy.worker)):
@@ -72,6 +73,7 @@ def _shared_out(
     cut: Cut,
     single: Collection[str],
     rules: Sequence[Mapping[str, Rule]],
+    keeps_weights_whole: bool,
 ) -> dict[str, list[Shard]]:
     own = {path: [each[path] for each in rules if path in each] for path in network.variables}
     # A trained weight has a gradient, and most often two slots.
@@ -84,6 +86,8 @@ def _shared_out(
     found = collections.defaultdict(list)
     for stage in range(len(strategy.stages)):
         specs = {p: s for p, s in network.specs(but=single).items() if cut.stage_of(p) == stage}
-        for shard in strategy.shards(specs, copies, divisible, stage):
+        for shard in strategy.shards(
+            specs, copies, () if keeps_weights_whole else divisible, stage
+        ):
             found[shard.path].append(shard)
     return found

@@ -47,7 +47,11 @@ class Placement:
 
 
 def place(
-    runtime: Runtime, network: Network, updates: Sequence[TracedUpdate], tables: frozenset[str]
+    runtime: Runtime,
+    network: Network,
+    updates: Sequence[TracedUpdate],
+    tables: frozenset[str],
+    keeps_weights_whole: bool,
 ) -> Placement:
     config, strategy = runtime.config, runtime.strategy
     foreign = frozenset[str]().union(*(each.traces.facts.foreign for each in updates))
@@ -61,7 +65,9 @@ def place(
     if config.eager:
         network.run_on(*chosen.devices([devices[0] for devices in strategy.stages]))
     by_phase = [each.optimization.rules for each in updates]
-    pipelining = Pipelining.placed(network, strategy, chosen, foreign, by_phase)
+    pipelining = Pipelining.placed(
+        network, strategy, chosen, foreign, by_phase, keeps_weights_whole
+    )
     return Placement(pipelining.reader, foreign, tables, chosen, pipelining)
 
 

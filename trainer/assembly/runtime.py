@@ -72,6 +72,18 @@ class Runtime(NamedTuple):
         compiled = gpus | ({TOWERS} if gpus >= set(towers) else set())
         return Kernels(recurrent_layers, frozenset(compiled), fused)
 
+    @contextlib.contextmanager
+    def modes(self) -> Iterator[None]:
+        """TensorFlow's settings under which a step is traced and run."""
+        used = [*self.layout.devices, *layouts.named_devices(self.config)]
+        deterministic = self.strategy.ordered and any(map(self.is_gpu, used))  # a CPU always is
+        with (
+            setup.tf32_as(self.config.tf32),
+            recurrent.cudnn_only_for(()),
+            internals.deterministic_kernels() if deterministic else contextlib.nullcontext(),
+        ):
+            yield
+
     @property
     def uses_tf32(self) -> bool:
         """Whether a card multiplies float32 as TensorFloat-32."""
@@ -83,6 +95,15 @@ class Runtime(NamedTuple):
 @contextlib.contextmanager
 def open_runtime(config: Config, layout: Layout | None = None) -> Iterator[Runtime]:
     """`layout` is given if the devices are set up already."""
+    with started(config, layout) as runtime, runtime.modes():
+        name = runtime.precision.name
+        with model_loading.precision(name), half_precision.limit_explained(name):
+            yield runtime
+
+
+@contextlib.contextmanager
+def started(config: Config, layout: Layout | None = None) -> Iterator[Runtime]:
+    """The devices and the strategy, with no change to any mode of the libraries."""
     layout = layout or setup.configure(config)
     options = Options(
         config.reduce,
@@ -108,14 +129,7 @@ def open_runtime(config: Config, layout: Layout | None = None) -> Iterator[Runti
     reasons = (cards.why_no_xla(cards.capability(gpu, layout)) for gpu in gpus)
     if (why_no_xla := next(filter(None, reasons), "")) and config.xla == "on":
         raise UsageError(f"--xla=on cannot be had on this card: {why_no_xla}. Use --xla=auto.")
-    deterministic = strategy.ordered and bool(gpus)  # a CPU's kernels always are
-    with (
-        setup.tf32_as(config.tf32),
-        strategy.running(),
-        recurrent.cudnn_only_for(()),
-        internals.deterministic_kernels() if deterministic else contextlib.nullcontext(),
-    ):
+    with strategy.running():
         chosen = precision.choose(config, layout, strategy.exchange)
-        with model_loading.precision(chosen.name), half_precision.limit_explained(chosen.name):
-            settled = precision.settled(config, chosen)
-            yield Runtime(settled, layout, strategy, strategy.all_devices(), chosen, why_no_xla)
+        settled = precision.settled(config, chosen)
+        yield Runtime(settled, layout, strategy, strategy.all_devices(), chosen, why_no_xla)

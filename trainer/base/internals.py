@@ -132,8 +132,9 @@ def slurm_nodes(hosts: str, tasks: str) -> list[tuple[str, int]]:
 
 
 def rehome(variable: keras.Variable, storage: tf.Variable) -> None:
-    """Makes a Keras variable keep its value in `storage`. Its optimizers still know it."""
-    storage._unique_id = variable._value._unique_id
+    """Makes a Keras variable keep its value in `storage`. Optimizers and tapes still know it."""
+    storage._unique_id, storage._trainable = variable._value._unique_id, variable._value._trainable
+    vars(getattr(storage, "handle", storage)).pop("_distributed_container", None)  # if mirrored
     variable._value = storage
 
 

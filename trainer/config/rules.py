@@ -55,8 +55,13 @@ def leaves_optimizer_open(config: "Config") -> bool:
 
 def as_if_from_flagfile(config: "Config", name: str) -> "Config":
     """The same values, with this flag counted as a flagfile's. Do not `replace` anything in it."""
+    return with_values(config, _chosen=config._chosen | {name})
+
+
+def with_values(config: "Config", **values: Any) -> "Config":
+    """The same config with some values changed, and nothing resolved or checked anew."""
     other = copy.copy(config)
-    vars(other).update(_chosen=config._chosen | {name})
+    vars(other).update(values)
     return other
 
 

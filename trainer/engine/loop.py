@@ -42,12 +42,12 @@ class Loop:
         self.function: Any = None  # the concrete function of (window, count, beat)
         self.placed: list[Any] = []  # its graphs as TensorFlow placed them
 
-    def compile(self, window: Window) -> None:
-        """Traces and places the loop, by running it for no steps."""
+    def compile(self, window: Window, specs: Window | None = None) -> None:
+        """Traces and places the loop, by running it for no steps. `specs` may leave sizes open."""
         function = tf.function(self._loop, jit_compile=self._plan.level == "loop", autograph=False)
         with tf.device(self._home):
             count = tf.TensorSpec((), tf.int32)
-            self.function = function.get_concrete_function(window, count, self.beat(0))
+            self.function = function.get_concrete_function(specs or window, count, self.beat(0))
         with internals.placed_graphs() as self.placed:
             self.run(window, 0, 0)
 

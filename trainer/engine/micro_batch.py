@@ -291,7 +291,7 @@ class MicroBatchFunction:
             with tf.name_scope("forward"):
                 values = measured.values.items()
                 means = {name: tf.reduce_sum(tf.cast(v, floatx)) / rows for name, v in values}
-                means |= measured.of_batch
+                means |= measured.logs.numbers if measured.logs else {}
                 for term in measured.shared:
                     means["loss"] += tf.reduce_sum(tf.cast(term, floatx))
             after = {path: scope.get_current_value(v) for path, v in network.variables.items()}

@@ -7,12 +7,13 @@ themselves. The rest of the step needs no rows, and runs once on each copy of th
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
+from trainer.base import graph_internals
 from trainer.base.errors import UsageError
 from trainer.engine import backward
 from trainer.engine.graph import global_sums, op_types
@@ -154,6 +155,10 @@ class TrainStepFunction(MicroBatchFunction):
         if row_split.has_moved_functions:
             self._global_passes.clear()
         global_sums.drop_gradient_functions(graph)
+        # Only the lengths of texts can differ between micro-batches.
+        if not any(t is not None and t.dtype == tf.string for t in tf.nest.flatten(inputs.rows)):
+            _share_open_sizes(results.values(), inputs.number, add)
+            global_sums.drop_gradient_functions(graph)
 
         tail = global_sums.upstream((each.op for each in results.values()), through_marks=False)
         _check_needs_no_rows(results, inputs)
@@ -182,6 +187,36 @@ class TrainStepFunction(MicroBatchFunction):
 
 def _specs(tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.TensorSpec]:
     return {name: tf.TensorSpec(each.shape, each.dtype) for name, each in tensors.items()}
+
+
+def _share_open_sizes(results: Iterable[tf.Tensor], number: tf.Tensor, add: Any) -> None:
+    """What the results take from a size that only a run shows, the first micro-batch hands on."""
+
+    @functools.cache
+    def is_of_sizes(op: tf.Operation) -> bool:
+        is_pure = op.inputs and not op.op_def.is_stateful and op.type != MARK
+        return op.type in ("Const", *op_types.OF_SHAPES) or bool(
+            is_pure and all(is_of_sizes(each.op) for each in op.inputs)
+        )
+
+    @functools.cache
+    def is_open(op: tf.Operation) -> bool:
+        if op.type in op_types.OF_SHAPES:
+            return not is_shape(op)
+        return any(is_open(each.op) for each in op.inputs)
+
+    waiting = [each.op for each in results]
+    seen = set(waiting)
+    while waiting:
+        op = waiting.pop()
+        for index, size in enumerate(list(op.inputs)):
+            if not is_of_sizes(size.op):
+                waiting += [] if size.op in seen or size.op.type == MARK else [size.op]
+                seen.add(size.op)
+            elif is_open(size.op) and size.shape.is_fully_defined():
+                with tf.name_scope("aggregate"):
+                    term = tf.cast(size, tf.float64) * tf.cast(number == 0, tf.float64)
+                    graph_internals.replace_input(op, index, tf.cast(add(term), size.dtype))
 
 
 def _check_needs_no_rows(results: Mapping[str, tf.Tensor], inputs: Inputs) -> None:

@@ -108,6 +108,21 @@ def variables_in(flat: Mapping[str, Value]) -> dict[str, Value]:
     return {key: v for key, v in as_trained(flat).items() if key.partition("/")[0] not in others}
 
 
+def renamed(flat: Mapping[str, Value], paths: Mapping[str, str]) -> dict[str, Value]:
+    """With other paths for the weights, in their own keys and in those of their state."""
+
+    def new(key: str) -> str:
+        part, _, rest = key.partition("/")
+        path, _, number = rest.rpartition("/") if part == _OPTIMIZER else (rest, "", "")
+        phase, _, inner = path.partition("/")
+        if part not in (_WEIGHTS, _AVERAGE, _OPTIMIZER) or paths.keys().isdisjoint((path, inner)):
+            return key
+        path = paths[path] if path in paths else f"{phase}/{paths[inner]}"
+        return "/".join(filter(None, (part, path, number)))
+
+    return {new(key): value for key, value in flat.items()}
+
+
 def is_optional(key: str) -> bool:
     """A layer that the task keeps beside its model stays as it is built, if it was not saved."""
     return key.startswith(f"{_WEIGHTS}/{BESIDE_MODEL}")

@@ -5,7 +5,6 @@ the state before it is reached again from the last checkpoint. Nothing here writ
 """
 
 import contextlib
-import copy
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -18,6 +17,7 @@ from trainer.assembly.experiment import Experiment
 from trainer.base import console
 from trainer.base.device_names import HOST
 from trainer.base.signals import StopRequest
+from trainer.config import rules
 from trainer.config.schema import Config
 from trainer.devices.layout import Layout
 from trainer.engine.debug.non_finite import Tracker
@@ -185,9 +185,8 @@ class Replay:
 
 def _eager(config: Config) -> Config:
     """It feeds its one batch, where it can, so that no device holds the data twice."""
-    other = copy.copy(config)
-    vars(other).update(eager=True, input=config.input if config.resident_split else "feed")
-    return other
+    mode = config.input if config.resident_split else "feed"
+    return rules.with_values(config, eager=True, input=mode)
 
 
 def _without_zeros(values: Values) -> dict[str, np.ndarray]:

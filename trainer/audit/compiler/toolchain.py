@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -90,6 +91,6 @@ def _cuda_folder() -> Path:
 
 
 def _first_error(done: subprocess.CompletedProcess[str]) -> str:
-    telling = [line for line in done.stderr.splitlines() if "error" in line.lower()]
+    telling = [line for line in done.stderr.splitlines() if re.search(r"(?i)\berror\b", line)]
     first = telling[0] if telling else f"it ended with code {done.returncode}"
     return first.rpartition("Reason: ")[2].removeprefix("error: ")[:400]

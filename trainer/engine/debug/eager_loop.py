@@ -7,7 +7,7 @@ from trainer.step_input import Window
 
 
 class EagerLoop(Loop):
-    def compile(self, window: Window) -> None:
+    def compile(self, window: Window, specs: Window | None = None) -> None:
         self.function = self._step
 
     def launch(self, window: Window, done: int, count: int) -> list[tf.Tensor]:

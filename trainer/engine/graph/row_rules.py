@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer.engine.graph import op_types
+from trainer.engine.graph import known_sizes, op_types
 
 
 class RowAxis(NamedTuple):
@@ -464,6 +464,8 @@ def _reshape(op: tf.Operation, index: int, rows: RowAxis, batch_size: int) -> Fl
     old, new = _dims(op.inputs[0]), _dims(op.outputs[0])
     if index or None in old[: rows.axis]:
         return None
+    if new.count(None) > 1 and op.type == "Reshape" and op.inputs[1].shape == [len(new)]:
+        new = [a or b for a, b in zip(new, known_sizes.of(op.inputs[1]), strict=True)]
     copies = math.prod(filter(None, old[: rows.axis])) * rows.copies
     each = (old[rows.axis] or 0) // (rows.copies * batch_size) or 1
     of_row = each * math.prod(filter(None, old[rows.axis + 1 :]))  # it divides a row's size

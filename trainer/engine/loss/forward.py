@@ -28,6 +28,7 @@ class LossFacts:
     terms: int  # the losses that are one number for all rows, regularisers aside
     masked: bool  # whether it uses a Keras mask on the outputs
     left_out: tuple[str, ...]  # the stateful metrics that cannot be summed
+    returned: tuple[str, ...] = ()  # the names in what a `train_step` returns
 
 
 class Forward(NamedTuple):
@@ -63,13 +64,23 @@ def run(
             [tf.reshape(tf.cast(value, tf.float64), [1]) for value in named.values()]
             for named in (measured.weights, violations)
         )
+    if logs := measured.logs:  # A tracker that cannot be summed has only one batch's result.
+        summed = {id(each.metric) for each in stateful}
+        lost = {name for name, metric in logs.trackers.items() if id(metric) not in summed}
+        for name in lost.intersection(logs.numbers) - {"loss"}:
+            del logs.numbers[name]
     facts = LossFacts(
         measured.source,
-        Tallies((*measured.values, *measured.of_batch), tuple(measured.weights), tuple(stateful)),
+        Tallies(
+            (*measured.values, *(logs.numbers if logs else ())),
+            tuple(measured.weights),
+            tuple(stateful),
+        ),
         tuple(violations),
         len(normalizer.weights),
         len(normalizer.terms),
         measured.masked,
         tuple(left_out),
+        logs.names if logs else (),
     )
     return Forward(batch, measured, [*weights, *added, *broken], facts, watch)

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -19,13 +19,31 @@ from trainer.task import Batch, Task
 _REPLACED_HOOKS = ("forward", "metrics", "groups", "row_state")
 
 
-def adopt(task: Task, always: bool = False) -> None:
-    """Decides whether the model's `train_step` is the step. A task's own loss takes its place.
+class AsGiven(Task):
+    """A model whose `train_step`, its own or Keras's, gets the user's batches untouched.
 
-    With `always`, so is Keras's stock `train_step`.
+    A batch's inputs are all of its tensors, by number, and `pack` gives them their structure back.
     """
+
+    _runs_train_step = True
+    pack: Callable[[Any], Any]
+
+    def prepare(self, inputs: Any) -> Any:
+        return inputs
+
+
+class Logs(NamedTuple):
+    """What a step returns."""
+
+    numbers: dict[str, tf.Tensor]  # of this batch, with the loss first
+    names: tuple[str, ...]  # as it gave them
+    trackers: dict[str, keras.Metric]  # for each name that is a metric's result
+
+
+def adopt(task: Task) -> None:
+    """Decides whether the model's `train_step` is the step. A task's own loss takes its place."""
     model = task.model
-    if _has_own_loss(task) or not (always or compile_settings.overrides(model, "train_step")):
+    if _has_own_loss(task) or not compile_settings.overrides(model, "train_step"):
         return
     if not getattr(model, "compiled", False):
         raise UsageError("The model is not compiled. Call `model.compile`, as `fit` needs too.")
@@ -64,6 +82,8 @@ def why_not_evaluated(task: Task) -> str:
 
 def data_of(task: Task, spec: DataSpec, batch: Batch, class_weights: Mapping[int, float]) -> Any:
     """A batch as `fit` gives it to a step."""
+    if isinstance(task, AsGiven):
+        return task.pack(batch.inputs)
     labels = keras_labels.for_keras(task.model, spec, batch.labels, None, trains=True)
     weights = example_weights.of(batch, spec, class_weights)
     return keras.utils.pack_x_y_sample_weight(batch.inputs, labels, weights)
@@ -78,8 +98,8 @@ def call(task: Task, data: Any, training: bool) -> Any:
 
 def logs_of(
     task: Task, spec: DataSpec, batch: Batch, class_weights: Mapping[int, float], watch: Watch
-) -> dict[str, tf.Tensor]:
-    """The numbers that the step returns, with the loss first. `watch` reports those of trackers.
+) -> Logs:
+    """Calls the step. `watch` is told to report the trackers whose results it returns.
 
     With no entry called `loss`, that is the sum of those whose names end so, or else the first.
     """
@@ -99,12 +119,11 @@ def logs_of(
         if "loss" in numbers
         else tf.add_n(losses or [*numbers.values()][:1])
     }
-    for name, value in entries.items():
-        if metric := next((metric for result, metric in tracked if result is value), None):
-            watch.report_as(name, metric)
-        elif name != "loss":
-            found[name] = numbers[name]
-    return found
+    trackers = {n: metric for n, v in entries.items() for result, metric in tracked if result is v}
+    for name, metric in trackers.items():
+        watch.report_as(name, metric)
+    scalars = {n: v for n, v in numbers.items() if n not in trackers or not entries[n].shape.rank}
+    return Logs(found | scalars, tuple(entries), trackers)
 
 
 def _has_own_loss(task: Task) -> bool:

@@ -46,8 +46,7 @@ class Measured:
     shared: list[tf.Tensor]  # the losses that belong to no one example
     weights: dict[str, tf.Tensor] = field(default_factory=dict)  # of the weighted metrics, summed
     masked: bool = False
-    # What a `train_step` returns, with the loss first. It then has no `values`.
-    of_batch: dict[str, tf.Tensor] = field(default_factory=dict)
+    logs: model_steps.Logs | None = None  # of a `train_step`, which has no `values`
 
 
 @dataclass(frozen=True)
@@ -86,10 +85,10 @@ class Objective:
             with watch.watching(), label_range.checked():
                 logs = model_steps.logs_of(task, self.spec, batch, self.class_weights, watch)
             if batch.training:
-                return Measured(Source.STEP, {}, [], of_batch=logs)
-            return Measured(
-                Source.STEP, {n: tf.fill([normalizer.rows], v) for n, v in logs.items()}, []
-            )
+                return Measured(Source.STEP, {}, [], logs=logs)
+            means = {n: v for n, v in logs.numbers.items() if n == "loss" or n not in logs.trackers}
+            rows = [normalizer.rows]
+            return Measured(Source.STEP, {n: tf.fill(rows, v) for n, v in means.items()}, [])
         if why := model_steps.why_not_evaluated(task):
             raise UsageError(f"There is nothing to evaluate, as {why}. Give it a `test_step`.")
         own_layers = functools.cache(lambda: set(map(id, keras_internals.layers_in(model))))

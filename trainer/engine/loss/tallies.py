@@ -1,7 +1,9 @@
 """The vector of numbers that batches add up for their metrics, and how it is read."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -52,8 +54,12 @@ class Tallies:
 
     def stateful_results(self, rest: np.ndarray) -> dict[str, float]:
         found: dict[str, float] = {}
+        for metric, added in self.added_to_each(rest):
+            found |= metric.results(added)
+        return found
+
+    def added_to_each(self, rest: Any) -> Iterator[tuple[StatefulMetric, Any]]:
         start = len(self.weighted)
         for metric in self.stateful:
-            found |= metric.results(rest[start : start + metric.size])
+            yield metric, rest[start : start + metric.size]
             start += metric.size
-        return found

@@ -31,13 +31,12 @@ class Accumulator:
         self._sums = heights[-1] if merges else 1
         # What a loop carries passes through the loop's device, so a pinned stack is in variables.
         self._pinned: dict[int, list[tf.Variable]] = {}  # by the bucket's `id`
-        for bucket in buckets:
-            if bucket.first.pin:
-                with tf.device(bucket.first.pin):
-                    self._pinned[id(bucket)] = [
-                        tf.Variable(zeros, False, name="sum", shape=_loop_shape(bucket, zeros))
-                        for zeros in self._empty(bucket)
-                    ]
+        # Grappler would take a variable that is given a constant with no rows to be always empty.
+        self._no_rows: dict[int, list[tf.Variable]] = {}
+        for bucket in (each for each in buckets if each.first.pin):
+            self._pinned[id(bucket)] = self._variables(bucket)
+            if bucket.first.sparse:
+                self._no_rows[id(bucket)] = self._variables(bucket)
 
     def __call__(self, run: RunWave, in_xla: bool) -> list[list[Gradient]]:
         """For each bucket, its sum or, in a fixed order, the sum of each subtree."""
@@ -99,8 +98,17 @@ class Accumulator:
     def _read(self, bucket: Bucket, carried: Stack) -> Stack:
         return [variable.value() for variable in self._pinned.get(id(bucket), ())] or carried
 
+    def _variables(self, bucket: Bucket) -> list[tf.Variable]:
+        with tf.device(bucket.first.pin):
+            return [
+                tf.Variable(zeros, False, name="sum", shape=_loop_shape(bucket, zeros))
+                for zeros in self._empty(bucket)
+            ]
+
     def _empty(self, bucket: Bucket) -> Stack:
         spec = bucket.spec
+        if id(bucket) in self._no_rows:
+            return [variable.value() for variable in self._no_rows[id(bucket)]]
         if bucket.first.sparse:
             return [tf.zeros([0, *spec.shape[1:]], spec.dtype), tf.zeros([0], tf.int64)]
         return [tf.zeros(spec.shape, spec.dtype)] * self._depth

@@ -1,0 +1,95 @@
+"""How the caller's rows reach the step: batch by batch, or from resident arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.base import device_names
+from trainer.batching import Rows
+from trainer.data import Examples
+from trainer.input.modes.mode import InputMode, InputPlan
+from trainer.step_input import Cursor, Window, home_of
+
+
+class Given(InputMode):
+    """The caller sets each `current` window, which has one batch."""
+
+    name = "feed"
+    current: Window
+
+    def __init__(self, plan: InputPlan) -> None:
+        super().__init__(plan)
+        self._first = tf.constant(0, tf.int64)
+
+    def window(self, done: int) -> tuple[Window, int]:
+        return self.current, 1
+
+    def of_batch(self, examples: Examples) -> Window:
+        def part(replica: int) -> Examples:
+            rows, device = self.plan.split.rows_of(replica), self.plan.devices[replica]
+            return examples.map(lambda array: _uploaded(array[rows.start : rows.stop], device))
+
+        return Window(self._first, tuple(map(part, self.plan.devices)))
+
+    def rows(self, batches: Examples, cursor: Cursor, replica: int) -> Rows:
+        """Each step is an epoch, so that `batch.random` draws anew."""
+        rows = self.plan.split.rows_of([*self.plan.devices][replica])
+        ids = tf.range(rows.start, rows.stop, dtype=tf.int64)
+        return Rows(batches, ids, tf.zeros_like(ids) + cursor.index)
+
+
+class Arrays:
+    """All rows of some arrays, with a copy on each device that has asked for them."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._arrays, self._copies = arrays, dict[str, dict[str, tf.Tensor]]()
+
+    def on(self, device: str) -> dict[str, tf.Tensor]:
+        if device not in self._copies:
+            items = self._arrays.items()
+            self._copies[device] = {k: _uploaded(_gatherable(a, device), device) for k, a in items}
+        return self._copies[device]
+
+
+class Indexed(InputMode):
+    """A window has all the arrays, and the numbers of the rows for each step of an epoch."""
+
+    name = "resident"
+    current: Window
+
+    def __init__(self, plan: InputPlan) -> None:
+        super().__init__(plan)
+        self._types = {key: tf.as_dtype(spec.dtype) for key, spec in plan.sample.inputs.items()}
+
+    def window(self, done: int) -> tuple[Window, int]:
+        return self.current, len(self.current.replicas[0][1]) - done + int(self.current.first)
+
+    def of_epoch(self, arrays: Arrays, order: np.ndarray, first: int) -> Window:
+        """`order` has a row for each step, and the first of those follows step `first`."""
+        parts = []
+        for replica, device in self.plan.devices.items():
+            rows = self.plan.split.rows_of(replica)
+            parts.append((arrays.on(device), _uploaded(order[:, rows.start : rows.stop], device)))
+        return Window(tf.constant(first, tf.int64), tuple(parts))
+
+    def rows(self, batches: Any, cursor: Cursor, replica: int) -> Rows:
+        arrays, order = batches
+        ids, device, inputs = cursor.take(order), [*self.plan.devices.values()][replica], {}
+        for key, array in arrays.items():
+            with tf.device(home_of(array, device)):
+                inputs[key] = tf.cast(tf.gather(array, ids), self._types[key])
+        return Rows(Examples(inputs), ids, tf.zeros_like(ids))
+
+
+def _uploaded(array: np.ndarray, device: str) -> tf.Tensor:
+    with tf.device(home_of(array, device)):
+        return tf.constant(array)
+
+
+def _gatherable(array: np.ndarray, device: str) -> np.ndarray:
+    """A GPU gathers no narrow integers, and keeps int32 on the host. These types hold them all."""
+    if device_names.kind(device) != "GPU" or array.dtype.kind not in "iu" or array.itemsize == 8:
+        return array
+    return array.astype(np.float16 if array.itemsize == 1 else np.int64)

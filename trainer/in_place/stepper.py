@@ -1,0 +1,299 @@
+"""Takes steps on the caller's own model, whose variables it moves to the strategy's devices."""
+
+import contextlib
+import io
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer.assembly import phases, runtime, scheduling, train_steps
+from trainer.assembly.building import BuiltStep, StepBuilder
+from trainer.base.device_names import HOST
+from trainer.base.errors import UsageError
+from trainer.config import rules
+from trainer.data import DataSpec
+from trainer.engine.loop import Loop
+from trainer.engine.loss import model_steps, task_batch
+from trainer.engine.model import layer_checks
+from trainer.engine.model.network import Network
+from trainer.engine.optim.guard import NotFinite
+from trainer.engine.state import TrainState
+from trainer.in_place import batches, flags
+from trainer.in_place.batches import Batch, Signature
+from trainer.in_place.inputs import Given, Indexed
+from trainer.in_place.logs import LogReader
+from trainer.input import loading
+from trainer.input.modes.mode import InputPlan
+from trainer.input.stored import Storer
+from trainer.step_input import Window
+from trainer.strategies.alone import Alone
+from trainer.task import Task
+
+_OWNER = "_trainer_placement"  # on a model, what stands for the latest placing of its variables
+
+
+class Variant(NamedTuple):
+    """The step for batches of one signature."""
+
+    built: BuiltStep
+    loop: Loop
+    inputs: Any
+    logs: LogReader
+    is_exact: bool  # whether it leaves no size of a batch open
+    is_alone: bool  # whether one replica takes the whole batch
+
+
+class Stepper:
+    def __init__(self, model: keras.Model | Task, given: Mapping[str, Any]) -> None:
+        self.task = _task_of(model)
+        self._stack = contextlib.ExitStack()
+        self.runtime = self._stack.enter_context(runtime.started(flags.config_of(self.task, given)))
+        strategy = self.runtime.strategy
+        if strategy.is_sharded and strategy.workers > 1:
+            raise UsageError(
+                "In a cluster, `sharded` leaves no worker with the whole model, which the caller "
+                "holds here. Use `multi_worker`, or trainer.train."
+            )
+        self.reseed(int(strategy.exchange(b"%d" % self.runtime.config.seed)[0]))
+        self.step = 0  # steps done
+        self.storer = Storer(self.task, self.runtime.config.precision)
+        self.on_built: Callable[[Batch], None] = lambda batch: None  # once there is a `state`
+        self.around_call: Callable[[int], Any] = lambda done: contextlib.nullcontext()
+        self._forget()
+
+    def reseed(self, seed: int) -> None:
+        """Call it before the first step."""
+        config = rules.with_values(self.runtime.config, seed=seed)
+        self.runtime = self.runtime._replace(config=config)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    @property
+    def state(self) -> TrainState:
+        return self.latest.built.state
+
+    @property
+    def is_built(self) -> bool:
+        return self._builder is not None
+
+    def train(self, batch: Batch) -> tuple[Variant, list[np.ndarray]]:
+        """One step, and the tallies of each of its updates."""
+        batch, variant = self._for_given(batch)
+        if self.runtime.strategy.workers > 1 and (variant.is_alone or not variant.loop.function):
+            self.check_same_on_workers(batch)
+        return variant, self.run(variant, batch, variant.inputs.of_batch(batch.examples), 1)
+
+    def build_for(self, batch: Batch) -> None:
+        """Places the model, if no step has done so yet."""
+        if not self.is_built:
+            self._for_given(batch)
+
+    def resident(self, batch: Batch) -> Variant:
+        """The step that takes batches like this one from resident arrays."""
+        self._check_current()
+        if (signature := Signature.of(batch)) not in self._resident:
+            self._resident[signature] = self._variant(batch, signature, Indexed)
+        return self._resident[signature]
+
+    def run(self, variant: Variant, like: Batch, window: Window, count: int) -> list[np.ndarray]:
+        """`count` steps from a window of the variant's input, and the sum of their tallies."""
+        self.latest, variant.inputs.current = variant, window
+        if isinstance(self.task, model_steps.AsGiven):
+            self.task.pack = like.pack
+        with self.runtime.modes():
+            if variant.loop.function is None:
+                variant.loop.compile(window, _specs(window, variant))
+            self._spread_first_copies()
+            with self.around_call(self.step), self._as_keras_on_nan():
+                variant.loop.run(window, self.step, count)
+        self.step += count
+        tallies = [each.counters.metrics.numpy() for each in self.state.updates]
+        for each, taken in zip(self.state.updates, tallies, strict=True):
+            each.counters.metrics.assign(np.zeros_like(taken), read_value=False)
+        return tallies
+
+    def at(self, done: int) -> tuple[int, Loop]:
+        """For a timeline: the loop that is running, and a number that tells it from the others."""
+        return id(self.latest), self.latest.loop
+
+    def check_same_on_workers(self, batch: Batch) -> None:
+        arrays = (
+            repr(a.tolist()).encode() if a.dtype == object else a.tobytes()
+            for a in batch.examples.arrays()
+        )
+        digest = repr(list(map(zlib.crc32, arrays))).encode()
+        if len(set(self.runtime.strategy.exchange(digest))) > 1:
+            raise UsageError(
+                "The workers were given different batches. Give each the same global batch, of "
+                "which it takes its own rows, and seed whatever shuffles the data."
+            )
+
+    def _for_given(self, batch: Batch) -> tuple[Batch, Variant]:
+        self._check_current()
+        if self.runtime.config.eager:  # which traces nothing, and so needs no bound
+            signature = Signature.of(batch)
+        else:
+            batch, signature = batches.to_trace(batch, self._given)
+        if signature not in self._given:
+            self._given[signature] = self._variant(batch, signature, Given)
+        return batch, self._given[signature]
+
+    def _forget(self) -> None:
+        self._builder: StepBuilder | None = None
+        self._given: dict[Signature, Variant] = {}
+        self._resident: dict[Signature, Variant] = {}
+
+    def _check_current(self) -> None:
+        """As in Keras, `compile` and `make_train_function(force=True)` have the step made anew."""
+        if self._builder and self._marks != _marks_on(self.task.model):
+            if not model_steps.is_used(self.task, training=True):
+                raise UsageError(
+                    "The task's model was compiled or distributed again, and this object holds the "
+                    "state of its optimizer as it was. Call trainer.distribute anew."
+                )
+            self._forget()
+
+    def _variant(self, batch: Batch, signature: Signature, mode: type[Given | Indexed]) -> Variant:
+        whole, is_first = self.runtime, self._builder is None
+        config, strategy = whole.config, whole.strategy
+        strategy = Alone(strategy) if batch.rows < strategy.replicas else strategy
+        changes: dict[str, Any] = {"batch_size": batch.rows}
+        changes["grad_accum"] = min(config.grad_accum, batch.rows // strategy.replicas)
+        if not signature.is_exact and config.xla == "auto":  # which would compile for each shape
+            changes["xla"] = "off"
+        own = whole._replace(config=rules.with_values(config, **changes), strategy=strategy)
+        if isinstance(self.task, model_steps.AsGiven):
+            self.task.pack = batch.pack
+        with whole.modes():
+            builder = self._builder or self._first_builder(batch)
+            sample = batch.examples if config.eager else _open_sample(batch, signature)
+            devices = dict(enumerate(strategy.devices, strategy.first_replica))
+            source: Any = None  # as the caller gives the rows
+            plan = InputPlan(
+                source, self.storer, sample, 0, own.split, devices, 1, config.seed, None, False, 0
+            )
+            built = builder.build(own, plan, mode(plan))
+        assert isinstance(built.loop, Loop)
+        logs, is_alone = (
+            LogReader(built.updates[0].traces.facts.loss),
+            strategy is not whole.strategy,
+        )
+        self.latest = Variant(built, built.loop, built.inputs, logs, signature.is_exact, is_alone)
+        if is_first:
+            self._builder = builder
+            self._take_over(batch)
+        return self.latest
+
+    def _first_builder(self, batch: Batch) -> StepBuilder:
+        task, config, strategy = self.task, self.runtime.config, self.runtime.strategy
+        self.spec: DataSpec = loading.spec_of(batch.examples, ())
+        with tf.device(HOST):
+            if model_steps.is_used(task, training=True):
+                optimizers = train_steps.build(task, self.spec, batch.examples, config.eager)
+            else:
+                optimizers = phases.build(task, self.spec, batch.examples, config)
+            self.network = Network(task, config.place, config.remat)
+        layer_checks.check_layers(
+            self.network.layers.values(), strategy.replicas * config.grad_accum
+        )
+        self.network.keep_state_of(optimizers)
+        if strategy.workers > 1:
+            self._take_chief_s_variables()
+        self.kernels, schedule = (
+            self.runtime.kernels(self.network),
+            scheduling.schedule_of(config, None),
+        )
+        return StepBuilder(
+            self.runtime, self.network, self.kernels, self.spec, schedule, keeps_weights_whole=True
+        )
+
+    def _take_chief_s_variables(self) -> None:
+        strategy = self.runtime.strategy
+        for variable in self.network.variables.values():
+            buffer = io.BytesIO()
+            if not strategy.worker:
+                np.save(buffer, variable.numpy())
+            variable.assign(np.load(io.BytesIO(strategy.exchange(buffer.getvalue())[0])))
+
+    def _take_over(self, batch: Batch) -> None:
+        """Keras's own functions hold the variables' old storage, and so are made anew."""
+        model, state = self.task.model, self.state
+        if isinstance(model, keras.Model):
+            model.test_function = model.predict_function = None
+            if len({copies[0].device for copies in state.weights.values()}) > 1:
+                model.jit_compile = False  # XLA reads variables on one device only
+            if model.compiled:
+                model.make_train_function(force=True)
+        vars(model)[_OWNER] = object()
+        self._marks = _marks_on(model)
+        shared = [copies for copies in state.weights.values() if copies[1:]]
+
+        def spread() -> None:
+            for first, *others in shared:
+                value = first.read_value()
+                for copy in others:
+                    with tf.device(copy.device):
+                        copy.assign(value, read_value=False)
+
+        # The model holds the first copy, to which the caller may have assigned since the last call.
+        self._spread_first_copies = (
+            tf.function(spread).get_concrete_function() if shared else spread
+        )
+        state.counters.step.assign(self.step)
+        self.on_built(batch)
+
+    @contextlib.contextmanager
+    def _as_keras_on_nan(self) -> Iterator[None]:
+        """Keras reports a loss that is not finite and goes on, so `TerminateOnNaN` can see it."""
+        try:
+            yield
+        except NotFinite:
+            if not isinstance(self.task, model_steps.AsGiven):
+                raise
+            self.state.counters.fault.assign(tf.zeros_like(self.state.counters.fault))
+
+
+def _task_of(model: keras.Model | Task) -> Task:
+    if isinstance(model, Task):
+        model_steps.adopt(model)
+        return model
+    if not isinstance(model, keras.Model) or not model.compiled:
+        raise UsageError("Give a Keras model that is compiled, or a trainer.Task.")
+    layer_checks.check_backend(model)
+    return model_steps.AsGiven(model)
+
+
+def _marks_on(model: keras.Layer) -> tuple[Any, Any]:
+    return vars(model).get(_OWNER), getattr(model, "train_function", None)
+
+
+def _open_sample(batch: Batch, signature: Signature) -> Any:
+    """The batch's examples as specs, with the signature's shapes."""
+    shapes = dict(zip(map(id, batch.examples.arrays()), signature.shapes, strict=True))
+    return batch.examples.map(
+        lambda array: tf.TensorSpec(shapes[id(array)], task_batch.spec_of(array, 1).dtype)
+    )
+
+
+def _specs(window: Window, variant: Variant) -> Window | None:
+    """Those of all windows that the variant will be given, if they have other sizes than this."""
+    if isinstance(variant.inputs, Indexed):
+        return window._replace(replicas=tf.nest.map_structure(_any_length, window.replicas))
+    if variant.is_exact:
+        return None
+
+    def spec(tensor: Any, like: Any) -> tf.TensorSpec | None:
+        return like and tf.TensorSpec([len(tensor), *like.shape[1:]], like.dtype)
+
+    sample = variant.inputs.plan.sample
+    own = (tf.nest.map_structure(spec, examples, sample) for examples in window.replicas)
+    return window._replace(replicas=tuple(own))
+
+
+def _any_length(tensor: tf.Tensor | None) -> tf.TensorSpec | None:
+    return None if tensor is None else tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype)
