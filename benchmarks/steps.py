@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 
 import numpy as np
@@ -28,6 +29,7 @@ _FIELDS = {
         *("fit, XLA, our layers", "PyTorch, eager", "PyTorch, compiled", "JAX, jitted"),
     ),
 }
+_IN_PLACE = ("trainer.fit", "fit, default"), ("trainer.distribute", "train_on_batch")
 _INPUTS = ("trainer", "trainer --input=stream", "trainer --input=feed")
 
 
@@ -70,6 +72,13 @@ def main() -> None:
         choices=BUILT_IN_MODELS,
         help="models to race the input modes on",
     )
+    parser.add_argument(
+        "--in_place",
+        nargs="*",
+        default=["mlp", "cifar_cnn"],
+        choices=["mlp", "cifar_cnn"],
+        help="models to race trainer.fit and trainer.distribute on",
+    )
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=float, default=0.6, help="the length of one turn")
     options = parser.parse_args()
@@ -90,6 +99,8 @@ def main() -> None:
                 f"GFLOP/s: ours {spread(ours)}, a 2048 matmul {spread(machine)}; our share "
                 f"{spread(ours / machine)}"
             )
+        for model, pair in itertools.product(options.in_place, _IN_PLACE):
+            _print(model, stable.race(pair, model, options.rounds, options.seconds))
         for model in options.inputs:
             fed_singly = ["trainer --input=feed --steps_per_loop=1"] * (model == "mlp")
             _print(

@@ -62,3 +62,8 @@ def test_the_generator_teaches_the_held_out_waves(in_tmp, capsys):
     np.save("short.npy", np.zeros((2, 5), "float32"))
     assert main(["predict", "run", "--dataset=short.npy"]) == 2
     assert "shape (5,)" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_dqn_learns_to_catch():
+    assert runpy.run_path(str(EXAMPLES / "dqn.py"))["learn"](towers=2) > 0.9

@@ -1,6 +1,7 @@
-"""Keras's `fit`, and a stock MirroredStrategy loop, with the stock layers."""
+"""Keras's `fit` and ours in its place, and a stock MirroredStrategy loop, on the stock layers."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -69,18 +70,22 @@ def _batches(model: str) -> tf.data.Dataset:
     return batches.repeat().prefetch(tf.data.AUTOTUNE)
 
 
-def default(model: str) -> Run:
+def default(model: str, fit: Callable[..., Any] = keras.Model.fit) -> Run:
     made, (inputs, labels), clock = _compiled(network(model)), serving.floats(model), Clock()
 
     def run(steps: int) -> float:
         done = min(steps, len(labels) // BATCH[model])
         rows = done * BATCH[model]
-        made.fit(
-            inputs[:rows], labels[:rows], batch_size=BATCH[model], verbose=0, callbacks=[clock]
-        )
+        fit(made, inputs[:rows], labels[:rows], BATCH[model], verbose=0, callbacks=[clock])
         return clock.seconds * steps / done
 
     return run
+
+
+def on_batch(model: str, wrap: Callable[[keras.Model], Any] = lambda made: made) -> Run:
+    trained = wrap(_compiled(network(model)))
+    batch = [array[: BATCH[model]] for array in serving.floats(model)]
+    return lambda steps: [trained.train_on_batch(*batch) for _ in range(steps)]
 
 
 def tuned(model: str, xla: bool, made: keras.Model | None = None) -> Run:

@@ -3,6 +3,7 @@
 import sys
 from functools import partial
 
+import trainer
 from benchmarks.peers.serving import Run, serve
 from trainer import Config
 from trainer.devices.startup import load_tensorflow
@@ -44,6 +45,9 @@ def main() -> None:
                 ),
                 "bare TensorFlow loop": bare.loop,
                 "fit, default": keras_fit.default,
+                "trainer.fit": partial(keras_fit.default, fit=trainer.fit),
+                "train_on_batch": keras_fit.on_batch,
+                "trainer.distribute": partial(keras_fit.on_batch, wrap=trainer.distribute),
                 "fit, tuned": partial(keras_fit.tuned, xla=False),
                 "fit, tuned, XLA": partial(keras_fit.tuned, xla=True),
                 "tuned fit on our layers": lambda model: keras_fit.tuned(

@@ -12,6 +12,7 @@ from trainer.assembly.placing import Placement
 from trainer.assembly.runtime import Runtime
 from trainer.assembly.stepping import Stepping
 from trainer.assembly.updates import TracedUpdate
+from trainer.base import garbage
 from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.config.schema import Config
@@ -65,6 +66,7 @@ class StepBuilder:
         self._is_own = model_steps.is_used(network.task, training=True)
         self._shared: tuple[Placement, TrainState] | None = None
 
+    @garbage.rarely_collected()
     def build(
         self, runtime: Runtime, input_plan: InputPlan, inputs: InputMode | None = None
     ) -> BuiltStep:

@@ -24,6 +24,7 @@ from trainer.assembly.loose import LooseVariables
 from trainer.assembly.pixel_scale import PixelScale
 from trainer.assembly.runtime import Runtime, open_runtime
 from trainer.assembly.scheduling import schedule_of
+from trainer.base import garbage
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.config import rules
@@ -55,6 +56,7 @@ def open_experiment(config: Config) -> Iterator["Experiment"]:
 
 
 class Experiment:
+    @garbage.rarely_collected()
     def __init__(
         self,
         runtime: Runtime,

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.base import internals
+from trainer.base import garbage, internals
 from trainer.engine.graph import xla
 from trainer.engine.optim import guard
 from trainer.engine.phases import Phases
@@ -42,6 +42,7 @@ class Loop:
         self.function: Any = None  # the concrete function of (window, count, beat)
         self.placed: list[Any] = []  # its graphs as TensorFlow placed them
 
+    @garbage.rarely_collected()
     def compile(self, window: Window, specs: Window | None = None) -> None:
         """Traces and places the loop, by running it for no steps. `specs` may leave sizes open."""
         function = tf.function(self._loop, jit_compile=self._plan.level == "loop", autograph=False)

@@ -10,9 +10,8 @@ import tensorflow as tf
 
 from trainer.assembly.callbacks import has_hook
 from trainer.base import fit_internals
-from trainer.in_place import batches
+from trainer.in_place import batches, inputs
 from trainer.in_place.batches import Batch
-from trainer.in_place.inputs import Arrays
 from trainer.in_place.saving import RunFolder
 from trainer.in_place.stepper import Stepper, Variant
 from trainer.input.modes import choice
@@ -53,7 +52,8 @@ class Resident:
 
     def __init__(self, stepper: Stepper, whole: Batch, batch_size: int, shuffle: bool) -> None:
         self._stepper, self._whole, self._shuffle = stepper, whole, shuffle
-        self._size, self._arrays = min(batch_size, whole.rows), Arrays(whole.examples.inputs)
+        self._size = min(batch_size, whole.rows)
+        self._arrays = inputs.resident_on(stepper.runtime.strategy.devices, whole.examples.inputs)
         self.steps: int | None = -(-whole.rows // self._size)
         self.on_batch: Callable[[Batch], None] = lambda batch: None
         if stepper.runtime.strategy.workers > 1:

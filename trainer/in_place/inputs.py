@@ -1,6 +1,6 @@
 """How the caller's rows reach the step: batch by batch, or from resident arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from trainer.batching import Rows
 from trainer.data import Examples
 from trainer.input.modes.mode import InputMode, InputPlan
 from trainer.step_input import Cursor, Window, home_of
+
+Copies = Mapping[str, Mapping[str, tf.Tensor]]  # of all rows of some arrays, by device
 
 
 class Given(InputMode):
@@ -40,17 +42,11 @@ class Given(InputMode):
         return Rows(batches, ids, tf.zeros_like(ids) + cursor.index)
 
 
-class Arrays:
-    """All rows of some arrays, with a copy on each device that has asked for them."""
-
-    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._arrays, self._copies = arrays, dict[str, dict[str, tf.Tensor]]()
-
-    def on(self, device: str) -> dict[str, tf.Tensor]:
-        if device not in self._copies:
-            items = self._arrays.items()
-            self._copies[device] = {k: _uploaded(_gatherable(a, device), device) for k, a in items}
-        return self._copies[device]
+def resident_on(devices: Iterable[str], arrays: Mapping[str, np.ndarray]) -> Copies:
+    return {
+        device: {key: _uploaded(_gatherable(own, device), device) for key, own in arrays.items()}
+        for device in set(devices)
+    }
 
 
 class Indexed(InputMode):
@@ -66,12 +62,12 @@ class Indexed(InputMode):
     def window(self, done: int) -> tuple[Window, int]:
         return self.current, len(self.current.replicas[0][1]) - done + int(self.current.first)
 
-    def of_epoch(self, arrays: Arrays, order: np.ndarray, first: int) -> Window:
+    def of_epoch(self, arrays: Copies, order: np.ndarray, first: int) -> Window:
         """`order` has a row for each step, and the first of those follows step `first`."""
         parts = []
         for replica, device in self.plan.devices.items():
             rows = self.plan.split.rows_of(replica)
-            parts.append((arrays.on(device), _uploaded(order[:, rows.start : rows.stop], device)))
+            parts.append((arrays[device], _uploaded(order[:, rows.start : rows.stop], device)))
         return Window(tf.constant(first, tf.int64), tuple(parts))
 
     def rows(self, batches: Any, cursor: Cursor, replica: int) -> Rows:
