@@ -1,5 +1,11 @@
 """`trainer.distribute` takes the steps that Keras's `train_on_batch` takes."""
 
+import json
+import os
+import socket
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -8,6 +14,7 @@ from keras import layers
 
 import trainer
 from tests.engine.keras_models import X, Y, assert_close, seeded, stack
+from tests.support import ROOT
 from trainer import Task, UsageError
 from trainer.in_place import batches
 
@@ -59,6 +66,13 @@ def test_traces_are_bounded_whatever_the_shapes(monkeypatch):
         assert_close(trained.train_on_batch(x, Y[:rows]), plain.train_on_batch(x, Y[:rows]))
     assert_close(model.get_weights(), plain.get_weights())
     assert len(trained._stepper._given) == 6
+
+
+def test_batch_norm_by_micro_batch_is_said_once(capsys):
+    trained = trainer.distribute(compiled(stack(layers.BatchNormalization())), towers=2, xla="off")
+    for rows in (4, 6):
+        trained.train_on_batch(X[:rows], Y[:rows])
+    assert capsys.readouterr().err.count("sync_batch_norm=True") == 1
 
 
 def test_ragged_and_sparse_inputs_reach_the_model_as_they_are():
@@ -114,6 +128,8 @@ def test_a_new_model_resumes_the_run_folder(kind, tmp_path):
         ({"dataset": "x.csv"}, "`dataset` does not apply"),
         ({"learning_rate": 0.1}, "its own optimizers"),
         ({"trace_steps": "2"}, "Give `run_dir`"),
+        ({"steps": 3}, "only the length"),
+        ({"steps_per_loop": 3}, "one step"),
     ],
 )
 def test_a_flag_that_would_do_nothing_is_refused(flags, message):
@@ -146,3 +162,20 @@ def test_towers_share_batches_whose_length_is_left_open(name, monkeypatch):
         steps.append((trained.train_on_batch(x, y), plain.train_on_batch(x, y)))
     assert_close(*zip(*steps, strict=True))
     assert not trained._stepper.latest.is_exact and not trained._stepper.latest.is_alone
+
+
+def beside_keras(kind, environment=None, **flags):
+    argv = sys.executable, "-m", "tests.in_place.beside_keras", kind, json.dumps(flags)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(argv, cwd=ROOT, env=os.environ | (environment or {}), **pipes)
+
+
+@pytest.mark.slow
+def test_workers_begin_from_the_chief_s_weights_and_take_keras_s_steps():
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        workers = ",".join(f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b))
+    flags = {"strategy": "multi_worker", "workers": workers, "xla": "off"}
+    with pytest.raises(UsageError, match="a function that builds the model"):
+        trainer.distribute(compiled(), worker_index=0, **flags)
+    for job in [beside_keras("distribute", worker_index=n, **flags) for n in range(2)]:
+        assert "The same, on /job:worker" in job.communicate(timeout=300)[0]

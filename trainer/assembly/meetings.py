@@ -1,8 +1,10 @@
 """Says where a step's micro-batches need each other's rows, and what that costs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from trainer.assembly.experiment import Experiment
+from trainer.assembly.updates import TracedUpdate
 from trainer.base import console, scopes
 from trainer.base.console import plural
 
@@ -47,9 +49,11 @@ def lines(experiment: Experiment) -> list[str]:
         said.append("which they take before the model runs, from the data alone")
     if experiment.xla.eager:
         said.append("under --eager the whole batch goes through the model at once")
-    if norms := [path for each in experiment.updates for path in each.traces.local_norms()]:
-        said.append(
-            f"batch norm ({plural(len(set(norms)), 'layer')}) sees each micro-batch alone; "
-            "--sync_batch_norm gives it the whole batch"
-        )
-    return said
+    return said + of_batch_norm(experiment.updates)
+
+
+def of_batch_norm(updates: Sequence[TracedUpdate]) -> list[str]:
+    """The line for a batch that is cut, if the model has batch norm that is not synchronised."""
+    count = len({path for each in updates for path in each.traces.local_norms()})
+    said = f"batch norm ({plural(count, 'layer')}) sees each micro-batch alone"
+    return [f"{said}; --sync_batch_norm gives it the whole batch"] if count else []

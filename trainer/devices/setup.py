@@ -112,7 +112,10 @@ def configure(config: Config, layout: Layout | None = None) -> Layout:
     if layout.cpus <= have:
         return layout
     if layouts.named_devices(config) or config.strategy == "mirrored":
-        raise UsageError(f"CPU:{layout.cpus - 1} cannot be made: {_TOO_LATE}")
+        raise UsageError(
+            f"CPU:{layout.cpus - 1} cannot be made: {_TOO_LATE} For a model that is built first, "
+            "make the CPUs with tf.config.set_logical_device_configuration before that."
+        )
     shared = tuple(f"CPU:{device_names.index(device) % have}" for device in layout.devices)
     return dataclasses.replace(
         layout, devices=shared, note="shared, as TensorFlow had already started"

@@ -1,7 +1,7 @@
 """`trainer.distribute`: the step under any strategy, for a loop of the user's own."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -14,15 +14,15 @@ from trainer.base import fit_internals
 from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.data import ArraySplit, Examples
+from trainer.engine.loss.model_steps import AsGiven
 from trainer.in_place import batches
 from trainer.in_place.batches import Batch
 from trainer.in_place.saving import RunFolder
-from trainer.in_place.stepper import Stepper
+from trainer.in_place.stepper import Stepper, Trainable
 from trainer.input.sources.given_arrays import examples_of
-from trainer.task import Task
 
 
-def distribute(model: keras.Model | Task, **flags: Any) -> "Distributed":
+def distribute(model: Trainable | Callable[[], Trainable], **flags: Any) -> "Distributed":
     """Returns an object whose `train_on_batch` takes the model's step on the devices of `flags`.
 
     The model is trained in place. Its weights are current whenever they are read, and what is
@@ -30,7 +30,8 @@ def distribute(model: keras.Model | Task, **flags: Any) -> "Distributed":
 
     Args:
         model: A compiled Keras model, whose `train_step` and optimizer are used as they are. Or a
-            `Task`, which is updated as the flags say.
+            `Task`, which is updated as the flags say. Or a function that returns either, and is
+            called once the devices are set up, as a cluster needs; see `Distributed.model`.
         **flags: Those of `Config` for placement, the runtime, workers and execution, with
             `grad_accum`, `seed`, `eager`, `trace_steps` and `keep_checkpoints`. With `run_dir`, a
             run that was saved there is resumed. A `Task` also takes the flags of its optimizer.
@@ -38,6 +39,8 @@ def distribute(model: keras.Model | Task, **flags: Any) -> "Distributed":
     Raises:
         UsageError: A flag does not apply, or the run folder holds another model.
     """
+    if "steps_per_loop" in flags:
+        raise UsageError("`steps_per_loop` does not apply: each call takes one step.")
     return Distributed(model, flags)
 
 
@@ -47,13 +50,20 @@ class Distributed:
     A batch may have any size. In a cluster, every worker makes the same calls with the same batch.
     """
 
-    def __init__(self, model: keras.Model | Task, flags: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: Trainable | Callable[[], Trainable], flags: Mapping[str, Any]
+    ) -> None:
         self._stepper = stepper = Stepper(model, flags)
-        self._model = None if isinstance(model, Task) else model
+        self._model = stepper.task.model if isinstance(stepper.task, AsGiven) else None
         self._folder = RunFolder(stepper) if stepper.runtime.config.run_dir else None
         self._closer = weakref.finalize(self, _close, self._folder, stepper)
         self._logs: dict[str, Any] = {}
         self._evaluators: dict[int, Any] = {}  # a task's, by the rows of a batch
+
+    @property
+    def model(self) -> keras.Layer:
+        """The model that is trained."""
+        return self._stepper.task.model
 
     @property
     def step(self) -> int:

@@ -56,8 +56,6 @@ class Resident:
         self._arrays = inputs.resident_on(stepper.runtime.strategy.devices, whole.examples.inputs)
         self.steps: int | None = -(-whole.rows // self._size)
         self.on_batch: Callable[[Batch], None] = lambda batch: None
-        if stepper.runtime.strategy.workers > 1:
-            stepper.check_same_on_workers(whole)
 
     def epoch(self) -> Iterator[Steps]:
         stepper, rows, first = self._stepper, self._whole.rows, self._stepper.step

@@ -16,7 +16,6 @@ class LogReader:
 
     def __init__(self, facts: LossFacts) -> None:
         self._tallies, self._names = facts.tallies, facts.returned
-        self._results = tf.function(self._tracked, autograph=False)
 
     def of_step(self, tallies: np.ndarray) -> dict[str, Any]:
         numbers = dict(zip(self._tallies.means, tallies.tolist(), strict=False))
@@ -36,16 +35,18 @@ class LogReader:
     @functools.cached_property
     def has_untracked(self) -> bool:
         """Whether some entry is that of one step alone."""
-        with tf.device(HOST):
-            tracked = self._results(
-                tf.zeros([self._tallies.size + 1 - len(self._tallies.means)], tf.float64)
-            )
-        return not tracked.keys() >= set(self._names)
+        return not self._results.structured_outputs.keys() >= set(self._names)
 
     def show_in_metrics(self, total: np.ndarray) -> None:
         """Gives the model's trackers the state that they would have after those steps."""
         for variable, value in self._state(tf.constant(total[len(self._tallies.means) :])):
             variable.assign(value)
+
+    @functools.cached_property
+    def _results(self) -> Any:
+        added = tf.TensorSpec([self._tallies.size + 1 - len(self._tallies.means)], tf.float64)
+        with tf.device(HOST):
+            return tf.function(self._tracked, autograph=False).get_concrete_function(added)
 
     def _tracked(self, added: tf.Tensor) -> dict[str, tf.Tensor]:
         found: dict[str, tf.Tensor] = {}

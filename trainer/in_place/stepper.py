@@ -4,16 +4,19 @@ import contextlib
 import io
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly import phases, runtime, scheduling, train_steps
+from trainer.assembly import meetings, phases, runtime, scheduling, train_steps
 from trainer.assembly.building import BuiltStep, StepBuilder
+from trainer.assembly.precision import Precision
+from trainer.base import console, internals
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
+from trainer.cluster import discovery
 from trainer.config import rules
 from trainer.data import DataSpec
 from trainer.engine.loop import Loop
@@ -21,7 +24,7 @@ from trainer.engine.loss import model_steps, task_batch
 from trainer.engine.model import layer_checks
 from trainer.engine.model.network import Network
 from trainer.engine.optim.guard import NotFinite
-from trainer.engine.state import TrainState
+from trainer.engine.state import TrainState, new_variable
 from trainer.in_place import batches, flags
 from trainer.in_place.batches import Batch, Signature
 from trainer.in_place.inputs import Given, Indexed
@@ -33,6 +36,7 @@ from trainer.step_input import Window
 from trainer.strategies.alone import Alone
 from trainer.task import Task
 
+Trainable: TypeAlias = keras.Model | Task
 _OWNER = "_trainer_placement"  # on a model, what stands for the latest placing of its variables
 
 
@@ -48,18 +52,26 @@ class Variant(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, model: keras.Model | Task, given: Mapping[str, Any]) -> None:
-        self.task = _task_of(model)
-        self._stack = contextlib.ExitStack()
-        self.runtime = self._stack.enter_context(runtime.started(flags.config_of(self.task, given)))
-        strategy = self.runtime.strategy
-        if strategy.is_sharded and strategy.workers > 1:
+    def __init__(
+        self, model: Trainable | Callable[[], Trainable], given: Mapping[str, Any]
+    ) -> None:
+        """A function that builds the model is called once the devices are set up."""
+        config, is_built = flags.config_of(None, given), isinstance(model, keras.Layer | Task)
+        if discovery.is_wanted(config) and (is_built or config.strategy == "sharded"):
             raise UsageError(
-                "In a cluster, `sharded` leaves no worker with the whole model, which the caller "
-                "holds here. Use `multi_worker`, or trainer.train."
+                "In a cluster, give trainer.distribute a function that builds the model, as a "
+                "worker must join before TensorFlow runs any op. Use `multi_worker` there, as "
+                "`sharded` leaves no worker with the whole model."
             )
-        self.reseed(int(strategy.exchange(b"%d" % self.runtime.config.seed)[0]))
+        with contextlib.ExitStack() as stack:
+            started = stack.enter_context(runtime.started(config))
+            self.task = _task_of(model() if callable(model) and not is_built else model)
+            config = flags.config_of(self.task.model, given)
+            self._stack = stack.pop_all()
+        self.runtime = started._replace(config=config, precision=Precision(config.precision))
+        self.reseed(int(started.strategy.exchange(b"%d" % config.seed)[0]))
         self.step = 0  # steps done
+        self._has_warned = False
         self.storer = Storer(self.task, self.runtime.config.precision)
         self.on_built: Callable[[Batch], None] = lambda batch: None  # once there is a `state`
         self.around_call: Callable[[int], Any] = lambda done: contextlib.nullcontext()
@@ -85,7 +97,7 @@ class Stepper:
         """One step, and the tallies of each of its updates."""
         batch, variant = self._for_given(batch)
         if self.runtime.strategy.workers > 1 and (variant.is_alone or not variant.loop.function):
-            self.check_same_on_workers(batch)
+            self._check_same_on_workers(batch)
         return variant, self.run(variant, batch, variant.inputs.of_batch(batch.examples), 1)
 
     def build_for(self, batch: Batch) -> None:
@@ -121,7 +133,7 @@ class Stepper:
         """For a timeline: the loop that is running, and a number that tells it from the others."""
         return id(self.latest), self.latest.loop
 
-    def check_same_on_workers(self, batch: Batch) -> None:
+    def _check_same_on_workers(self, batch: Batch) -> None:
         arrays = (
             repr(a.tolist()).encode() if a.dtype == object else a.tobytes()
             for a in batch.examples.arrays()
@@ -179,11 +191,13 @@ class Stepper:
             )
             built = builder.build(own, plan, mode(plan))
         assert isinstance(built.loop, Loop)
-        logs, is_alone = (
-            LogReader(built.updates[0].traces.facts.loss),
-            strategy is not whole.strategy,
-        )
+        logs = LogReader(built.updates[0].traces.facts.loss)
+        is_alone = strategy is not whole.strategy
         self.latest = Variant(built, built.loop, built.inputs, logs, signature.is_exact, is_alone)
+        if own.split.micro_batches > 1 and not self._has_warned:
+            for line in meetings.of_batch_norm(built.updates):
+                console.warn(f"{line.replace('--sync_batch_norm', 'sync_batch_norm=True')}.")
+            self._has_warned = True
         if is_first:
             self._builder = builder
             self._take_over(batch)
@@ -204,12 +218,9 @@ class Stepper:
         self.network.keep_state_of(optimizers)
         if strategy.workers > 1:
             self._take_chief_s_variables()
-        self.kernels, schedule = (
-            self.runtime.kernels(self.network),
-            scheduling.schedule_of(config, None),
-        )
+        kernels, schedule = self.runtime.kernels(self.network), scheduling.schedule_of(config, None)
         return StepBuilder(
-            self.runtime, self.network, self.kernels, self.spec, schedule, keeps_weights_whole=True
+            self.runtime, self.network, kernels, self.spec, schedule, keeps_weights_whole=True
         )
 
     def _take_chief_s_variables(self) -> None:
@@ -225,7 +236,10 @@ class Stepper:
         model, state = self.task.model, self.state
         if isinstance(model, keras.Model):
             model.test_function = model.predict_function = None
-            if len({copies[0].device for copies in state.weights.values()}) > 1:
+            default = tf.zeros(()).device
+            for variable in model.metrics_variables:
+                internals.rehome(variable, new_variable(variable.numpy(), default, variable.name))
+            if any(variable.value.device != default for variable in model.variables):
                 model.jit_compile = False  # XLA reads variables on one device only
             if model.compiled:
                 model.make_train_function(force=True)
@@ -258,7 +272,7 @@ class Stepper:
             self.state.counters.fault.assign(tf.zeros_like(self.state.counters.fault))
 
 
-def _task_of(model: keras.Model | Task) -> Task:
+def _task_of(model: Trainable) -> Task:
     if isinstance(model, Task):
         model_steps.adopt(model)
         return model
