@@ -55,6 +55,17 @@ def open_experiment(config: Config) -> Iterator["Experiment"]:
         yield made
 
 
+def _eager_unless_refused(config: Config) -> Config:
+    if rules.stated(config, "eager"):
+        return config
+    if config.trace_steps or (config.xla == "on" and rules.given(config, "xla")):
+        raise UsageError(
+            "The model is compiled with run_eagerly=True, and --trace_steps and --xla=on need a "
+            "traced step. Drop that flag, or give --noeager."
+        )
+    return rules.with_values(config, eager=True)
+
+
 class Experiment:
     @garbage.rarely_collected()
     def __init__(
@@ -65,11 +76,13 @@ class Experiment:
         on_stage: Callable[[str], None] = lambda stage: None,
         pixels: Mapping[str, str] | None = None,
         callbacks: Sequence[Any] = (),
+        may_be_eager: bool = False,
     ) -> None:
         """`saved` has the values of a checkpoint that `restore` is about to be given.
 
         `on_stage` is told what is being built, as each part of that begins. `pixels` has the
-        `PixelScale.rules` of a run that has begun.
+        `PixelScale.rules` of a run that has begun. With `may_be_eager`, a model that is compiled
+        with run_eagerly=True runs as under --eager.
         """
         config, self.layout, self.strategy, self.all_devices, self.precision, _ = runtime
         self.config, self.data, self.runtime = config, data, runtime
@@ -83,6 +96,9 @@ class Experiment:
             self.task = model_loading.load_task(config, data.spec)
         if config.length_buckets and (why := getattr(self.task, "length_buckets_refusal", None)):
             raise UsageError(f"--length_buckets would have no effect: {why}. Drop the flag.")
+        if may_be_eager and getattr(self.task.model, "run_eagerly", False):
+            self.config = config = _eager_unless_refused(config)
+            self.runtime = runtime = runtime._replace(config=config)
         model_steps.check_fit(self.task)
         model_steps.adopt(self.task)
         layer_checks.check_backend(self.task.model)
@@ -214,12 +230,18 @@ class Experiment:
             count = min(end - self.step, left, self.config.steps_per_loop or left)
             self.loop.run(window, self.step, count)
             self.step += count
+        self._show_step()
 
     def restore(self, values: Mapping[str, np.ndarray]) -> None:
         """Loads a checkpoint's values, before the first step."""
         self.state.load(checkpoint_keys.variables_in(values))
         self.loose.restore(checkpoint_keys.loose_in(values))
         self.step = int(values[checkpoint_keys.STEP])
+        self._show_step()
+
+    def _show_step(self) -> None:
+        if self.network.live_optimizer:
+            self.network.live_optimizer.show_step(self.step)
 
     def take_metrics(self) -> dict[str, float]:
         """The mean loss and metrics of the steps since the last call."""
@@ -288,3 +310,5 @@ class Experiment:
 
     def close(self) -> None:
         self.inputs.close()
+        if self.network.live_optimizer:
+            self.network.live_optimizer.reset()

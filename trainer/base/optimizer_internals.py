@@ -17,6 +17,11 @@ def rate_of(optimizer: keras.Optimizer) -> Any:
     return optimizer._learning_rate
 
 
+def count_of(optimizer: keras.Optimizer) -> keras.Variable:
+    """The variable behind `iterations`."""
+    return optimizer._iterations
+
+
 def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
     """False after `exclude_from_weight_decay`. Ask before the variable is moved to a device."""
     return not optimizer._is_excluded_from_weight_decay(variable)

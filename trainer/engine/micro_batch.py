@@ -272,6 +272,8 @@ class MicroBatchFunction:
         draws = self._draws(inputs, part)
         with contextlib.ExitStack() as stack:
             scope = stack.enter_context(network.tracing(weights, draws, self.kernels, True))
+            if network.live_optimizer and network.live_optimizer.count is not None:
+                scope.show(network.live_optimizer.count, inputs.step)
             before = {path: scope.get_current_value(v) for path, v in network.variables.items()}
             stack.enter_context(way.recording(before, scope))
             if add:

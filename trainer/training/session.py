@@ -47,7 +47,9 @@ def run(
 
         started = time.perf_counter()
         saved, pixels = checkpoint.values if checkpoint else None, before and before["pixels"]
-        experiment = Experiment(runtime, data, saved, watchdog.building, pixels, callbacks)
+        experiment = Experiment(
+            runtime, data, saved, watchdog.building, pixels, callbacks, may_be_eager=True
+        )
         stack.callback(experiment.close)
         watchdog.building("hashing the data")
         recorded = before["data"]["fingerprint"] if before else {}

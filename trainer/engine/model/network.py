@@ -20,6 +20,7 @@ from trainer.engine.model import (
     recurrent,
     tapes,
 )
+from trainer.engine.model.live_optimizer import LiveOptimizer
 from trainer.engine.model.weight_scope import WeightScope
 from trainer.kernels import gelu, keras_attention, matmul, max_pool
 from trainer.kernels.choice import PORTABLE, Kernels
@@ -89,10 +90,12 @@ class Network:
         self._stage_of_weight: dict[str, str] = {}
         self.recomputed = self._to_recompute(remat)
         self.optimizers: Sequence[keras.Optimizer] = ()
+        self.live_optimizer: LiveOptimizer | None = None  # unless the model's own step uses it
 
     def keep_state_of(self, optimizers: Sequence[keras.Optimizer]) -> None:
         """Those of a model's own `train_step`. Their variables are then placed as weights are."""
         self.optimizers = optimizers
+        self.live_optimizer = None if optimizers else LiveOptimizer(self.task.model)
         for number, optimizer in enumerate(optimizers):
             for index, variable in enumerate(optimizer.variables):
                 if id(variable) not in self._paths:

@@ -27,6 +27,11 @@ class WeightScope(keras.StatelessScope):
         self.on_version: Callable[[tf.Tensor], None] = lambda value: None
         self.strays: list[keras.Variable] = []  # what was assigned to, and is no weight
 
+    def show(self, variable: keras.Variable, value: tf.Tensor) -> None:
+        """A variable that is no weight reads as this value."""
+        super().add_update((variable, value))
+        self._weights.append(variable)
+
     def in_loop_or_branch(self) -> bool:
         """No tensor that is made there can be used outside."""
         is_inner = tf.compat.v1.get_default_graph() is not self._graph

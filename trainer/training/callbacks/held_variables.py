@@ -34,6 +34,8 @@ def as_plain(value: Any, of_run: Container[int]) -> Any:
         if id(value) in of_run or (is_keras and id(value.value) in of_run):
             return _OF_THE_RUN, None
         return "<keras.Variable>" if is_keras else "<tf.Variable>", value.numpy()
+    if isinstance(value, keras.Optimizer) and id(value) in of_run:
+        return _OF_THE_RUN, None
     if isinstance(value, keras.Layer):
         weights = as_plain(value.weights, of_run)
         return (

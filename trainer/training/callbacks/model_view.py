@@ -82,10 +82,10 @@ class ModelView:
         return self._model(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("compile", "fit", "train_on_batch"):
+        if name in ("compile", "fit", "make_train_function", "train_on_batch"):
             raise UsageError(
                 f"A callback uses `model.{name}`, and the run's step is already built. For "
-                "another stage of training, start another run with --init_from."
+                "another stage of training, start another run with --init_from, or use trainer.fit."
             )
         return getattr(self._model, name)
 

@@ -13,6 +13,7 @@ from keras.callbacks import Callback
 
 from trainer.assembly.callbacks import has_hook
 from trainer.base import console
+from trainer.engine.model.live_optimizer import LiveOptimizer
 from trainer.run_folder import checkpoint_keys
 from trainer.training import snapshot
 from trainer.training.callbacks import csv_files, encoding, monitors
@@ -40,6 +41,7 @@ class Callbacks:
     workers: int
     exchange: Callable[[bytes], list[bytes]]
     gathered: Callable[[], contextlib.AbstractContextManager[None]]  # in which weights are whole
+    live: LiveOptimizer | None = None  # which a callback may hold, and set the rate of
 
     def __post_init__(self) -> None:
         self._here = () if self.worker else self.callbacks
@@ -57,9 +59,12 @@ class Callbacks:
         """`saved` is what `values` gave. It takes the place of all that `on_train_begin` sets."""
         epochs, steps = self.epochs.ended_by(self.last - 1) + 1, math.ceil(self.epochs.steps)
         marks = saved["files"] if saved else [None] * len(self.callbacks)
-        of_run = {
-            id(v) for own in (self.model.weights, *self.variables.weights.values()) for v in own
-        }
+        kept = (
+            self.model.weights,
+            *self.variables.weights.values(),
+            self.live.parts if self.live else (),
+        )
+        of_run = {id(each) for own in kept for each in own}
         self._attributes = [Attributes(callback, of_run) for callback in self._here]
         with self._shared():
             weights = self.variables.values() if saved else {}
@@ -178,7 +183,8 @@ class Callbacks:
         old = self.model.optimizer.learning_rate = self.rate.read()
         try:
             with self._own_state_undone_on_failure() if is_undone else contextlib.nullcontext():
-                yield changed
+                with self._compiled_rate_followed(old):
+                    yield changed
                 rate = float(self.model.optimizer.learning_rate.numpy())
                 if rate != old:
                     self.rate.check_settable("A callback")
@@ -193,6 +199,22 @@ class Callbacks:
         self.variables.assign(changed)
         if rate != old:
             self.rate.set(rate)
+            self._show_rate(rate)
+
+    @contextlib.contextmanager
+    def _compiled_rate_followed(self, rate: float) -> Iterator[None]:
+        """What is set on the optimizer that the model was compiled with is set on the run's."""
+        shown = self._show_rate(rate)
+        yield
+        if self.live and self.live.rate is not None and self.live.rate.numpy() != shown:
+            self.model.optimizer.learning_rate = self.live.rate.numpy()
+
+    def _show_rate(self, rate: float) -> Any:
+        """Returns it as the compiled optimizer holds it, if that has a plain rate."""
+        if not self.live or self.live.rate is None:
+            return None
+        self.live.rate.assign(rate)
+        return self.live.rate.numpy()
 
     @contextlib.contextmanager
     def _own_state_undone_on_failure(self) -> Iterator[None]:

@@ -58,6 +58,7 @@ def runner_of(experiment: Experiment) -> Callbacks | None:
         workers=strategy.workers,
         exchange=strategy.exchange,
         gathered=experiment.gathered,
+        live=experiment.network.live_optimizer,
     )
     _check(experiment, runner)
     return runner
