@@ -53,6 +53,20 @@ def test_a_loop_reads_and_sets_the_model_between_batches_of_any_size(flags):
         assert_close(learn(model, trained), learn(plain, plain))
 
 
+@pytest.mark.parametrize(
+    "flags", [{"towers": 2, "strategy": "mirrored"}, {"place": "*=CPU:1"}], ids=str
+)
+def test_a_function_that_was_traced_before_never_uses_old_weights(flags):
+    model = compiled()
+    act = tf.function(model).get_concrete_function(tf.constant(X))
+    trainer.distribute(model, xla="off", **flags).train_on_batch(X, Y)
+    if "place" in flags:
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            act(tf.constant(X))
+    else:
+        assert_close(act(tf.constant(X)), model(X))
+
+
 def test_traces_are_bounded_whatever_the_shapes(monkeypatch):
     def build():
         made = layers.Dense(3), layers.GlobalAveragePooling1D()

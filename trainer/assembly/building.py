@@ -57,12 +57,9 @@ class StepBuilder:
         spec: DataSpec,
         schedule: RateSchedule,
         on_stage: Callable[[str], None] = lambda stage: None,
-        keeps_weights_whole: bool = False,
     ) -> None:
-        """With `keeps_weights_whole`, `sharded` splits none by rows, so the user can read all."""
         self._runtime, self._network, self._kernels = runtime, network, kernels
         self._spec, self._schedule, self._on_stage = spec, schedule, on_stage
-        self._keeps_weights_whole = keeps_weights_whole
         self._is_own = model_steps.is_used(network.task, training=True)
         self._shared: tuple[Placement, TrainState] | None = None
 
@@ -138,7 +135,7 @@ class StepBuilder:
         row_state: Mapping[str, np.ndarray],
     ) -> tuple[Placement, TrainState]:
         runtime, config = self._runtime, self._runtime.config
-        placed = placing.place(runtime, self._network, traced, tables, self._keeps_weights_whole)
+        placed = placing.place(runtime, self._network, traced, tables)
         sharded = placed.in_shards(traced)
         scales_loss = config.precision == "mixed_float16" and not self._is_own
         rates = {u.name: o.schedule.peak for u, o, _ in sharded if o.schedule.is_settable}

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainer.base import internals
 from trainer.engine.graph.cut import Cut
 from trainer.engine.model.network import Network
 from trainer.engine.optim.groups import Rule
@@ -34,7 +33,6 @@ class Pipelining:
         cut: Cut,
         foreign: Collection[str],
         rules: Sequence[Mapping[str, Rule]],
-        keeps_weights_whole: bool,
     ) -> "Pipelining":
         """Moves each weight to its stage, or to its pin. `rules` has those of each phase."""
         if not isinstance(strategy, Sharded):
@@ -46,13 +44,13 @@ class Pipelining:
         single = [p for p in network.variables if p in foreign or p in network.variable_pins]
         weights = {path: [network.variables[path].value] for path in single}
         shards = {**WeightReader.of_copies(weights, network.scope_of).shards}
-        shards |= _shared_out(network, strategy, cut, single, rules, keeps_weights_whole)
+        shards |= _shared_out(network, strategy, cut, single, rules)
         for path in (path for path in network.variables if path not in single):
             value = np.asarray(network.variables[path].numpy())
             for shard in (each for each in shards[path] if each.worker in (None, strategy.worker)):
                 weights[shard.name] = [new_variable(shard.part_of(value), shard.device, path)]
             if path in weights:
-                internals.rehome(network.variables[path], weights[path][0])
+                placement.hand_over(network, path, weights[path])
         collectives = strategy.collectives if strategy.workers > 1 else None
         reader = WeightReader(shards, weights, network.scope_of, collectives, strategy.worker)
         return cls(cut, strategy.stages, reader, WholeState(network, shards, strategy))
@@ -73,7 +71,6 @@ def _shared_out(
     cut: Cut,
     single: Collection[str],
     rules: Sequence[Mapping[str, Rule]],
-    keeps_weights_whole: bool,
 ) -> dict[str, list[Shard]]:
     own = {path: [each[path] for each in rules if path in each] for path in network.variables}
     # A trained weight has a gradient, and most often two slots.
@@ -86,8 +83,6 @@ def _shared_out(
     found = collections.defaultdict(list)
     for stage in range(len(strategy.stages)):
         specs = {p: s for p, s in network.specs(but=single).items() if cut.stage_of(p) == stage}
-        for shard in strategy.shards(
-            specs, copies, () if keeps_weights_whole else divisible, stage
-        ):
+        for shard in strategy.shards(specs, copies, () if network.is_in_use else divisible, stage):
             found[shard.path].append(shard)
     return found

@@ -51,7 +51,6 @@ def place(
     network: Network,
     updates: Sequence[TracedUpdate],
     tables: frozenset[str],
-    keeps_weights_whole: bool,
 ) -> Placement:
     config, strategy = runtime.config, runtime.strategy
     foreign = frozenset[str]().union(*(each.traces.facts.foreign for each in updates))
@@ -65,9 +64,7 @@ def place(
     if config.eager:
         network.run_on(*chosen.devices([devices[0] for devices in strategy.stages]))
     by_phase = [each.optimization.rules for each in updates]
-    pipelining = Pipelining.placed(
-        network, strategy, chosen, foreign, by_phase, keeps_weights_whole
-    )
+    pipelining = Pipelining.placed(network, strategy, chosen, foreign, by_phase)
     return Placement(pipelining.reader, foreign, tables, chosen, pipelining)
 
 

@@ -215,13 +215,12 @@ class Stepper:
         layer_checks.check_layers(
             self.network.layers.values(), strategy.replicas * config.grad_accum
         )
+        self.network.is_in_use = True
         self.network.keep_state_of(optimizers)
         if strategy.workers > 1:
             self._take_chief_s_variables()
         kernels, schedule = self.runtime.kernels(self.network), scheduling.schedule_of(config, None)
-        return StepBuilder(
-            self.runtime, self.network, kernels, self.spec, schedule, keeps_weights_whole=True
-        )
+        return StepBuilder(self.runtime, self.network, kernels, self.spec, schedule)
 
     def _take_chief_s_variables(self) -> None:
         strategy = self.runtime.strategy
@@ -232,12 +231,12 @@ class Stepper:
             variable.assign(np.load(io.BytesIO(strategy.exchange(buffer.getvalue())[0])))
 
     def _take_over(self, batch: Batch) -> None:
-        """Keras's own functions hold the variables' old storage, and so are made anew."""
+        """Keras's own functions may hold variables that have moved, and so are made anew."""
         model, state = self.task.model, self.state
         if isinstance(model, keras.Model):
             model.test_function = model.predict_function = None
             default = tf.zeros(()).device
-            for variable in model.metrics_variables:
+            for variable in (v for v in model.metrics_variables if v.value.device != default):
                 internals.rehome(variable, new_variable(variable.numpy(), default, variable.name))
             if any(variable.value.device != default for variable in model.variables):
                 model.jit_compile = False  # XLA reads variables on one device only

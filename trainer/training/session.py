@@ -99,7 +99,7 @@ def run(
 def _resolved(
     runtime: Runtime, now: dict[str, Any], stack: contextlib.ExitStack
 ) -> tuple[Runtime, Opened]:
-    """Opens the run folder, which has the last word on the flags. Nothing changes them later."""
+    """Opens the run folder, which has the last word on the flags."""
     config, strategy = runtime.config, runtime.strategy
     agreement.check(strategy, config, now)
     opened = agreement.from_chief(strategy, lambda: _open_folder(runtime.config, now, stack))

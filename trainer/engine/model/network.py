@@ -89,6 +89,7 @@ class Network:
         self._stage_of_layer: dict[str, str] = {}
         self._stage_of_weight: dict[str, str] = {}
         self.recomputed = self._to_recompute(remat)
+        self.is_in_use = False  # whether the caller reads and sets the variables between steps
         self.optimizers: Sequence[keras.Optimizer] = ()
         self.live_optimizer: LiveOptimizer | None = None  # unless the model's own step uses it
 

@@ -46,9 +46,26 @@ def place_weights(
         own = (path for path in network.variables if path not in single and stage_of(path) == stage)
         placed |= strategy.place({p: np.asarray(network.variables[p].numpy()) for p in own}, stage)
     for path, copies in placed.items():
-        internals.rehome(network.variables[path], copies[0])
+        hand_over(network, path, copies)
     pin_weights(network, tables, foreign)
     return {path: placed.get(path, [v.value]) for path, v in network.variables.items()}
+
+
+def hand_over(network: Network, path: str, copies: Copies) -> None:
+    """Makes the model's variable and the first of these copies one and the same.
+
+    A function that the caller has traced holds the variable's storage. So that is kept if it is on
+    the right device, and is else emptied, for the function to fail and not to use old values.
+    """
+    variable = network.variables[path]
+    old = internals.storage_of(variable)
+    if network.is_in_use and old.device == copies[0].device:
+        copies[0] = old
+        return
+    internals.rehome(variable, copies[0])
+    if network.is_in_use:
+        with tf.device(old.device):
+            tf.raw_ops.AssignVariableOp(resource=old.handle, value=tf.zeros([0], old.dtype))
 
 
 def pin_weights(network: Network, tables: Collection[str], foreign: Collection[str]) -> None:
@@ -67,4 +84,4 @@ def pin_weights(network: Network, tables: Collection[str], foreign: Collection[s
 def _move(network: Network, path: str, device: str) -> None:
     variable = network.variables[path]
     if device_names.short(variable.value.device) != device:
-        internals.rehome(variable, new_variable(variable.numpy(), device, path))
+        hand_over(network, path, [new_variable(variable.numpy(), device, path)])
