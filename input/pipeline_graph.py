@@ -52,6 +52,7 @@ class PipelineGraph:
         self.reads_examples = not self._kinds.isdisjoint(_OF_EXAMPLES)
         self.shuffles = any("Shuffle" in kind for kind in self._kinds)
         self.repeats = "Repeat" in self._kinds
+        self._shared: dict[bytes, int] = {}  # the numbers of shuffles in another split's graph
         self.draws = any(_draws(node) for node in every) and "Cache" not in self._kinds
 
     def ends_batched(self) -> bool | None:
@@ -80,6 +81,21 @@ class PipelineGraph:
             if _kind(node) == "Shuffle" and _reshuffles(node) and node.name not in cached
         }
 
+    def samples_inside(self) -> bool:
+        """Whether a function, as of `flat_map`, takes some examples from an unseeded shuffle."""
+        return any(
+            any(_kind(node) == "Take" for node in nodes)
+            and any(_kind(node) == "Shuffle" and _is_unseeded(node, nodes) for node in nodes)
+            for nodes in list(_bodies(self._graph))[1:]
+        )
+
+    def share_shuffles(self, other: "PipelineGraph") -> None:
+        """An unseeded shuffle that is in both is to have the order that it has in the other."""
+        numbers = other._numbers() | other._shared
+        for node in other._of_kind("Shuffle"):
+            if node.op in _NEW_STATE and (state := other._state_of(node)) in numbers:
+                self._shared[state] = numbers[state]
+
     def copy(self, seed: int, name: str) -> tf.data.Dataset:
         """The pipeline at its start, with every draw seeded and nothing left to the threads' race.
 
@@ -104,20 +120,34 @@ class PipelineGraph:
 
     def _seed_stages(self, graph: Any, seed: int, name: str) -> None:
         """A shuffle that may choose a split's examples is seeded alike in all splits and runs."""
-        splitting = {node.name for node in self._upstream(self._of_kind("Take", "Skip"))}
-        numbers: dict[bytes, int] = {}
+        cut = self._upstream(self._of_kind("Take", "Skip"))
+        splitting = {
+            node.name: self._given_seeds(node) for node in cut if _kind(node) in _SEED_INPUT
+        }
+        numbers = self._numbers()
         uses: collections.Counter[bytes] = collections.Counter()
         for node in [node for node in graph.node if _kind(node) in _SEED_INPUT]:
-            at, state = _SEED_INPUT[_kind(node)], self._state_of(node)
-            seeds = [int(self._value(source)) for source in node.input[at : at + 2]]
+            seeds, state = self._given_seeds(node), self._state_of(node)
             is_shuffle = "Shuffle" in node.op
+            # Shuffles that were given one seed stay in step, as inputs and their labels must.
+            is_kept = node.name in splitting or (any(seeds) and seeds in splitting.values())
             if not any(seeds):
-                seeds = _seeds("" if is_shuffle else name, numbers.setdefault(state, len(numbers)))
+                shared = {} if is_shuffle and _reshuffles(node) else self._shared
+                seeds = _seeds("" if is_shuffle else name, shared.get(state, numbers[state]))
             if not is_shuffle or _reshuffles(node):
                 # One shuffle that is read twice, as by `zip`, gives each reader another order.
-                seeds[0] += uses[state] + (0 if node.name in splitting else seed << 16)
+                seeds[0] += uses[state] + (0 if is_kept else seed << 16)
                 uses[state] += 1
             _set_seed_inputs(graph.node, node, seeds, "")
+
+    def _numbers(self) -> dict[bytes, int]:
+        """A number for each generator that has no seed, by its state."""
+        unseeded = (n for n in self._of_kind(*_SEED_INPUT) if not any(self._given_seeds(n)))
+        return {state: n for n, state in enumerate(dict.fromkeys(map(self._state_of, unseeded)))}
+
+    def _given_seeds(self, node: Any) -> list[int]:
+        at = _SEED_INPUT[_kind(node)]
+        return [int(self._value(source)) for source in node.input[at : at + 2]]
 
     def _state_of(self, node: Any) -> bytes:
         if node.op not in _NEW_STATE:
@@ -158,17 +188,21 @@ def _in_turn(dataset: tf.data.Dataset) -> tf.Tensor:
 def _seed_functions(graph: Any, seed: int, name: str) -> None:
     """Draws that were given equal seeds keep equal ones, as an image's and its mask's must."""
     for number, nodes in enumerate(list(_bodies(graph))[1:]):
-        constants = {f"{node.name}:output:0": node for node in nodes if node.op == "Const"}
         for place, node in enumerate(list(nodes)):
             first, second = _seeds(name, number, place)
             if _draws(node):
                 own = node.attr["seed"].i, node.attr["seed2"].i
                 first, second = own if any(own) else (first, second)
                 node.attr["seed"].i, node.attr["seed2"].i = first + (seed << 16), second
-            elif _kind(node) in _SEED_INPUT:
-                given = constants.get(node.input[_SEED_INPUT[_kind(node)]])
-                if given and not tf.make_ndarray(given.attr["value"].tensor):
-                    _set_seed_inputs(nodes, node, [first + (seed << 16), second], ":output:0")
+            elif _kind(node) in _SEED_INPUT and _is_unseeded(node, nodes):
+                _set_seed_inputs(nodes, node, [first + (seed << 16), second], ":output:0")
+
+
+def _is_unseeded(node: Any, body: Any) -> bool:
+    """For a stage inside a function."""
+    source = node.input[_SEED_INPUT[_kind(node)]]
+    given = (each for each in body if each.op == "Const" and f"{each.name}:output:0" == source)
+    return any(not tf.make_ndarray(each.attr["value"].tensor) for each in given)
 
 
 def _set_seed_inputs(nodes: Any, node: Any, seeds: list[int], suffix: str) -> None:

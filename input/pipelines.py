@@ -50,6 +50,11 @@ class Pipeline:
         if not all(isinstance(spec, kinds) for spec in specs):
             raise UsageError(f"{name} gives data sets, not tensors. Add flat_map after `window`.")
         self.graph = PipelineGraph(dataset)
+        if split == "train" and self.graph.samples_inside():
+            raise UsageError(
+                f"{name} has `shuffle` and `take` inside a function, and here that would draw the "
+                "same examples in every pass. Use trainer.fit, which leaves it to TensorFlow."
+            )
         copied = internals.variables_in(dataset) if self.graph.is_known else []
         self._copied = [(variable, _glance(variable)) for variable in copied]
         self._elements = int(dataset.cardinality())

@@ -1,5 +1,6 @@
 """Makes a data set of a user's tf.data pipelines."""
 
+import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,6 +30,9 @@ def opened(sets: dict[str, Any], splits: dict[str, str], request: Request) -> di
 
         split = splits[name]
         found[name] = Pipeline(sets[name], f"the {split} pipeline of {request.dataset}", split)
+    in_order = [found[name] for name in sorted(found, key=lambda name: splits[name] != "train")]
+    for earlier, later in itertools.combinations(in_order, 2):
+        later.graph.share_shuffles(earlier.graph)
     shuffles = {name: each.graph.reshuffles_before_split() for name, each in found.items()}
     for name in sorted(shuffles.keys() - {"train"}):
         if shuffles[name] & shuffles.get("train", set()):

@@ -122,6 +122,20 @@ def test_draws_stay_apart_or_together_as_they_were_written():
     assert np.array_equal(copied(inner), copied(inner))
 
 
+def test_shuffles_with_one_seed_stay_in_step():
+    left, right = (Source.range(30).shuffle(30, seed=3) for _ in range(2))
+    inputs, labels = copied(Source.zip(left.take(30), right), seed=5).T
+    assert (inputs == labels).all()
+
+
+def test_sets_that_are_cut_from_several_shuffles_stay_apart():
+    parts = [slices(X[n::2], Y[n::2]).shuffle(11, reshuffle_each_iteration=False) for n in range(2)]
+    train = Source.sample_from_datasets([part.take(6).shuffle(6) for part in parts])
+    pair = train, parts[1].skip(6).concatenate(parts[0].skip(6))
+    held = every(opened(pair, seed=3)[1].dataset.test).inputs
+    assert len(held) == 10 and not np.isin(rows(pair, 6, batch_size=4, seed=3)[0], held).any()
+
+
 def test_take_and_skip_of_an_unseeded_shuffle_stay_apart_or_are_refused():
     fixed = slices().shuffle(22, reshuffle_each_iteration=False)
     pair = fixed.skip(6).shuffle(16), fixed.take(6)
@@ -259,6 +273,7 @@ def test_python_that_no_seed_governs_is_warned_of(capsys):
         (lambda: (slices(), slices(X[:, :2], Y)), {}, "Prepare both in the same way"),
         (lambda: slices().take(0), {}, "is empty"),
         (lambda: slices().window(2), {}, "flat_map"),
+        (lambda: Source.range(2).flat_map(lambda _: slices().shuffle(22).take(4)), {}, "same ex"),
         (lambda: slices((X, X), Y), {}, "as a dict"),
         (lambda: slices([b"\xff"], [0]), {}, "not UTF-8"),
         (lambda: Source.from_tensors((X, Y)), {}, "one example or a batch"),
