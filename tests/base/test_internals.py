@@ -138,7 +138,7 @@ def test_a_backward_op_asks_for_its_forward_op_s_device():
     def slope(x):
         with tf.device("CPU:1"):
             y = tf.sin(x)
-        return internals.gradients_beside_their_ops(y, [x], "backward")
+        return internals.gradients_beside_their_ops(y, [x], name="backward")
 
     (cosine,) = (
         op for op in slope.get_concrete_function(tf.ones(1)).graph.operations if op.type == "Cos"

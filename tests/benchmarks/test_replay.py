@@ -42,6 +42,7 @@ def exported(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_every_program_reaches_tensorflows_weights_and_is_timed(exported):
     code, verdicts, output = replay(exported, "--rounds=1", "--peers")
     names = [f"replay {p} {mode}" for p in (MIXED, FLOAT32) for mode in ("resident", "feed")]

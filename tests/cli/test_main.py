@@ -109,6 +109,8 @@ def test_the_public_api_is_declared():
             "Task",
             "UsageError",
             "attention",
+            "distribute",
+            "fit",
             "load",
             "train",
         ]

@@ -75,6 +75,7 @@ def test_it_trains_reports_and_evaluates_as_in_keras(name, way):
     assert {key: figures[key] for key in evaluation} == pytest.approx(evaluation, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_one_update_a_batch_makes_no_micro_batch_wait():
     with open_experiment(Config(**flags_of("one_tape", grad_accum=2))) as experiment:
         assert not experiment.facts[0].has_global_sums and not experiment.facts[0].meetings

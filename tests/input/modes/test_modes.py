@@ -34,6 +34,7 @@ def on(split, **flags):
     )
 
 
+@pytest.mark.slow
 def test_the_three_modes_give_equal_weights_on_cifar10(cifar10):
     flags = {"dataset": "cifar10", "data_dir": cifar10, "towers": 2, "steps": 3, "batch_size": 16}
     resident, stream, feed = (
