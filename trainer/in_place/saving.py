@@ -9,7 +9,7 @@ import numpy as np
 
 from trainer.assembly import description
 from trainer.base.errors import UsageError
-from trainer.config import flagfile
+from trainer.config import flagfile, rules
 from trainer.data import Dataset, Generated
 from trainer.in_place.batches import Batch
 from trainer.in_place.stepper import Stepper
@@ -23,6 +23,8 @@ from trainer.training.callbacks import encoding
 from trainer.training.observers.tracing import Tracer
 from trainer.training.summary import Summarizer
 from trainer.training.writer import RunWriter
+
+_CALLERS = "<from Python>"  # as the flags of a run name an object that was passed
 
 
 class RunFolder:
@@ -138,7 +140,8 @@ class RunFolder:
             self._load_state()
         if self._is_begun:
             return
-        self._is_begun, config, self._rows = True, runtime.config, batch.rows
+        self._is_begun, self._rows = True, batch.rows
+        config = rules.with_values(runtime.config, model=_CALLERS, dataset=_CALLERS)
         self._progress.replicas = runtime.strategy.replicas
         self._progress.micro_batches = runtime.strategy.replicas * config.grad_accum
         if config.trace_steps:
