@@ -22,6 +22,7 @@ _INSTEAD = {
     "SwapEMAWeights": "Use --ema, whose average is what evaluations see.",
     "TensorBoard": "Use --tensorboard, and --trace_steps for a profile.",
 }
+_OF_BATCHES = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _OF_EVALUATION = ("on_test_begin", "on_test_end", "on_test_batch_begin", "on_test_batch_end")
 
 
@@ -43,6 +44,11 @@ def has_hook(callback: Callback, *names: str) -> bool:
         getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name)
         for name in names
     )
+
+
+def has_batch_hook(callback: Callback) -> bool:
+    """Whether it has a hook that is called for each training batch."""
+    return has_hook(callback, *_OF_BATCHES)
 
 
 def _listed(callbacks: Any, subject: str) -> Sequence[Callback]:

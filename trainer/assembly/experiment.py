@@ -285,10 +285,7 @@ class Experiment:
                 for name, split in self.held_out.items()
             }
         if task_checks.overrides(self.task, "summarize"):  # which may assign to the first copy
-            for first, *others in filter(None, self.state.weights.values()):
-                for copy in others:
-                    with tf.device(copy.device):
-                        copy.assign(first.read_value())
+            self.state.spread_first_copies()
         return figures
 
     def pictures(self) -> Mapping[str, np.ndarray]:

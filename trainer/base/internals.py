@@ -138,6 +138,11 @@ def rehome(variable: keras.Variable, storage: tf.Variable) -> None:
     variable._value = storage
 
 
+def overwrite(storage: tf.Variable, value: tf.Tensor) -> None:
+    """Assigns a value of any shape."""
+    tf.raw_ops.AssignVariableOp(resource=storage.handle, value=value)
+
+
 def twin(variable: keras.Variable, storage: tf.Variable) -> keras.Variable:
     """A Keras variable with the same path and constraint, whose value is in `storage`."""
     other = copy.copy(variable)

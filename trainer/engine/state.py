@@ -126,6 +126,14 @@ class TrainState:
                 with tf.device(variable.device):
                     variable.assign(value)
 
+    def spread_first_copies(self) -> None:
+        """Gives every copy of a weight the value of the first, which the model holds."""
+        for first, *others in (copies for copies in self.weights.values() if copies[1:]):
+            value = first.read_value()
+            for copy in others:
+                with tf.device(copy.device):
+                    copy.assign(value, read_value=False)
+
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         return {k: tuple(copies[0].shape) if copies else () for k, copies in self._flat().items()}
 

@@ -103,7 +103,7 @@ class WholeState:
         for path, value in away({name: copies[0] for name, copies in weights.items()}).items():
             with tf.device(HOST):  # each keeps its identity, as an evaluation's trace holds it
                 if path in self._on_host:
-                    _replace(self._on_host[path], tf.constant(value))
+                    internals.overwrite(self._on_host[path], tf.constant(value))
                 else:
                     self._on_host[path] = tf.Variable(value, name=path)
             internals.rehome(self._network.variables[path], self._on_host[path])
@@ -135,7 +135,7 @@ class WholeState:
             internals.rehome(variable, _Away(path, variable.shape, variable.dtype))
         with tf.device(HOST):
             for variable in self._on_host.values():
-                _replace(variable, tf.zeros([0], variable.dtype))
+                internals.overwrite(variable, tf.zeros([0], variable.dtype))
 
     def _whole(self, key: str, shape: Sequence[int]) -> tuple[str, range | None]:
         """The key of the whole, and this part's rows. A count, say, is the same in every shard."""
@@ -148,11 +148,6 @@ class WholeState:
         return [
             json.loads(message) for message in self._strategy.exchange(json.dumps(own).encode())
         ]
-
-
-def _replace(variable: tf.Variable, value: tf.Tensor) -> None:
-    """With a value of any shape."""
-    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
 
 class _Away:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer.assembly.callbacks import has_hook
+from trainer.assembly.callbacks import has_batch_hook
 from trainer.base import fit_internals
 from trainer.in_place import batches, inputs
 from trainer.in_place.batches import Batch
@@ -17,7 +17,6 @@ from trainer.in_place.stepper import Stepper, Variant
 from trainer.input.modes import choice
 from trainer.training.pace import CallTimer
 
-_OF_BATCHES = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _DEFAULT_BATCH = 32  # as in Keras
 _RESIDENT_SHARE = 0.4  # of a device's free memory
 # Takes at most so many steps. Gives their number, their variant and the sum of their tallies.
@@ -150,7 +149,7 @@ def _sees_batches(callback: keras.callbacks.Callback) -> bool:
         type(callback) in (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
         and callback.save_freq == "epoch"
     )
-    return has_hook(callback, *_OF_BATCHES) and not (is_by_epoch or _is_bar(callback))
+    return has_batch_hook(callback) and not (is_by_epoch or _is_bar(callback))
 
 
 def _fits(stepper: Stepper, arrays: list[Any]) -> bool:

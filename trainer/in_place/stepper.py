@@ -244,19 +244,10 @@ class Stepper:
                 model.make_train_function(force=True)
         vars(model)[_OWNER] = object()
         self._marks = _marks_on(model)
-        shared = [copies for copies in state.weights.values() if copies[1:]]
-
-        def spread() -> None:
-            for first, *others in shared:
-                value = first.read_value()
-                for copy in others:
-                    with tf.device(copy.device):
-                        copy.assign(value, read_value=False)
-
-        # The model holds the first copy, to which the caller may have assigned since the last call.
-        self._spread_first_copies = (
-            tf.function(spread).get_concrete_function() if shared else spread
-        )
+        # The caller may have assigned to the model since the last call.
+        spread = tf.function(state.spread_first_copies, autograph=False)
+        has_copies = any(copies[1:] for copies in state.weights.values())
+        self._spread_first_copies = spread.get_concrete_function() if has_copies else lambda: None
         state.counters.step.assign(self.step)
         self.on_built(batch)
 

@@ -65,7 +65,7 @@ def hand_over(network: Network, path: str, copies: Copies) -> None:
     internals.rehome(variable, copies[0])
     if network.is_in_use:
         with tf.device(old.device):
-            tf.raw_ops.AssignVariableOp(resource=old.handle, value=tf.zeros([0], old.dtype))
+            internals.overwrite(old, tf.zeros([0], old.dtype))
 
 
 def pin_weights(network: Network, tables: Collection[str], foreign: Collection[str]) -> None:

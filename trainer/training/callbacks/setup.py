@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras.callbacks import EarlyStopping, LearningRateScheduler, ReduceLROnPlateau
 
-from trainer.assembly.callbacks import has_hook
+from trainer.assembly.callbacks import has_batch_hook
 from trainer.assembly.experiment import Experiment
 from trainer.base import console
 from trainer.base.device_names import HOST
@@ -21,8 +21,6 @@ from trainer.training.callbacks.epochs import EpochMetrics, Epochs
 from trainer.training.callbacks.model_view import ModelView, OptimizerView, RunRate
 from trainer.training.callbacks.runner import Callbacks, identity, logs_of
 from trainer.training.callbacks.variables import Variables
-
-_OF_BATCHES = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
 
 def saved_state(experiment: Experiment, values: Mapping[str, np.ndarray]) -> dict[str, Any] | None:
@@ -53,7 +51,7 @@ def runner_of(experiment: Experiment) -> Callbacks | None:
         EpochMetrics([each.metrics for each in counters], experiment.metrics_of),
         experiment.schedule.steps,
         evaluates=bool(experiment.held_out) and experiment.config.eval_every != 0,
-        each_step=any(has_hook(each, *_OF_BATCHES) for each in callbacks),
+        each_step=any(map(has_batch_hook, callbacks)),
         worker=strategy.worker,
         workers=strategy.workers,
         exchange=strategy.exchange,
