@@ -17,6 +17,7 @@ import numpy as np
 
 from trainer.base import user_code
 from trainer.base.errors import RunError, UsageError
+from trainer.batching import Rows
 from trainer.data import Examples, Generated, map_arrays
 
 from .sources.array_parts import check_named_labels, check_weights
@@ -24,7 +25,7 @@ from .sources.given_arrays import examples_of
 from .sources.parts import as_floats, is_integer
 
 if TYPE_CHECKING:
-    from .pipelines import PipelineBatches
+    from .pipelines.batches import PipelineBatches
 
 _ENDED = object()
 Timed = Callable[[float], None]  # is told the workers' seconds a batch
@@ -34,13 +35,7 @@ Timed = Callable[[float], None]  # is told the workers' seconds a batch
 class Piped(Generated):
     """Training batches from a tf.data pipeline."""
 
-    batches: "PipelineBatches"
-
-
-def examples_at(positions: np.ndarray, source: Generated) -> tuple[np.ndarray, np.ndarray]:
-    """The id and the epoch at positions whose batches have been made. A generator has one epoch."""
-    size = source.batches.pass_size if isinstance(source, Piped) else None
-    return (positions % size, positions // size) if size else (positions, np.zeros_like(positions))
+    batches: "PipelineBatches"  # type: ignore[assignment]
 
 
 def first_batch(source: Generated, batch_size: int, seed: int) -> tuple[Examples, tuple[str, ...]]:
@@ -57,6 +52,20 @@ def batches(
     if not workers:
         return _made_here(source, batch_size, seed, steps)
     return _made_in_processes(source, batch_size, seed, steps, workers, timed)
+
+
+def rows(
+    source: Generated, batch_size: int, seed: int, steps: range, workers: int, timed: Timed
+) -> Generator[Rows, None, None]:
+    """The same, or a pipeline's, with each example's id and epoch. A generator has one epoch."""
+    if isinstance(source, Piped):
+        with contextlib.closing(source.batches.rows(batch_size, steps.start - 1)) as piped:
+            yield from itertools.islice(piped, len(steps))
+        return
+    with contextlib.closing(batches(source, batch_size, seed, steps, workers, timed)) as made:
+        for step, examples in zip(steps, made, strict=True):
+            ids = np.arange((step - 1) * batch_size, step * batch_size, dtype=np.int64)
+            yield Rows(examples, ids, np.zeros_like(ids))
 
 
 def check_workers(source: Generated, workers: int) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from trainer.base import console
 from trainer.base.errors import UsageError
+from trainer.cluster import discovery
 from trainer.config import rules
 from trainer.config.schema import FLAGS, Config
 from trainer.data import ArraySplit, Dataset, DataSpec, Examples, Generated, Split
@@ -30,7 +31,15 @@ if TYPE_CHECKING:
 
 _MOST_HASHING_SECONDS = 10  # for a split that training does not read whole at its start
 _HASHED_BYTES = 16 << 20  # at a time
-_OF_READING = ("input_columns", "label_column", "dataset_args", "pixels", "stratify")
+_OF_READING = (
+    "input_columns",
+    "label_column",
+    "dataset_args",
+    "pixels",
+    "stratify",
+    "rebatch",
+    "deterministic_input",
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,12 @@ class Data:
         if isinstance(train, windows.Windows):  # an epoch has the text's tokens once
             return train.end_to_end
         return len(train) if isinstance(train, Split) else None
+
+    @property
+    def epoch_size(self) -> int | None:
+        """`examples`, with a pipeline's short batches counted as full, as each takes a step."""
+        train = self.dataset.train
+        return train.batches.epoch_size if isinstance(train, generators.Piped) else self.examples
 
     def stored_start(self, storer: "Storer") -> Split:
         """What a task initializes itself from, where the training data is no split."""
@@ -117,20 +132,32 @@ def request_of(config: Config, reading: Mapping[str, Any] | None = None) -> sour
             asked[name] = {**value, **asked[name]}
         elif name not in FLAGS or asked[name] == FLAGS[name].default:
             asked[name] = tuple(value) if isinstance(value, list) else value
+    if asked["deterministic_input"] is None:
+        asked["deterministic_input"] = config.reduce == "ordered" or discovery.is_wanted(config)
     return sources.Request(**asked)
 
 
 def open_data(
-    config: Config, before_first_op: Callable[[], None] | None = None
+    config: Config, before_first_op: Callable[[], None] | None = None, repeats: bool = False
 ) -> tuple[Config, Data]:
     """The data, and the config that names it, which differs if the model's own is out of reach.
 
     A pipeline's batches may set its batch size too. `devices_first` takes `before_first_op`.
+    With `repeats`, a pipeline is to give the same batches each time that it is read.
     """
+    earlier = _for_training(table_runs.earlier(config))
+    if repeats:
+        earlier = earlier._replace(reading={**earlier.reading, "deterministic_input": True})
     with devices_first(config, config.dataset, before_first_op):
-        config, data = _described(config, _for_training(table_runs.earlier(config)))
+        config, data = _described(config, earlier)
     if isinstance(train := data.dataset.train, generators.Piped):
-        config = train.batches.fitted(config)
+        config = train.batches.fitted(
+            config.replace(deterministic_input=True) if repeats else config
+        )
+    else:
+        rules.refuse_if_given(config, "deterministic_input", "no pipeline runs during training")
+    if not {"pipeline", "padded"} & data.layout.keys():
+        rules.refuse_if_given(config, "rebatch", "the data has no batches to cut anew")
     return config, data
 
 
@@ -219,6 +246,10 @@ def _described(config: Config, earlier: table_runs.Earlier) -> tuple[Config, Dat
         float_targets=isinstance(dataset, LaidOut) and layout["labels"] == "integers",
         label_classes=table_runs.label_classes(layout),
     )
+    shapes = sequences.left_open(
+        Examples(spec.input_shape, spec.label_shape), layout.get("open_axes", {})
+    )
+    spec = dataclasses.replace(spec, input_shape=shapes.inputs, label_shape=shapes.labels)
     if config.length_buckets:
         spec = _with_open_length(spec, sample, config.length_buckets[-1])
     is_cropped = "crop" in config.augment

@@ -1,6 +1,6 @@
 """Which arrays of some examples are padded sequences, and how long each example's are."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,19 +15,33 @@ def named(examples: Examples) -> dict[str, Any]:
     for field, arrays in examples._asdict().items():
         for key, array in arrays.items() if isinstance(arrays, dict) else [(None, arrays)]:
             if array is not None:
-                found[_name(field, key)] = array
+                found[name_of(field, key)] = array
     return found
 
 
-def changed(examples: Examples, names: Collection[str], change: Callable[[Any], Any]) -> Examples:
-    """With `change` applied to the arrays of these names."""
+def mapped(examples: Examples, change: Callable[[str, Any], Any]) -> Examples:
+    """With `change` applied to each array and its name."""
 
     def of(field: str, key: str | None, arrays: Any) -> Any:
         if isinstance(arrays, dict):
             return {key: of(field, key, array) for key, array in arrays.items()}
-        return change(arrays) if arrays is not None and _name(field, key) in names else arrays
+        return None if arrays is None else change(name_of(field, key), arrays)
 
     return Examples(*(of(field, None, arrays) for field, arrays in examples._asdict().items()))
+
+
+def changed(examples: Examples, names: Collection[str], change: Callable[[Any], Any]) -> Examples:
+    """With `change` applied to the arrays of these names."""
+    return mapped(examples, lambda name, array: change(array) if name in names else array)
+
+
+def left_open(shapes: Examples, axes: Mapping[str, Collection[int]]) -> Examples:
+    """The shapes of one example, with None along these axes of the named arrays."""
+
+    def opened(name: str, shape: Any) -> tuple[int | None, ...]:
+        return tuple(None if n in axes.get(name, ()) else size for n, size in enumerate(shape))
+
+    return mapped(shapes, opened)
 
 
 def width_of(examples: Examples, last_bucket: int) -> int | None:
@@ -55,5 +69,5 @@ def too_long(name: str, length: int, last_bucket: int) -> UsageError:
     )
 
 
-def _name(field: str, key: str | None) -> str:
+def name_of(field: str, key: str | None) -> str:
     return field if key is None else f"{field} ({key})"

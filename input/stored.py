@@ -6,8 +6,10 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
+from trainer import structures
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
+from trainer.batching import Batched
 from trainer.data import Arrays, ArraySplit, Examples, Split, map_arrays
 from trainer.task import Task
 
@@ -34,8 +36,9 @@ class Storer:
         check_weights(weights, examples.labels, rows, "Among some rows read, weights")
         if self.encodes:
             with tf.device(HOST):
-                encoded = self._task.encode(map_arrays(tf.constant, inputs))
-            inputs = map_arrays(self._compact, tf.nest.map_structure(np.asarray, encoded))
+                encoded = self._task.encode(structures.nested(map_arrays(tf.constant, inputs)))
+            encoded = structures.by_position(tf.nest.map_structure(np.asarray, encoded))
+            inputs = map_arrays(self._compact, encoded)
         return Examples(
             inputs,
             map_arrays(self._compact_labels, examples.labels),
@@ -43,6 +46,8 @@ class Storer:
         )
 
     def split(self, raw: Split) -> Split:
+        if isinstance(raw, Batched):
+            return _StoredBatches(raw, self)
         if not isinstance(raw, Windows):
             return _Stored(raw, self)
         if self.encodes:
@@ -120,6 +125,16 @@ class _Stored(Split):
                 bar.update(count)
         assert whole is not None
         return whole
+
+
+class _StoredBatches(_Stored, Batched):
+    _raw: Batched
+
+    def take(self, rows: np.ndarray) -> Examples:
+        return self._storer(self._raw.take(rows))
+
+    def batches(self) -> Iterator[Examples]:
+        return map(self._storer, self._raw.batches())
 
 
 def chunk_rows(sample: Examples) -> int:

@@ -1,11 +1,12 @@
 """Rows of examples, and how a step's global batch is cut into micro-batches."""
 
 import itertools
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from trainer.data import Examples
+from trainer.data import Examples, Split
 
 
 class Rows(NamedTuple):
@@ -20,6 +21,14 @@ class Rows(NamedTuple):
 
     def part(self, start: int, count: int) -> "Rows":
         return self.map(lambda array: array[start : start + count])
+
+
+class Batched(Split):
+    """Examples in batches of the user's making, whose shapes differ. `take` pads them to one."""
+
+    @abstractmethod
+    def batches(self) -> Iterator[Examples]:
+        """All the examples in order, in those batches."""
 
 
 class MicroBatches(NamedTuple):

@@ -77,7 +77,11 @@ class Head(NamedTuple):
 
 
 def heads(model: keras.Layer, labels: Any, outputs: Any) -> list[Head]:
-    """Labels in a dict go to the outputs of the same names. An output that is missing is None."""
+    """Labels go to the outputs of the same names or positions. One that is missing is None."""
+    if isinstance(labels, tuple):
+        flat = tf.nest.flatten(outputs)
+        names = getattr(model, "output_names", None) or map(str, range(len(flat)))
+        return [Head(*each) for each in zip(names, flat, labels, strict=False)]
     if not isinstance(labels, Mapping):
         return [Head("", outputs, labels)]
     if not isinstance(outputs, Mapping):

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer import classification
+from trainer import classification, structures
 from trainer.data import Split
 from trainer.global_batch import GlobalBatch
 from trainer.randomness import ExampleDraws
@@ -221,7 +221,7 @@ class Task:
         """
 
         def scale(path: tuple[Any, ...], tensor: tf.Tensor) -> tf.Tensor:
-            is_raw = "/".join(map(str, path)) in self._raw_pixels
+            is_raw = structures.key_at(path) in self._raw_pixels
             if (
                 tensor.dtype != "uint8"
                 or len(tensor.shape) <= 2
@@ -408,8 +408,8 @@ class Task:
         that is set replaces --learning_rate, so warm-up and `rate_scale` still multiply it.
 
         Returns:
-            Instances such as `keras.callbacks.EarlyStopping`, or of your own subclass. Those whose
-            work a flag does, such as `ModelCheckpoint`, are a `UsageError`. By default, none.
+            Instances such as `keras.callbacks.EarlyStopping`, or of your own subclass. By default,
+            none.
         """
         return []
 

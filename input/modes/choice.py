@@ -35,16 +35,14 @@ class CardLimit(NamedTuple):
 
 def open_mode(asked: str, plan: InputPlan, limit: CardLimit) -> tuple[InputMode, str]:
     """The mode for --input, and why it was chosen."""
-    if isinstance(plan.source, generators.Piped):
-        generators.check_workers(plan.source, plan.feed_workers)
-        mode = Feed(plan)  # the pipeline is the stream, and needs no second one around it
-        mode.name = Feed.name if asked == Feed.name else Stream.name
-        return mode, "the tf.data pipeline runs as it was written"
     if isinstance(plan.source, Generated):
         if asked == "resident" or plan.resident_split:
             raise UsageError("A generator's batches cannot be resident. Use --input=feed.")
         generators.check_workers(plan.source, plan.feed_workers)
-        return (Stream if asked == "stream" else Feed)(plan), "the data is generated"
+        mode, is_piped = Feed(plan), isinstance(plan.source, generators.Piped)
+        # The batches come in order from one source, which a second pipeline would not speed up.
+        mode.name = (Stream.name if is_piped else Feed.name) if asked == "auto" else asked
+        return mode, "the pipeline runs as it was written" if is_piped else "the data is generated"
 
     name, why = asked, "as asked"
     if plan.crops:

@@ -1,11 +1,13 @@
 """Batches come from Python: a background thread reads them and copies them to the devices."""
 
 import contextlib
+import functools
 import math
 import queue
 import threading
 import time
 from collections.abc import Generator
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -20,6 +22,12 @@ _WINDOWS_HELD = _QUEUED_WINDOWS + 2  # with the one in use, and one that waits f
 _POLL_SECONDS = 0.1
 
 
+class _Steps(NamedTuple):
+    done: range  # the steps done before each
+    window: Window
+    other_shape: Rows | None
+
+
 class Feed(InputMode):
     name = "feed"
 
@@ -27,12 +35,10 @@ class Feed(InputMode):
         super().__init__(plan)
         self.reader = Reader(plan)
         self.clock = self.reader.clock
-        self._queue: queue.Queue[tuple[range, Window] | BaseException] = queue.Queue(
-            _QUEUED_WINDOWS
-        )
+        self._queue: queue.Queue[_Steps | BaseException] = queue.Queue(_QUEUED_WINDOWS)
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
-        self._current: tuple[range, Window] | None = None
+        self._current: _Steps | None = None
 
     @property
     def most_steps_held(self) -> int:
@@ -44,7 +50,7 @@ class Feed(InputMode):
         return self.reader.blocks(done)
 
     def ready(self, done: int, timeout: float) -> bool:
-        if self._current and done in self._current[0]:
+        if self._current and done in self._current.done:
             return True
         if self._thread is None:
             self._thread = threading.Thread(
@@ -60,7 +66,7 @@ class Feed(InputMode):
             self.waited += time.perf_counter() - started
         if isinstance(item, BaseException):
             raise item
-        assert done in item[0], "steps are taken in order"
+        assert done in item.done, "steps are taken in order"
         self._current = item
         return True
 
@@ -68,8 +74,12 @@ class Feed(InputMode):
         while not self.ready(done, _POLL_SECONDS):
             pass
         assert self._current
-        steps, window = self._current
+        steps, window, _ = self._current
         return window._replace(position=tf.constant(done - steps.start)), steps.stop - done
+
+    def other_shape(self, done: int) -> Rows | None:
+        self.window(done)
+        return self._current and self._current.other_shape
 
     def rows(self, batches: Rows, cursor: Cursor, replica: int) -> Rows:
         def of_step(tensor: tf.Tensor) -> tf.Tensor:
@@ -87,21 +97,25 @@ class Feed(InputMode):
         try:
             with contextlib.closing(self.blocks(done)) as blocks:
                 for block in blocks:
-                    if not self._offer(
-                        (range(done, done + block.steps), self._on_devices(block, done))
-                    ):
+                    other = block.rows if block.is_other_shape else None
+                    window = self._filler if other else self._on_devices(block, done)
+                    if not self._offer(_Steps(range(done, done + block.steps), window, other)):
                         return
                     done += block.steps
             raise ValueError(f"There is no batch after step {done}, the schedule's last.")
         except BaseException as error:
             self._offer(error)
 
-    def _offer(self, item: tuple[range, Window] | BaseException) -> bool:
+    def _offer(self, item: _Steps | BaseException) -> bool:
         while not self._closed.is_set():
             with contextlib.suppress(queue.Full):
                 self._queue.put(item, timeout=_POLL_SECONDS)
                 return True
         return False
+
+    @functools.cached_property
+    def _filler(self) -> Window:
+        return self._on_devices(self.reader.filler(), 0)
 
     def _on_devices(self, block: Block, done: int) -> Window:
         def part(replica: int, device: str) -> Rows:

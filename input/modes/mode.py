@@ -51,6 +51,10 @@ class InputMode(ABC):
     def rows(self, batches: Any, cursor: Cursor, replica: int) -> Rows:
         """In the step: a local replica's rows, from its own entry in the window."""
 
+    def other_shape(self, done: int) -> Rows | None:
+        """The global batch of the step after `done`, if its shapes keep it out of its window."""
+        return None
+
     def ready(self, done: int, timeout: float) -> bool:
         """Waits a while for the next window, and says whether `window` would return at once."""
         return True

@@ -22,6 +22,7 @@ _LARGEST_WINDOW_BYTES = 256 << 20
 class Block(NamedTuple):
     steps: int  # how many of the first rows of `rows` are real; the rest repeat the last
     rows: Rows  # arrays of shape (window steps, this process's rows, ...)
+    is_other_shape: bool = False  # then `rows` is one global batch, with no axis of steps
 
 
 class Reader:
@@ -64,8 +65,13 @@ class Reader:
             reading.steps = count
         return self._padded(Rows(examples, ids, epochs))
 
+    def filler(self) -> Block:
+        """Rows of the usual shapes, for a window whose steps are not run."""
+        ids = np.zeros((self.steps, len(self.columns)), np.int64)
+        return Block(1, Rows(self._plan.sample.map(lambda array: array[ids]), ids, ids))
+
     def _generated(self, source: Generated, done: int) -> Generator[Block, None, None]:
-        made = generators.batches(
+        made = generators.rows(
             source,
             self._plan.split.batch_size,
             self._plan.seed,
@@ -75,37 +81,42 @@ class Reader:
         )
         try:
             while done < self._plan.steps:
-                batches: list[Examples] = []
-                failure = None
+                batches: list[Rows] = []
+                failure = other = None
                 try:
                     with self.clock.timing() as reading:
                         for batch in itertools.islice(made, self.steps):
-                            batches.append(self._own_rows(batch, done + len(batches) + 1))
                             reading.steps += 1
+                            if not (own := self._own_rows(batch, done + len(batches) + 1)):
+                                other = batch._replace(examples=self._plan.storer(batch.examples))
+                                break
+                            batches.append(own)
                 except Exception as error:
                     failure = error
                 if batches:  # the steps before a failure still run
-                    places = generators.examples_at(self._positions(done, len(batches)), source)
-                    yield self._padded(Rows(_stacked(batches), *places))
-                    done += len(batches)
+                    yield self._padded(_stacked(batches))
                 if failure:
                     raise failure
+                if other:
+                    yield Block(1, other, is_other_shape=True)
+                done += len(batches) + bool(other)
         finally:
             made.close()
 
-    def _own_rows(self, batch: Examples, step: int) -> Examples:
-        batch = self._plan.storer(
-            batch.map(lambda array: array[self.columns.start : self.columns.stop])
-        )
-        found, first = (
-            e.map(lambda a: f"{a.dtype}{list(a.shape[1:])}") for e in (batch, self._plan.sample)
-        )
+    def _own_rows(self, batch: Rows, step: int) -> Rows | None:
+        """None unless it has the usual shapes."""
+        if len(batch.ids) != self._plan.split.batch_size:
+            return None
+        own, sample = batch.part(self.columns.start, len(self.columns)), self._plan.sample
+        stored = self._plan.storer(own.examples)
+        found, first = (e.map(lambda a: f"{a.dtype} of {a.ndim} axes") for e in (stored, sample))
         if found != first:
             raise UsageError(
-                f"The generator's batch for step {step} is {tuple(found)}, and its first was "
-                f"{tuple(first)}. Keep shapes and types fixed."
+                f"The batch for step {step} is {tuple(found)}, and the first was "
+                f"{tuple(first)}. Keep each array's type and number of axes fixed."
             )
-        return batch
+        found, first = (e.map(lambda a: a.shape[1:]) for e in (stored, sample))
+        return own._replace(examples=stored) if found == first else None
 
     def _positions(self, done: int, count: int) -> np.ndarray:
         starts = np.arange(done, done + count, dtype=np.int64) * self._plan.split.batch_size
@@ -118,5 +129,7 @@ class Reader:
         return Block(count, rows)
 
 
-def _stacked(batches: list[Examples]) -> Examples:
-    return Examples(*(join_arrays(np.stack, field) for field in zip(*batches, strict=True)))
+def _stacked(batches: list[Rows]) -> Rows:
+    examples, *numbers = zip(*batches, strict=True)
+    fields = (join_arrays(np.stack, field) for field in zip(*examples, strict=True))
+    return Rows(Examples(*fields), *map(np.stack, numbers))

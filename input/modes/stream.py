@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from trainer.base.device_names import HOST
 from trainer.batching import Rows
-from trainer.data import Split
 
 from .feed import Feed
 from .reading import Block
@@ -22,9 +21,7 @@ class Stream(Feed):
     name = "stream"
 
     def blocks(self, done: int) -> Generator[Block, None, None]:
-        reader, in_any_order = self.reader, isinstance(self.plan.source, Split)
-        in_order = reader.blocks(done)
-        read: Callable[[int], Block] = reader.block if in_any_order else lambda _: next(in_order)
+        reader = self.reader
         like = Rows(self.plan.sample, np.zeros(1, np.int64), np.zeros(1, np.int64))
         like = like.map(lambda array: array[:0])
         empty = [array for array in tf.nest.flatten(like) if array is not None]
@@ -35,7 +32,7 @@ class Stream(Feed):
             # tf.data would bury an exception in an error of its own, so it goes round.
             try:
                 if not ended.is_set():
-                    block = read(int(start))
+                    block = reader.block(int(start))
                     return [
                         np.int64(block.steps),
                         *(a for a in tf.nest.flatten(block.rows) if a is not None),
@@ -48,20 +45,15 @@ class Stream(Feed):
             tf.int64,
             *(tf.string if a.dtype == object else tf.as_dtype(a.dtype) for a in empty),
         ]
-        readers = min(max(os.cpu_count() or 1, 4), _MOST_READERS) if in_any_order else None
-        reader.clock.at_once = readers or 1
+        readers = min(max(os.cpu_count() or 1, 4), _MOST_READERS)
+        reader.clock.at_once = readers
         with tf.device(HOST):
-            # The step after the last gives a failure too, for a generator that failed mid-block.
-            starts = tf.data.Dataset.range(
-                done, self.plan.steps + (0 if in_any_order else reader.steps), reader.steps
-            )
+            starts = tf.data.Dataset.range(done, self.plan.steps, reader.steps)
             # With deterministic kernels, tf.data would give a function with state only one reader.
             call = tf.autograph.experimental.do_not_convert(
-                lambda start: tuple(tf.numpy_function(guarded, [start], types, not in_any_order))
+                lambda start: tuple(tf.numpy_function(guarded, [start], types, False))
             )
-            pipeline = starts.map(
-                call, num_parallel_calls=readers, deterministic=True if readers else None
-            )
+            pipeline = starts.map(call, num_parallel_calls=readers, deterministic=True)
             real = tf.autograph.experimental.do_not_convert(
                 lambda steps, *_: tf.reshape(steps, []) > 0
             )
@@ -71,11 +63,10 @@ class Stream(Feed):
                 fill = iter(tensors)
                 flat = [None if array is None else next(fill) for array in tf.nest.flatten(like)]
                 yield Block(int(steps), tf.nest.pack_sequence_as(like, flat))
-            if failures and not isinstance(failures[min(failures)], StopIteration):
+            if failures:
                 raise failures[min(failures)]
         finally:
             # The pipeline's threads call into Python, so they must be done before it exits.
             ended.set()
             for _ in iterator:
                 pass
-            in_order.close()

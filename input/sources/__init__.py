@@ -8,7 +8,7 @@ from trainer.data import Dataset, Generated, Split
 from . import assemble, functions, holdout, labels, ragged
 from .detect import is_reference, read
 from .given_splits import part_of
-from .parts import ColumnSplit, RawDataset, RawSplit
+from .parts import RawDataset, RawSplit
 from .request import DoesNotApply, Layout, Request, Unavailable, notify
 
 __all__ = [
@@ -49,7 +49,7 @@ def open_inputs(request: Request, like: Layout) -> Split:
     except UsageError as error:
         notify(f"the labels are not used. {error}")
         targets = None
-    return ColumnSplit(assemble.conform(part, like), targets, part.names, part.weights)
+    return assemble.split_of(part, like, targets)
 
 
 def _with_test(dataset: Dataset, request: Request, name: str) -> Dataset:

@@ -10,9 +10,10 @@ import numpy as np
 from trainer.base.errors import UsageError
 from trainer.data import Arrays, Dataset, Examples, Split, map_arrays
 
+from .. import sequences
 from . import byte_arrays, labels
 from .columns import Mapped
-from .parts import ColumnSplit, RawDataset, RawSplit, several_integers
+from .parts import ColumnSplit, CutSplit, RawDataset, RawSplit, several_integers
 from .request import Layout, Request, notify
 
 
@@ -59,9 +60,12 @@ def labelled_split(part: RawSplit, layout: Layout) -> Split:
             f"{part.where(0)}: there are no labels to evaluate with. Hold out part of the "
             "training data with --test_split, and give unlabelled files to `predict`."
         )
-    return ColumnSplit(
-        conform(part, layout), labels.convert(part, layout), part.names, part.weights
-    )
+    return split_of(part, layout, labels.convert(part, layout))
+
+
+def split_of(part: RawSplit, layout: Layout, targets: Arrays) -> Split:
+    columns = conform(part, layout), targets, part.names, part.weights
+    return CutSplit(part.cuts, *columns) if part.cuts else ColumnSplit(*columns)
 
 
 def describe(inputs: Any) -> dict[str, Any]:
@@ -77,6 +81,7 @@ def conform(part: RawSplit, layout: Layout) -> Any:
     wanted, own = layout.get("inputs"), describe(part.inputs)
     if wanted is None or own == wanted:
         return part.inputs
+    wanted = _with_sizes_of(own, wanted, layout.get("open_axes", {}))
     inputs = _oriented(part.inputs, wanted)
     if _told(describe(inputs), exact=False) != _told(wanted, exact=False):
         raise UsageError(
@@ -109,6 +114,21 @@ def by_type(targets: Arrays) -> Layout:
     if several_integers(targets):
         return {"labels": "integers"}
     return {"labels": "none" if targets is None else "regression"}
+
+
+def _with_sizes_of(own: Any, wanted: Any, open_axes: Any, name: str | None = None) -> Any:
+    """The `wanted` inputs, with the sizes of `own` along the axes where training's vary."""
+    if "named" in wanted:
+        pairs = (
+            (key, own.get("named", {}).get(key, one), one) for key, one in wanted["named"].items()
+        )
+        return {"named": {key: _with_sizes_of(a, b, open_axes, key) for key, a, b in pairs}}
+    axes, sizes = (
+        open_axes.get(sequences.name_of("inputs", name), ()),
+        dict(enumerate(own.get("shape", ()))),
+    )
+    shape = [sizes.get(n, size) if n in axes else size for n, size in enumerate(wanted["shape"])]
+    return wanted | {"shape": shape}
 
 
 def _as_pictures(column: Any, request: Request) -> Any:

@@ -5,7 +5,6 @@ import inspect
 import pickle
 import random
 import sys
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -54,24 +53,25 @@ def read(request: Request, like: Layout | None, flag: str) -> RawDataset | Datas
             return Generated(_bound(request))
         return user_code.call(function, "dataset_args", keywords=request.dataset_args)
 
-    result = _repeatable(call, request.dataset.rpartition(":")[2])
+    result, again = _repeatable(call, request.dataset.rpartition(":")[2])
     if table := _table(result, replace(request, dataset_args={}), like):
         return table
     request.accept("a function", args=None)
-    return adopt(result, request, like)
+    return adopt(result, request, like, again)
 
 
 def passed(given: Any, request: Request) -> RawDataset | Dataset:
     """Data from Python, or a function of no arguments that makes it."""
+    again = None
     if inspect.isgeneratorfunction(given):
         given = Generated(given)
     elif callable(given) and not isinstance(given, Split):
         make = functools.partial(user_code.call, given, "dataset_args", keywords={})
-        given = _repeatable(lambda _: make(), getattr(given, "__name__", ""))
+        given, again = _repeatable(lambda _: make(), getattr(given, "__name__", ""))
     if table := _table(given, request, None):
         return table
     request.accept("data passed from Python")
-    return adopt(given, request, None)
+    return adopt(given, request, None, again)
 
 
 def _table(result: Any, request: Request, like: Layout | None) -> RawDataset | None:
@@ -92,27 +92,34 @@ def _bound(request: Request) -> BoundGenerator:
     return bound
 
 
-def _repeatable(call: Callable[[bool], Any], name: str) -> Any:
-    """A data function's result. Pipelines that may have used a global seed are made anew.
+def _repeatable(call: Callable[[bool], Any], name: str) -> tuple[Any, Callable[[int], Any] | None]:
+    """A data function's result, and what builds its pipelines again under a run's seed.
 
-    Keras's random layers and its `image_dataset_from_directory` take their seeds from there.
+    Those that may have used a global seed are built again at once. Keras's random layers and its
+    `image_dataset_from_directory` take their seeds from there.
     """
     if "tensorflow" not in sys.modules:
-        return call(False)
+        return call(False), None
     from trainer.base import internals
+
+    from ..pipelines import seeding
 
     def states() -> bytes:
         return pickle.dumps((random.getstate(), np.random.get_state()))
 
-    was_seeded, before, result = internals.has_global_seed(), states(), call(False)
-    if not _has_pipeline(result) or (not was_seeded and states() == before):
-        return result
-    del result
-    random.seed(seed := zlib.crc32(name.encode()))
-    np.random.seed(seed)
-    with internals.global_seed_kept():  # which would give the draws of two `map`s equal numbers
-        sys.modules["tensorflow"].random.set_seed(None)
-        return call(True)
+    def again(seed: int) -> Any:
+        seeding.seed_python(name)
+        with internals.global_seed_kept(), seeding.seeded(seed):
+            sys.modules["tensorflow"].random.set_seed(None)
+            return call(True)
+
+    was_seeded, before = internals.has_global_seed(), states()
+    with seeding.seeded(0):
+        result = call(False)
+    if _has_pipeline(result) and (was_seeded or states() != before):
+        del result
+        result = again(0)
+    return result, again
 
 
 def _has_pipeline(result: Any) -> bool:

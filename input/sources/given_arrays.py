@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from trainer import structures
 from trainer.base.errors import UsageError
 from trainer.data import Arrays, Examples
 
@@ -12,11 +13,15 @@ from trainer.data import Arrays, Examples
 def arrays_of(value: Any, name: str, rows: int | None, convert: Any = None) -> Arrays:
     """An array, a dict of them or None. `rows` is the number of examples, if that is known."""
     convert = convert or _array
+    if _are_several(value, rows):
+        value = structures.by_position(value)
+    value = structures.with_parts_apart(value)
     if not isinstance(value, Mapping):
-        _refuse_several(value, name, rows)
         return None if value is None else convert(value, name)
     if not value:
         raise UsageError(f"{name} is an empty dict. Give it at least one array.")
+    if inner := [key for key, one in value.items() if _are_several(one, rows)]:
+        raise UsageError(f"{name} ({inner[0]}) is several arrays. Give one flat list or dict.")
     return {str(key): convert(one, f"{name} ({key})") for key, one in value.items()}
 
 
@@ -25,10 +30,12 @@ def examples_of(batch: Any, name: str, rows: int | None) -> Examples:
     is_set = isinstance(batch, tuple) and len(batch) in (1, 2, 3)
     if isinstance(batch, list) and len(batch) in (2, 3):  # unless it is that many rows
         is_set = len(batch) != rows or len({getattr(item, "shape", 0) for item in batch}) > 1
+    if isinstance(batch, tuple) and not is_set:
+        raise UsageError(f"{name} is a tuple of {len(batch)}. Give x, (x, y) or (x, y, weights).")
     given = Examples(*batch) if is_set else Examples(batch)
     if given.inputs is None:
         raise UsageError(f"{name} has None for its inputs. Yield (inputs, labels).")
-    rows = count_rows(given.labels) if rows is None else rows
+    rows = rows_in(given.inputs, given.labels, name) if rows is None else rows
     fields = given._asdict().items()
     return Examples(*(arrays_of(v, f"{name}: `{key}`", rows, _copied) for key, v in fields))
 
@@ -40,21 +47,39 @@ def count_rows(value: Any) -> int | None:
     return len(value) if has_rows else None
 
 
-def _refuse_several(value: Any, name: str, rows: int | None) -> None:
-    """Refuses a list of whole arrays, as Keras takes for several inputs or outputs.
+def rows_in(inputs: Any, labels: Any, name: str) -> int | None:
+    """The number of examples, as far as the labels show it. Either may be several arrays."""
+    if not _are_several(labels, 0):
+        return count_rows(labels)
+    if not _are_several(inputs, 0):
+        return count_rows(inputs)
+    lengths = {len(array) for array in (*inputs, *labels)}
+    if len(inputs) != len(labels) or any(
+        len({a.shape for a in own}) > 1 for own in (inputs, labels)
+    ):
+        return lengths.pop()
+    if len(lengths) == 1 and len(inputs) < min(lengths):
+        raise UsageError(
+            f"{name} and its labels are lists of {len(inputs)} arrays, which may be that many "
+            "examples, or several inputs and outputs. Join examples with np.stack, or give dicts."
+        )
+    return len(labels)
+
+
+def _are_several(value: Any, rows: int | None) -> bool:
+    """Whether it is a list of whole arrays, as Keras takes for several inputs or outputs.
 
     A list with an array for each of `rows` examples is one array, if their shapes agree.
     """
-    if not isinstance(value, list | tuple) or not all(getattr(v, "ndim", 0) for v in value):
-        return
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    if rows == 0 and isinstance(value, tuple):  # from a pipeline, whose arrays may have any shape
+        return all(isinstance(one, structures.Parts) or hasattr(one, "shape") for one in value)
+    if not all(getattr(one, "ndim", 0) for one in value):
+        return False
     shapes = {tuple(array.shape) for array in value}
     is_rows = len(shapes) == 1 and rows in (None, len(value))
-    if len({shape[0] for shape in shapes}) == 1 and not is_rows:
-        raise UsageError(
-            f"{name} is a {type(value).__name__} of {len(value)} arrays of {len(value[0]):,} rows. "
-            "Give several arrays as a dict, by the names of the model's inputs or outputs, and one "
-            "array with a row an example."
-        )
+    return len({shape[0] for shape in shapes}) == 1 and not is_rows
 
 
 def _copied(value: Any, name: str) -> np.ndarray:
@@ -67,7 +92,7 @@ def _copied(value: Any, name: str) -> np.ndarray:
     if array.dtype.kind in "OmM" and not is_text:
         raise UsageError(
             f"{name} is a {type(value).__name__} that makes no array of numbers or of text. Give "
-            "rows of one shape, and several arrays as a flat dict."
+            "rows of one shape, and several arrays as a flat list or dict."
         )
     return array
 

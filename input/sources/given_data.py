@@ -2,12 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from trainer import structures
 from trainer.base.errors import UsageError
 from trainer.data import Dataset, Examples, Generated, Split
 
@@ -15,7 +16,7 @@ from .. import sequences
 from . import assemble, labels, ragged, tf_data
 from .array_parts import check_named_labels, make_part
 from .columns import whole
-from .given_arrays import arrays_of, count_rows, examples_of
+from .given_arrays import arrays_of, count_rows, examples_of, rows_in
 from .given_sets import SPLITS, sets_in
 from .given_splits import check_split, part_of
 from .parts import RawDataset, RawSplit, is_integer, several_integers
@@ -25,23 +26,30 @@ from .request import Layout, Request, notify
 _GIVEN_FOR_TESTS = {"batch_size": 32, "seed": 2**31 - 1}
 
 
-def adopt(result: Any, request: Request, like: Layout | None) -> RawDataset | Dataset:
-    """Checks data that came from a user's code."""
+def adopt(
+    result: Any, request: Request, like: Layout | None, again: Callable[[int], Any] | None = None
+) -> RawDataset | Dataset:
+    """Checks data that came from a user's code. `again` has the code give it anew, under a seed."""
     reference = request.dataset
     if isinstance(result, Split | Generated):
         result = Dataset(result)
     sets, class_names = sets_in(result, reference)
     if like is not None:
+        named = like.get("inputs", {}).get("named")
+        read = functools.partial(
+            _raw_dataset, dense="inputs" in like and not structures.has_parts(named)
+        )
         given = {SPLITS[ending]: value for ending, value in sets.items()}
         split = next(name for name in ("test", "validation", "train") if name in given)
         if _is_read_in_order(given[split]):
-            raw = _raw_dataset({"test": given[split]}, class_names, request)
+            raw = read({"test": given[split]}, class_names, request)
             raw = RawDataset({"train": raw.parts["test"]}, {}, raw.class_names)
             return replace(raw, layout=_labels(raw))
         if tf_data.is_pipeline(given.get("train")):
-            return _raw_dataset({"train": given[split]}, class_names, request)
+            return read({"train": given[split]}, class_names, request)
     if not isinstance(result, Dataset) or tf_data.is_pipeline(result.train):
-        return _raw_dataset(sets, class_names, request)
+        anew = (lambda seed: sets_in(again(seed), reference)[0]) if again else None
+        return _raw_dataset(sets, class_names, request, anew)
     if request.unlabelled:
         raise UsageError(
             f"--label_column=none does not apply to {reference}: give no labels there."
@@ -71,27 +79,47 @@ def _with_held_out_read(dataset: Dataset, request: Request) -> Dataset:
     return replace(dataset, class_names=tuple(layout.get("class_names", ())), **splits)
 
 
-def _raw_dataset(sets: dict[str, Any], class_names: tuple[str, ...], request: Request) -> Any:
+def _raw_dataset(
+    sets: dict[str, Any],
+    class_names: tuple[str, ...],
+    request: Request,
+    again: Callable[[int], dict[str, Any]] | None = None,
+    dense: bool = False,
+) -> Any:
     """A `RawDataset`, or a `Dataset` if a pipeline is to run during training."""
     reference, length = request.dataset, max(request.length_buckets, default=0)
-    pipelines = tf_data.opened(sets, SPLITS, request)
-    flag, survey, parts = tf_data.flag_for_rows(request), None, {}
+    pads = request.rebatch or bool(length)
+    opener, flag = tf_data.Opener(request, SPLITS, dense or pads), tf_data.flag_for_rows(request)
+    source, first = None, sets
+    if tf_data.is_pipeline(sets.get("train")) and not flag:
+        source, sets = opener.for_training(sets, again or (lambda _: first))
+    pipelines, parts, kept = opener.opened(sets), {}, list[ragged.Shapes]()
     widths: list[tuple[str, int]] = []  # of the arrays whose lengths differ within a split
     for ending, value in sets.items():
-        own: dict[str, int] = {}
-        if ending == "train" and ending in pipelines and not flag:
-            survey = pipelines[ending].surveyed(not request.steps or bool(request.lr_decay_epochs))
-            value, own = survey.first_rows(), survey.shapes.widths()
-            pipelines[ending].check_padding(own)
-        elif ending in pipelines:
-            value, own = tf_data.rows_of(pipelines[ending], flag if ending == "train" else None)
+        pipeline, found, keeps = pipelines.get(ending), None, not pads
+        if source and ending == "train":
+            pipeline, survey = source.seen, source.survey
+            found = ragged.Gathered(survey.head[0], survey.shapes, [])
+        elif pipeline:
+            found = opener.rows_of(pipeline, flag if ending == "train" else None)
         elif isinstance(value, Generated):
-            value, own = _generated_rows(value, reference)
-        widths += own.items()
+            found = _generated_rows(value, reference, keeps)
+        if found and (opener.keeps_batches(pipeline) if pipeline else keeps):
+            kept += [] if pipeline and pipeline.has_fixed_rows else [found.shapes]
+            value = found.rows
+        elif found:
+            own = (
+                tf_data.widths_of(pipeline, found.shapes)
+                if pipeline
+                else found.shapes.widths(reference)
+            )
+            widths += own.items()
+            value, found = ragged.to_widths(found.rows, own), None
         if isinstance(value, Split):
             parts[SPLITS[ending]] = part_of(value, reference)
         else:
-            parts[SPLITS[ending]] = _part(ending, reference, length, value)
+            cuts = found.cuts if found and found.shapes.open_axes() else ()
+            parts[SPLITS[ending]] = replace(_part(ending, reference, length, value), cuts=cuts)
     raw = RawDataset(parts, class_names=class_names)
     longest = max((width for _, width in widths), default=0)
     if longest > length > 0:
@@ -100,16 +128,18 @@ def _raw_dataset(sets: dict[str, Any], class_names: tuple[str, ...], request: Re
         raw = ragged.alike(raw, length or longest, {name for name, _ in widths})
     if longest and not length:
         notify(f"the sequences of {reference} are padded with zeros to the longest, {longest:,}.")
-    if survey is None:
+    if open_axes := kept and kept[0].open_axes(*kept[1:]):
+        raw = replace(raw, layout=raw.layout | {"open_axes": open_axes})
+    if source is None:
         read_once = {"pipeline": tf_data.IN_ADVANCE} if "train" in pipelines else {}
         return replace(raw, layout=raw.layout | _labels(raw) | read_once)
-    found = {} if class_names else tf_data.with_classes(survey.labels, _labels(raw))
-    raw = replace(raw, layout=raw.layout | found)
+    classes = {} if class_names else tf_data.with_classes(source.survey.labels, _labels(raw))
+    raw = replace(raw, layout=raw.layout | classes)
     part = functools.partial(_part, "train", f"a batch of {reference}", 0)
-    return tf_data.streamed(pipelines["train"], survey, raw, request, part)
+    return tf_data.streamed(source, raw, request, part)
 
 
-def _generated_rows(source: Generated, reference: str) -> tuple[Examples, dict[str, int]]:
+def _generated_rows(source: Generated, reference: str, keeps: bool) -> ragged.Gathered:
     takes = inspect.signature(source.batches).parameters
     if "steps" in takes:
         raise UsageError(
@@ -118,7 +148,7 @@ def _generated_rows(source: Generated, reference: str) -> tuple[Examples, dict[s
         )
     made = source.batches(**{key: v for key, v in _GIVEN_FOR_TESTS.items() if key in takes})
     batches = (examples_of(batch, f"A batch of {reference}", None) for batch in made)
-    return ragged.gathered(batches, f"The generator of {reference}")
+    return ragged.gathered(batches, f"The generator of {reference}", one_width=not keeps)
 
 
 def _part(split: str, reference: str, length: int, given: Sequence[Any]) -> RawSplit:
@@ -129,9 +159,7 @@ def _part(split: str, reference: str, length: int, given: Sequence[Any]) -> RawS
     if length:
         given = [ragged.padded(one, name, length) for one, name in zip(given, names, strict=False)]
     inputs, targets, weights = (*given, None)[:3]
-    # Where both are lists of arrays, or the labels alone are, it is the labels that are refused.
-    is_list = isinstance(targets, list | tuple) and targets and np.ndim(targets[0])
-    inputs = arrays_of(inputs, names[0], None if is_list else count_rows(targets))
+    inputs = arrays_of(inputs, names[0], rows_in(inputs, targets, names[0]))
     targets = arrays_of(targets, names[1], count_rows(inputs))
     check_named_labels(targets, names[1])
     weights = arrays_of(weights, names[2], count_rows(inputs))

@@ -13,8 +13,9 @@ SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(
 )
 _RETURNS = (
     "Return (x, y), (x, y, weights), ((x_train, y_train), (x_test, y_test)), a dict with x_train "
-    "and y_train, a tf.data.Dataset, a dict of those under train, validation and test, or a "
-    "trainer.Dataset; or yield batches. Several inputs or outputs go in a dict."
+    "and y_train, a tf.data.Dataset or PyDataset, a dict of those under train, validation and "
+    "test, or a trainer.Dataset; or yield batches. Several inputs or outputs go in a list or a "
+    "dict."
 )
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from trainer.base.errors import UsageError
-from trainer.data import Arrays
+from trainer.data import Arrays, Examples
 
+from .. import sequences
 from .columns import Column, Mapped, blocks, whole
 from .parts import RawSplit, as_floats, is_integer
 from .request import Layout, Request, listed, notify
@@ -196,7 +197,9 @@ def _named_alike(part: RawSplit, layout: Layout) -> dict[str, Column]:
         return f"a dict with {', '.join(each)}" if shapes else "one array"
 
     own = named(part.labels)["label_shapes"] if isinstance(part.labels, dict) else None
-    if own != layout.get("label_shapes"):
+    shapes = (Examples(None, each) for each in (own, layout.get("label_shapes")))
+    found, wanted = (sequences.left_open(each, layout.get("open_axes", {})) for each in shapes)
+    if found != wanted:
         raise UsageError(
             f"{part.where(0)}: the labels are {told(own)}, and the training set's are "
             f"{told(layout.get('label_shapes'))}. Prepare both in the same way."

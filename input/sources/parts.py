@@ -1,16 +1,25 @@
 """What a reader returns, and the splits that are made of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainer.batching import Batched
 from trainer.data import Arrays, Examples, Split, map_arrays
 
+from .. import sequences
 from .columns import Column, whole
 from .request import Layout
+
+
+class Cut(NamedTuple):
+    """Where one batch lies among padded rows."""
+
+    rows: range
+    shapes: Mapping[str, tuple[int, ...]]  # of an example, by the names of `sequences.named`
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,7 @@ class RawSplit:
     words: Any = None
     names: Column | None = None
     weights: Arrays = None
+    cuts: Sequence[Cut] = ()  # if it came in batches that are to keep their shapes
 
     @property
     def columns(self) -> Examples:
@@ -74,6 +84,20 @@ class ColumnSplit(Split):
         if self._names is None:
             return [str(row + 1) for row in range(len(self))]
         return whole(self._names).tolist()
+
+
+class CutSplit(ColumnSplit, Batched):
+    def __init__(self, cuts: Sequence[Cut], *columns: Any) -> None:
+        super().__init__(*columns)
+        self._cuts = cuts
+
+    def batches(self) -> Iterator[Examples]:
+        for rows, shapes in self._cuts:
+
+            def cut(name: str, array: np.ndarray, shapes: Any = shapes) -> np.ndarray:
+                return array[:, *map(slice, shapes[name][: array.ndim - 1])]
+
+            yield sequences.mapped(self.take(np.asarray(rows)), cut)
 
 
 class Subset(Split):

@@ -1,12 +1,11 @@
 """Makes whole arrays of rows of different lengths, and of batches, that a user's code gives."""
 
-import functools
 import pickle
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from trainer.data import Examples
 from .. import sequences
 from .cache import progress
 from .columns import Mapped
-from .parts import RawDataset, RawSplit
+from .parts import Cut, RawDataset, RawSplit
 from .request import Layout
 
 # Of batches that declare no end, and so may have none.
@@ -28,69 +27,96 @@ class Shapes:
 
     def __init__(self) -> None:
         self._kinds: dict[str, Any] = {}
-        self._lengths: dict[str, set[int]] = {}
+        self._sizes: dict[str, list[set[int]]] = {}  # along each axis of an example
 
     def add(self, batch: Examples, name: str) -> None:
         arrays = sequences.named(batch)
         if len({array.shape[:1] for array in arrays.values()}) > 1 or not batch.arrays()[0].ndim:
             told = ", ".join(f"{key} {array.shape}" for key, array in arrays.items())
             raise UsageError(f"{name} gives {told}. Each array of a batch needs a row an example.")
-        kinds = {
-            key: (a.dtype.kind == "U" or a.dtype.str, a.ndim, a.shape[2:])
-            for key, a in arrays.items()
-        }
+        kinds = {key: (a.dtype.kind == "U" or a.dtype.str, a.ndim) for key, a in arrays.items()}
         self._kinds = self._kinds or kinds
         if kinds != self._kinds:
             told = ", ".join(f"{key} {a.dtype}{list(a.shape)}" for key, a in arrays.items())
             raise UsageError(
-                f"{name} gives {told}, unlike its first batch. Keep shapes and types fixed; only "
-                "the length of a sequence may differ."
+                f"{name} gives {told}, unlike its first batch. Keep each array's type and number "
+                "of axes fixed."
             )
         for key, array in arrays.items():
-            self._lengths.setdefault(key, set()).update(array.shape[1:2])
+            axes = self._sizes.setdefault(key, [set() for _ in array.shape[1:]])
+            for sizes, size in zip(axes, array.shape[1:], strict=True):
+                sizes.add(size)
 
-    def widths(self) -> dict[str, int]:
+    def open_axes(self, *others: "Shapes") -> dict[str, list[int]]:
+        """For each array whose size differs, here or from those `others`, along which axes."""
+        found = {}
+        for key, own in self._sizes.items():
+            axes = zip(own, *(each._sizes.get(key, own) for each in others), strict=False)
+            found[key] = [axis for axis, sizes in enumerate(axes) if len(set().union(*sizes)) > 1]
+        return {key: axes for key, axes in found.items() if axes}
+
+    def every_axis(self) -> dict[str, list[int]]:
+        return {key: list(range(len(axes))) for key, axes in self._sizes.items()}
+
+    def largest(self) -> dict[str, tuple[int, ...]]:
+        return {key: tuple(map(max, axes)) for key, axes in self._sizes.items()}
+
+    def widths(self, name: str) -> dict[str, int]:
         """The longest length of all, for each array whose length differs."""
-        varying = {key: max(found) for key, found in self._lengths.items() if len(found) > 1}
+        if others := [key for key, axes in self.open_axes().items() if axes != [0]]:
+            raise UsageError(
+                f"The {others[0]} of {name} differ along another axis than an example's first, and "
+                "only that one is padded. Give them one size, or have a pipeline make the batches."
+            )
+        varying = {key: self.largest()[key][0] for key in self.open_axes()}
         return dict.fromkeys(varying, max(varying.values(), default=0))
 
 
+class Gathered(NamedTuple):
+    rows: Examples  # in temporary files, padded with zeros
+    shapes: Shapes
+    cuts: list[Cut]  # of each batch
+
+
 def gathered(
-    batches: Iterable[Examples], name: str, is_finite: bool = False
-) -> tuple[Examples, dict[str, int]]:
-    """All rows in temporary files, and the widths to which sequences were padded."""
-    shapes, starts = Shapes(), [0]
+    batches: Iterable[Examples], name: str, is_finite: bool = False, one_width: bool = False
+) -> Gathered:
+    """With `one_width`, all arrays of sequences get the length of the longest of any."""
+    shapes, cuts, count = Shapes(), list[Cut](), 0
     room = shutil.disk_usage(tempfile.gettempdir()).free // 2
     with tempfile.TemporaryFile() as file:
         for batch in progress(batches, "reading", unit=" batches"):
             shapes.add(batch, name)
             pickle.dump(tuple(batch), file)
-            starts.append(starts[-1] + len(batch.arrays()[0]))
+            own = {key: array.shape[1:] for key, array in sequences.named(batch).items()}
+            cuts.append(Cut(range(count, count := count + len(batch.arrays()[0])), own))
             if file.tell() > room:
                 raise UsageError(f"{name} does not fit on the disk. Set TMPDIR, or shorten it.")
-            if not is_finite and (starts[-1] > MOST_ROWS or file.tell() > _MOST_BYTES):
+            if not is_finite and (count > MOST_ROWS or file.tell() > _MOST_BYTES):
                 raise UsageError(
-                    f"{name} has not ended after {starts[-1]:,} examples. Give it an end; a "
+                    f"{name} has not ended after {count:,} examples. Give it an end; a "
                     "longer pipeline can declare its own with assert_cardinality."
                 )
-        if not starts[-1]:
+        if not count:
             raise UsageError(f"{name} gives no examples. Make it yield at least one batch.")
         file.seek(0)
-        widths, rows = shapes.widths(), None
-        for start in starts[:-1]:
-            batch = to_widths(Examples(*pickle.load(file)), widths)
-            rows = rows or batch.map(functools.partial(scratch, rows=starts[-1]))
+        sizes, rows = shapes.largest(), None
+        for key, width in shapes.widths(name).items() if one_width else ():
+            sizes[key] = (width, *sizes[key][1:])
+        for cut in cuts:
+            batch = Examples(*pickle.load(file))
+            rows = rows or sequences.mapped(batch, lambda key, a: scratch(a, count, sizes[key]))
             for target, array in zip(rows.arrays(), batch.arrays(), strict=True):
-                target[start : start + len(array)] = array
+                target[slice(cut.rows.start, cut.rows.stop), *map(slice, array.shape[1:])] = array
     assert rows
-    return rows, widths
+    return Gathered(rows, shapes, cuts)
 
 
-def scratch(like: np.ndarray, rows: int) -> Any:
+def scratch(like: np.ndarray, rows: int, sizes: tuple[int, ...] | None = None) -> Any:
     """An array for so many rows, which is in a temporary file unless it is text."""
-    shape = (rows, *like.shape[1:])
+    shape = (rows, *(sizes or like.shape[1:]))
     if like.dtype.kind in "OU":
-        return np.empty(shape, object)
+        return np.full(shape, "", object)
     with tempfile.TemporaryFile() as file:  # the map keeps it alive
         return np.memmap(file, like.dtype, "w+", shape=shape)
 

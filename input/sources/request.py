@@ -53,11 +53,14 @@ class Request:
     labels_apart: bool = False  # No flag: none of a table's columns is a label.
     context: int | None = None
     tokenizer: str | None = None
-    # For a tf.data pipeline, which these have read in advance or counted.
+    # For a tf.data pipeline, which these have read in advance, counted, seeded or cut anew.
     input: str = "auto"
     resident_split: bool = False
     steps: int | None = None
     lr_decay_epochs: float | None = None
+    seed: int = 0
+    rebatch: bool = False
+    deterministic_input: bool | None = None
 
     @property
     def unlabelled(self) -> bool:

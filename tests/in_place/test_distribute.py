@@ -16,6 +16,7 @@ import trainer
 from tests.engine.keras_models import X, Y, assert_close, seeded, stack
 from tests.support import ROOT
 from trainer import Task, UsageError
+from trainer.assembly import variants
 from trainer.in_place import batches
 
 LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -72,7 +73,8 @@ def test_traces_are_bounded_whatever_the_shapes(monkeypatch):
         made = layers.Dense(3), layers.GlobalAveragePooling1D()
         return compiled(stack(*made, shape=(None, 2)))
 
-    monkeypatch.setattr(batches, "MOST_TRACES", 2)
+    for module in batches, variants:
+        monkeypatch.setattr(module, "MOST_TRACES", 2)
     model, plain, random = build(), build(), np.random.default_rng(0)
     plain.run_eagerly, trained = True, trainer.distribute(model, towers=2, xla="off")
     for rows, length in [(4, 1), (4, 2), (4, 3), (4, 4), *((n, n) for n in range(5, 12))]:

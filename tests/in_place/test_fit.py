@@ -160,3 +160,20 @@ def test_a_run_that_was_cut_resumes_with_its_callbacks_and_can_be_reported(tmp_p
         (tmp_path / "cut" / "flags.cfg").read_text().replace('"', "")
     )
     assert main(["eval", str(tmp_path / "cut")]) == 2
+    assert "stay with your program" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seed", [3, None])
+def test_a_pipeline_resumes_exactly_if_it_repeats_itself_and_else_says_so(seed, tmp_path, capsys):
+    def fit(folder, epochs):
+        tf.random.set_seed(None)
+        model = compiled(stack(layers.Dense(3)))
+        rows = tf.data.Dataset.from_tensor_slices((X[:12], Y[:12])).shuffle(12, seed).batch(6)
+        trainer.fit(model, rows, epochs=epochs, verbose=0, run_dir=tmp_path / folder, xla="off")
+        return model.get_weights()
+
+    fit("cut", 2)
+    resumed = fit("cut", 3)
+    assert ("does not begin as it did" in capsys.readouterr().err) == (seed is None)
+    if seed:
+        assert_close(resumed, fit("whole", 3))

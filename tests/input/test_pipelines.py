@@ -1,6 +1,9 @@
 """A user's tf.data pipeline, against what plain iteration and the same arrays give."""
 
+import itertools
 import json
+import re
+import threading
 
 import keras
 import numpy as np
@@ -9,7 +12,7 @@ import tensorflow as tf
 from PIL import Image
 from trainer.input import generators
 from trainer.input.loading import open_data
-from trainer.input.pipeline_graph import PipelineGraph
+from trainer.input.pipelines import reading, seeding
 from trainer.input.sources import ragged
 
 from tests.support import as_argv, largest_difference, saved_weights, start, trained_weights
@@ -19,6 +22,7 @@ from trainer.assembly.experiment import open_experiment
 Source = tf.data.Dataset
 X = np.random.default_rng(0).normal(size=(22, 3)).astype("float32")
 Y, W = np.arange(22) % 3, np.linspace(0, 1, 22, dtype="float32")
+HELD_OUT = [13, 9, 2, 8, 12, 14]  # as in the runs of format 1
 QUICK = {"xla": "off", "optimizer": "momentum", "learning_rate": 0.05}
 
 
@@ -58,14 +62,17 @@ def opened(dataset, **flags):
     return open_data(Config(model=linear, dataset=dataset, **flags))
 
 
-def rows(dataset, count, first=1, **flags):
-    """The examples of steps `first` to `count`, end to end."""
+def batches(dataset, count, first=1, **flags):
+    """Those of steps `first` to `count`."""
     config, data = opened(dataset, **{"steps": count} | flags)
     steps = range(first, count + 1)
-    made = list(
-        generators.batches(data.dataset.train, config.batch_size, config.seed, steps, 0, print)
-    )
-    return [np.concatenate(arrays) for arrays in zip(*(b.arrays() for b in made), strict=True)]
+    return list(generators.rows(data.dataset.train, config.batch_size, 0, steps, 0, print))
+
+
+def rows(dataset, count, first=1, **flags):
+    """Their examples, end to end."""
+    made = (each.examples.arrays() for each in batches(dataset, count, first, **flags))
+    return [np.concatenate(arrays) for arrays in zip(*made, strict=True)]
 
 
 def every(split):
@@ -86,60 +93,180 @@ def every(split):
     ],
 )
 def test_passes_follow_one_another_and_no_short_batch_is_lost(make):
-    inputs, labels = rows(make(), 13, batch_size=4)
+    inputs, labels = rows(make(), 13, batch_size=4, rebatch=True)
     assert np.array_equal(inputs, X[np.arange(52) % 22])
     assert np.array_equal(labels, Y[np.arange(52) % 22])
 
 
+def test_its_own_batches_are_the_steps_and_an_epoch_has_each_once():
+    made = batches(slices().batch(8), 5)
+    assert [each.ids.tolist() for each in made[1:4]] == [
+        [*range(8, 16)],
+        [*range(16, 22)],
+        [*range(8)],
+    ]
+    assert [each.epochs[0] for each in made] == [0, 0, 0, 1, 1]
+    assert np.array_equal(made[2].examples.inputs, X[16:])
+    assert opened(slices().batch(8))[1].epoch_size == 24
+
+
 def test_a_seeded_shuffle_gives_the_order_that_it_gives_by_itself():
-    pipeline = slices().shuffle(22, seed=3)
+    def pipeline():
+        return slices().shuffle(22, seed=3)
+
     found = rows(pipeline, 11, batch_size=4)[0]
-    assert np.array_equal(found, [x for x, _ in pipeline.repeat(2).as_numpy_iterator()])
+    assert np.array_equal(found, [x for x, _ in pipeline().repeat(2).as_numpy_iterator()])
+    assert not np.array_equal(found, rows(pipeline, 11, batch_size=4, seed=1)[0])
 
 
-def test_unseeded_draws_follow_the_seed_and_are_new_in_each_pass():
-    first = rows(augmented(), 11, batch_size=4)[0]
+def test_unseeded_draws_follow_the_seed_and_are_new_in_each_pass(capsys):
+    flags = {"batch_size": 4, "deterministic_input": True}
+    first = rows(augmented, 11, **flags)[0]
     assert len(np.unique(first[:, 0])) == 44
-    assert np.array_equal(rows(augmented(), 11, first=8, batch_size=4)[0], first[28:])
-    assert not np.isin(rows(augmented(), 11, batch_size=4, seed=1)[0], first).any()
+    assert np.array_equal(rows(augmented, 11, first=8, **flags)[0], first[28:])
+    assert not np.isin(rows(augmented, 11, seed=1, **flags)[0], first).any()
+    assert "warning" not in capsys.readouterr().err
 
 
-def copied(pipeline, seed=0, name="train"):
-    return np.array(list(PipelineGraph(pipeline).copy(seed, name).repeat(2).as_numpy_iterator()))
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (augmented, "deterministic=False"),
+        (lambda: slices().map(jitter, num_parallel_calls=2), "in a parallel stage"),
+        (lambda: slices().map(jitter).prefetch(4).take(9), "made ahead"),
+        (
+            lambda: Source.range(2).interleave(lambda _: slices(), 2, 1, 2, deterministic=False),
+            "deterministic=False",
+        ),
+    ],
+)
+def test_a_race_between_its_threads_is_told(make, cause, capsys):
+    opened(make)
+    assert re.search(f"{cause}, so this run cannot be repeated", capsys.readouterr().err)
+
+
+def seeded(make, seed=0):
+    with seeding.seeded(seed):
+        return np.array(list(make().repeat(2).as_numpy_iterator()))
 
 
 def test_draws_stay_apart_or_together_as_they_were_written():
-    def draws(_):
-        seeds = None, None, 7, 7
-        return tf.stack([tf.random.uniform([], seed=seed) for seed in seeds])
+    def draws(*before):
+        return *before, *(tf.random.uniform([], seed=seed) for seed in (None, 7))
 
-    a, b, c, d = copied(Source.range(9).map(draws), seed=5).T
-    assert (a != b).all() and (c == d).all()
-    shuffled = Source.range(30).shuffle(30)
-    left, right = copied(Source.zip(shuffled, shuffled)).T
+    _, a, b, c, d = seeded(lambda: Source.range(9).map(draws).map(draws), seed=5).T
+    assert (a != c).all() and (b == d).all()
+    left, right = seeded(lambda: Source.zip(*[Source.range(30).shuffle(30)] * 2)).T
     assert (left != right).any()
-    inner = Source.range(2).flat_map(lambda _: Source.range(30).shuffle(30))
-    assert np.array_equal(copied(inner), copied(inner))
+
+
+def test_a_shuffle_inside_a_function_draws_anew_and_repeats():
+    def inner():
+        return Source.range(2).flat_map(lambda _: Source.range(30).shuffle(30))
+
+    orders = seeded(inner).reshape(4, 30)
+    assert len(np.unique(orders, axis=0)) == 4
+    assert np.array_equal(seeded(inner), orders.ravel())
 
 
 def test_shuffles_with_one_seed_stay_in_step():
-    left, right = (Source.range(30).shuffle(30, seed=3) for _ in range(2))
-    inputs, labels = copied(Source.zip(left.take(30), right), seed=5).T
+    def zipped():
+        left, right = (Source.range(30).shuffle(30, seed=3) for _ in range(2))
+        return Source.zip(left.take(30), right)
+
+    inputs, labels = seeded(zipped, seed=5).T
     assert (inputs == labels).all()
 
 
-def test_sets_that_are_cut_from_several_shuffles_stay_apart():
+def by_class():
     parts = [slices(X[n::2], Y[n::2]).shuffle(11, reshuffle_each_iteration=False) for n in range(2)]
     train = Source.sample_from_datasets([part.take(6).shuffle(6) for part in parts])
-    pair = train, parts[1].skip(6).concatenate(parts[0].skip(6))
-    held = every(opened(pair, seed=3)[1].dataset.test).inputs
-    assert len(held) == 10 and not np.isin(rows(pair, 6, batch_size=4, seed=3)[0], held).any()
+    return train, parts[1].skip(6).concatenate(parts[0].skip(6))
+
+
+def after_a_cache():
+    cached = slices().shuffle(22).cache()
+    list(cached)
+    return cached.skip(10).shuffle(12), cached.take(10)
+
+
+def by_an_unseeded_generator():
+    order = np.random.default_rng().permutation(22)
+    return slices(X[order[10:]], Y[order[10:]]).shuffle(12), slices(X[order[:10]], Y[order[:10]])
+
+
+@pytest.mark.parametrize("make", [by_class, after_a_cache, by_an_unseeded_generator])
+def test_held_out_examples_are_not_trained_on_under_any_seed(make):
+    data = opened(make, seed=3, batch_size=4)[1]
+    held = every(data.dataset.test).inputs
+    trained = generators.rows(data.dataset.train, 4, 0, range(1, 10), 0, print)
+    assert len(held) == 10 and not any(np.isin(b.examples.inputs, held).any() for b in trained)
+
+
+def test_the_examples_that_an_unseeded_shuffle_holds_out_are_part_of_the_format():
+    def split():
+        fixed = Source.range(22).shuffle(22, reshuffle_each_iteration=False)
+        return fixed.take(6)
+
+    assert seeded(split, seed=4)[:6].tolist() == HELD_OUT
+
+
+def test_a_parallel_map_stays_parallel():
+    all_there = threading.Barrier(2, timeout=60)
+
+    def load(row):
+        all_there.wait()
+        return X[row]
+
+    def read(row):
+        return tf.ensure_shape(tf.numpy_function(load, [row], tf.float32), (3,)), row % 2
+
+    assert np.array_equal(rows(Source.range(8).map(read, 2).batch(4), 2)[0], X[:8])
+
+
+@pytest.mark.parametrize(
+    ("make", "is_saved"),
+    [
+        (lambda: slices().shuffle(22).batch(4).prefetch(2), True),
+        (lambda: slices().shuffle(22).repeat().batch(4), True),
+        (lambda: slices().shuffle(22), True),
+        (lambda: slices().shuffle(22).map(jitter).batch(4), False),
+    ],
+)
+def test_a_resume_goes_on_from_the_iterator_s_checkpoint(make, is_saved, monkeypatch, capsys):
+    monkeypatch.setattr(reading, "_MARK_BLOCKS", 2)
+    monkeypatch.setattr(reading, "_MARK_SECONDS", 0)
+    first = opened(make, steps=40, batch_size=4)[1].dataset.train.batches
+    made, saved = [], {}
+    for done, batch in zip(range(1, 41), first.rows(4, 0), strict=False):
+        made.append(batch)
+        saved[done] = first.saved(done, 4)
+    for done in 17, 18, 23:
+        again = opened(make, steps=40, batch_size=4)[1].dataset.train.batches
+        again.restore(saved[done])
+        assert bool(saved[done]) == is_saved
+        for found, wanted in zip(again.rows(4, done), made[done:], strict=False):
+            assert all(map(np.array_equal, tf.nest.flatten(found), tf.nest.flatten(wanted)))
+        assert ("from its start" in capsys.readouterr().out) != is_saved
+
+
+def test_a_checkpoint_of_another_pipeline_gives_way_to_its_start(monkeypatch):
+    monkeypatch.setattr(reading, "_MARK_BLOCKS", 2)
+    first, other = (
+        opened(make, steps=9)[1].dataset.train.batches
+        for make in (lambda: slices().batch(4), lambda: slices().prefetch(1).batch(4))
+    )
+    wanted = list(itertools.islice(first.rows(4, 0), 9))[-1]
+    other.restore(first.saved(8, 4))
+    assert first.saved(8, 4) and np.array_equal(next(other.rows(4, 8)).ids, wanted.ids)
 
 
 def test_take_and_skip_of_an_unseeded_shuffle_stay_apart_or_are_refused():
-    fixed = slices().shuffle(22, reshuffle_each_iteration=False)
-    pair = fixed.skip(6).shuffle(16), fixed.take(6)
-    held = every(opened(pair, seed=3)[1].dataset.test).inputs
+    def pair():
+        fixed = slices().shuffle(22, reshuffle_each_iteration=False)
+        return fixed.skip(6).shuffle(16), fixed.take(6)
+
+    held = every(opened(pair)[1].dataset.test).inputs
     assert not np.isin(rows(pair, 12, batch_size=4, seed=3)[0], held).any()
     moving = slices().shuffle(22)
     with pytest.raises(UsageError, match="test examples would be trained on"):
@@ -147,12 +274,12 @@ def test_take_and_skip_of_an_unseeded_shuffle_stay_apart_or_are_refused():
 
 
 def test_a_pipeline_trains_alike_in_any_place_and_across_a_resume(tmp_path):
-    flags = QUICK | {"model": linear, "epochs": 2, "batch_size": 6}
+    flags = QUICK | {"model": linear, "epochs": 2, "batch_size": 6, "deterministic_input": True}
     expected = trained_weights(**flags, dataset=augmented, grad_accum=2)
     flags |= {"towers": 2, "run_dir": tmp_path}
     tf.random.set_seed(None)
-    train(Config(**flags, dataset=augmented(), stop_after=5, input="feed"))
-    assert train(Config(**flags, dataset=augmented(), strategy="mirrored"))["step"] == 8
+    train(Config(**flags, dataset=augmented, stop_after=5, input="feed"))
+    assert train(Config(**flags, dataset=augmented, strategy="mirrored"))["step"] == 8
     assert largest_difference(saved_weights(tmp_path), expected) < 1e-6
 
 
@@ -162,7 +289,11 @@ def test_ids_and_epochs_count_passes_and_a_task_initializes_from_a_whole_one():
             self.seen = every(train).inputs
 
     large = np.arange(300, dtype="float32").reshape(100, 3)
-    flags = {"dataset": slices(large, np.arange(100) % 2).batch(40), "steps": 3} | QUICK
+    flags = {
+        "dataset": slices(large, np.arange(100) % 2).batch(40),
+        "steps": 3,
+        "rebatch": True,
+    } | QUICK
     with open_experiment(Config(model=lambda spec: Adapting(linear(spec)), **flags)) as made:
         assert np.array_equal(made.task.seen, large)
         blocks = list(made.inputs.blocks(2))
@@ -208,8 +339,8 @@ def test_dicts_texts_words_and_weights():
 def test_sequences_are_padded_to_the_longest_of_all_splits(batch):
     expected = np.array([[n if n < 2 + row // 4 else 0 for n in range(1, 7)] for row in range(22)])
     pair = batch(sentences().take(12)), batch(sentences())
-    assert np.array_equal(rows(pair, 3, batch_size=4)[0], expected[:12])
-    assert np.array_equal(every(opened(pair)[1].dataset.test).inputs, expected)
+    assert np.array_equal(rows(pair, 3, batch_size=4, rebatch=True)[0], expected[:12])
+    assert np.array_equal(every(opened(pair, rebatch=True)[1].dataset.test).inputs, expected)
     bucketed = opened(batch(sentences()), length_buckets=(4, 8))[1]
     assert np.array_equal(every(bucketed.dataset.train).inputs[:, :6], expected)
 
@@ -246,9 +377,10 @@ def test_records_in_files_with_python_in_a_parallel_map_repeat(tmp_path):
         return rows.map(parse, num_parallel_calls=4).prefetch(8)
 
     assert opened(records, epochs=1)[1].examples == 21
-    whole = rows(records, 9, batch_size=7)[0]
+    flags = {"batch_size": 7, "deterministic_input": True}
+    whole = rows(records, 9, **flags)[0]
     assert len(np.unique(whole[:, 0])) == 63
-    assert np.array_equal(rows(records, 9, first=5, batch_size=7)[0], whole[28:])
+    assert np.array_equal(rows(records, 9, first=5, **flags)[0], whole[28:])
 
 
 def test_python_that_no_seed_governs_is_warned_of(capsys):
@@ -273,11 +405,18 @@ def test_python_that_no_seed_governs_is_warned_of(capsys):
         (lambda: (slices(), slices(X[:, :2], Y)), {}, "Prepare both in the same way"),
         (lambda: slices().take(0), {}, "is empty"),
         (lambda: slices().window(2), {}, "flat_map"),
-        (lambda: Source.range(2).flat_map(lambda _: slices().shuffle(22).take(4)), {}, "same ex"),
-        (lambda: slices((X, X), Y), {}, "as a dict"),
+        (lambda: slices({"a": (X, X)}, Y), {}, "flat list or dict"),
+        (lambda: sentences().padded_batch(4), {"test_split": 0.2}, "shapes of their own"),
+        (lambda: slices(tf.sparse.from_dense(X), Y), {}, "ragged or sparse"),
+        (lambda: (X, Y), {"rebatch": True}, "no batches to cut anew"),
+        (lambda: (X, Y), {"deterministic_input": True}, "no pipeline runs"),
         (lambda: slices([b"\xff"], [0]), {}, "not UTF-8"),
         (lambda: Source.from_tensors((X, Y)), {}, "one example or a batch"),
-        (lambda: sentences().padded_batch(4, None, (np.int64(9),) * 2), {}, "padded_shapes"),
+        (
+            lambda: sentences().padded_batch(4, None, (np.int64(9),) * 2),
+            {"rebatch": True},
+            "padded_shapes",
+        ),
         (lambda: {"train": slices(), "tset": slices()}, {}, "Did you mean test"),
     ],
 )

@@ -1,6 +1,5 @@
 import collections
 import csv
-import inspect
 import shutil
 from pathlib import Path
 
@@ -215,7 +214,8 @@ class SetsRate(stock.Callback):
         (SetsRate(), {"lr_schedule": "cosine"}, "A callback sets the learning rate, and so"),
         (SetsRate(), {}, "finite number, at least 0"),
         (stock.EarlyStopping("loss", restore_best_weights=True), {"ema": 0.9}, "--best_metric"),
-        (stock.LambdaCallback(on_test_end=print), {}, "`on_test_end`, which an evaluation never"),
+        (stock.ModelCheckpoint("m.keras", "val_los", save_best_only=True), {}, "mean val_loss"),
+        (stock.SwapEMAWeights(), {}, "that of --ema"),
         (stock.History, {}, "instances of keras.callbacks.Callback"),
     ],
 )
@@ -225,21 +225,21 @@ def test_what_would_not_work_is_refused_before_the_first_step(callback, flags, m
     assert not Path("run").exists()
 
 
-def test_every_callback_of_keras_is_supported_or_is_refused_with_what_to_use():
-    kinds = dict(inspect.getmembers(stock, inspect.isclass))
-    assert set(declaring.SUPPORTED) < kinds.keys()
-    for name in kinds.keys() - set(declaring.SUPPORTED):
-        own = type("Own", (kinds[name],), {"__del__": lambda self: None})
-        with pytest.raises(UsageError, match=rf"{name} does not work here. .*(--\w+|plain list)"):
-            declaring.declared(Task(None), [own.__new__(own)])
+def test_callbacks_whose_work_the_run_does_are_left_out():
+    history, task = stock.History(), Task(compiled())
+    given = [stock.BackupAndRestore("backup"), stock.SwapEMAWeights(), stock.ProgbarLogger()]
+    config = Config(run_dir="run", ema=0.9)
+    assert declaring.declared(task, [stock.CallbackList([*given, history])], config) == [history]
+    with pytest.raises(UsageError, match="--run_dir"):
+        declaring.declared(task, given[:1], Config())
 
 
 def test_a_task_may_still_have_an_attribute_called_callbacks():
     task = Task(None)
     task.callbacks = {"mine": print}
-    assert declaring.declared(task) == []
+    assert declaring.declared(task, (), Config()) == []
     task.callbacks = [stock.History()]
-    assert declaring.declared(task) == task.callbacks
+    assert declaring.declared(task, (), Config()) == task.callbacks
 
 
 def test_plain_values_come_back_as_they_were():

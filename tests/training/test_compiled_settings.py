@@ -73,12 +73,3 @@ def test_a_model_that_is_compiled_to_run_eagerly_sees_what_python_changes():
     assert_as_fit(program, stops=[None])
     with pytest.raises(UsageError, match="--noeager"):
         assert_as_fit(program, trace_steps="2")
-
-
-def test_a_callback_that_asks_for_a_new_step_is_refused():
-    class Remaking(keras.callbacks.Callback):
-        def on_train_begin(self, logs=None):
-            self.model.make_train_function(force=True)
-
-    with pytest.raises(UsageError, match=r"trainer\.fit"):
-        assert_as_fit(lambda: (compiled(), [Remaking()]))

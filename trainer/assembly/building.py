@@ -1,6 +1,6 @@
 """Builds a task's step from the flags: traces it, places its state, and chooses its programs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +62,12 @@ class StepBuilder:
         self._spec, self._schedule, self._on_stage = spec, schedule, on_stage
         self._is_own = model_steps.is_used(network.task, training=True)
         self._shared: tuple[Placement, TrainState] | None = None
+        self._first: list[TracedUpdate] = []
+        self._norms: NormReader | None = None
+
+    @property
+    def has_row_state(self) -> bool:
+        return bool(self._shared and self._shared[1].rows)
 
     @garbage.rarely_collected()
     def build(
@@ -78,8 +84,17 @@ class StepBuilder:
         if not runtime.runs_in_blocks:
             placement.place_tables(network, tables, runtime.strategy.home)
         traced = updates.trace(
-            runtime, network, kernels, self._spec, self._schedule, input_plan, row_state, tables
+            runtime,
+            network,
+            kernels,
+            self._spec,
+            self._schedule,
+            input_plan,
+            row_state,
+            tables,
+            self._first,
         )
+        self._first = self._first or traced
 
         self._on_stage("placing the weights and the optimizer's state")
         placed, state = self._shared = self._shared or self._place(traced, tables, row_state)
@@ -103,7 +118,7 @@ class StepBuilder:
         inputs, input_reason = (inputs, "") if inputs else _input_mode(config, input_plan)
         inputs.compiled = plan.step_in_xla
         phases, strategy = [each.update for each in sharded], runtime.strategy
-        norms = NormReader.of(
+        norms = self._norms = self._norms or NormReader.of(
             self._of_shards(placed), phases, plan, config.norms_by_layer, strategy
         )
         gpus = frozenset(filter(runtime.is_gpu, programs.devices_used(runtime, state)))
@@ -127,6 +142,13 @@ class StepBuilder:
             by_length = {length: loops[length][0] for length in sorted_by_length.lengths}
             loop = LengthLoops(by_length, sorted_by_length.lengths_at)
         return BuiltStep(traced, placed, state, plan, buckets, inputs, input_reason, loop, norms)
+
+    def again(self, runtime: Runtime, inputs: InputMode, trainable: Collection[str]) -> BuiltStep:
+        """Of the weights that the first step trained, it trains only these."""
+        first = {path for each in self._first for path in each.optimization.rules}
+        wanted = (path for path in self._network.variables if path in trainable)
+        self._network.trainable = [path for path in wanted if path in first or self._is_own]
+        return self.build(runtime, inputs.plan, inputs)
 
     def _place(
         self,

@@ -1,4 +1,4 @@
-"""Reads a task's Keras callbacks, and refuses those whose work the trainer does itself."""
+"""Reads a task's Keras callbacks, and leaves out those whose work the run does itself."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,36 +6,22 @@ from typing import Any
 import keras
 from keras.callbacks import Callback
 
+from trainer.base import fit_internals
 from trainer.base.errors import UsageError
+from trainer.config.schema import Config
+from trainer.engine.loss import model_steps
 from trainer.task import Task
 
-SUPPORTED = (
-    *("Callback", "CSVLogger", "EarlyStopping", "History", "LambdaCallback"),
-    *("LearningRateScheduler", "ReduceLROnPlateau", "RemoteMonitor", "TerminateOnNaN"),
-)
-_INSTEAD = {
-    "BackupAndRestore": "Train again with the same --run_dir, which resumes the run.",
-    "CallbackList": "Give its callbacks in a plain list.",
-    "ModelCheckpoint": "Use --checkpoint_every, --keep_checkpoints and --best_metric.",
-    "OrbaxCheckpoint": "Use --checkpoint_every, --keep_checkpoints and --best_metric.",
-    "ProgbarLogger": "Drop it: a run shows its progress, and --log_every sets how often.",
-    "SwapEMAWeights": "Use --ema, whose average is what evaluations see.",
-    "TensorBoard": "Use --tensorboard, and --trace_steps for a profile.",
-}
 _OF_BATCHES = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
-_OF_EVALUATION = ("on_test_begin", "on_test_end", "on_test_batch_begin", "on_test_batch_end")
 
 
-def declared(task: Task, given: Sequence[Callback] = ()) -> list[Callback]:
+def declared(task: Task, given: Sequence[Callback], config: Config) -> list[Callback]:
     """The task's callbacks, and then those that were `given` to `train`."""
     hook: Any = task.callbacks
     if not callable(hook):  # an attribute of the task's own, unless it holds what the hook would
         hook = [each for each in keras.tree.flatten(hook) if isinstance(each, Callback)].copy
     found = [*_listed(hook(), "The task's `callbacks`"), *_listed(given, "`callbacks`")]
-    for callback in found:
-        _check(callback)
-    # The step ends a run at the first loss that is not finite, with no call for each step.
-    return [each for each in found if type(each) is not keras.callbacks.TerminateOnNaN]
+    return [each for each in found if _is_needed(each, task, config)]
 
 
 def has_hook(callback: Callback, *names: str) -> bool:
@@ -47,28 +33,49 @@ def has_hook(callback: Callback, *names: str) -> bool:
 
 
 def has_batch_hook(callback: Callback) -> bool:
-    """Whether it has a hook that is called for each training batch."""
+    """Whether it has work to do for each training batch."""
+    kinds = keras.callbacks
+    if type(callback) in (kinds.ModelCheckpoint, kinds.BackupAndRestore):
+        return callback.save_freq != "epoch"
+    if type(callback) is kinds.TensorBoard:
+        return callback.update_freq != "epoch" or fit_internals.profiles(callback)
     return has_hook(callback, *_OF_BATCHES)
 
 
-def _listed(callbacks: Any, subject: str) -> Sequence[Callback]:
+def _listed(callbacks: Any, subject: str) -> list[Callback]:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        callbacks = callbacks.callbacks
     is_list = isinstance(callbacks, list | tuple)
     if not is_list or not all(isinstance(each, Callback) for each in callbacks):
         raise UsageError(
             f"{subject} gave {callbacks!r}. Give a list of instances of keras.callbacks.Callback."
         )
-    return callbacks
+    is_nested = keras.callbacks.CallbackList
+    return [
+        each
+        for given in callbacks
+        for each in (_listed(given, subject) if isinstance(given, is_nested) else [given])
+    ]
 
 
-def _check(callback: Callback) -> None:
-    for kind in type(callback).__mro__:
-        name = kind.__name__
-        if kind is getattr(keras.callbacks, name, None) and name not in SUPPORTED:
-            instead = _INSTEAD.get(name, "Write a subclass of keras.callbacks.Callback.")
-            raise UsageError(f"keras.callbacks.{name} does not work here. {instead}")
-    for hook in _OF_EVALUATION:
-        if has_hook(callback, hook):
+def _is_needed(callback: Callback, task: Task, config: Config) -> bool:
+    """False where the run does its work itself."""
+    kinds, name = keras.callbacks, type(callback).__name__
+    if isinstance(callback, kinds.ModelCheckpoint) and not isinstance(task.model, keras.Model):
+        raise UsageError(f"{name} saves a Keras model, and the task's is a layer. Use keras.Model.")
+    if isinstance(callback, kinds.BackupAndRestore):
+        if not config.run_dir or type(callback) is not kinds.BackupAndRestore:
             raise UsageError(
-                f"The callback {type(callback).__name__} has `{hook}`, which an evaluation never "
-                "calls. Read the val_ entries of `logs` in `on_epoch_end`, or use `Task.summarize`."
+                f"{name} would restore the weights and not the run. Give --run_dir and the stock "
+                "callback or none, as a run resumes from its own folder."
             )
+        return False
+    if isinstance(callback, kinds.SwapEMAWeights) and not model_steps.is_used(task, training=True):
+        if not config.ema or callback.swap_on_epoch:
+            raise UsageError(
+                f"{name} needs the optimizer's average, which here is that of --ema. Give that "
+                "flag, and no swap_on_epoch: evaluation and `export` use the average."
+            )
+        return False
+    # The step ends a run at the first loss that is not finite, and the run shows its own progress.
+    return type(callback) not in (kinds.TerminateOnNaN, kinds.ProgbarLogger)

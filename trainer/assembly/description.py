@@ -161,7 +161,7 @@ def _spelled(value: Any) -> str:
 
 def _experiment(config: Config, data: Data) -> dict[str, str]:
     found = {name: getattr(config, name) for name in having(FLAGS, Trait.WEIGHTS)}
-    schedule = scheduling.schedule_of(config, data.examples)
+    schedule = scheduling.schedule_of(config, data.epoch_size)
     found["warmup_steps"] = schedule.warmup
     if schedule.kind in ("cosine", "linear"):  # otherwise a run may be made longer
         found["steps"] = schedule.steps

@@ -8,7 +8,7 @@ from typing import Any
 from trainer.assembly import phases
 from trainer.assembly.runtime import Runtime
 from trainer.data import DataSpec, Split
-from trainer.engine.evaluation import Evaluator, Room
+from trainer.engine.evaluation import BatchHooks, Evaluator, Room
 from trainer.engine.evaluation_batch import BatchFunction
 from trainer.engine.graph.cut import Cut
 from trainer.engine.loss.objective import Objective
@@ -22,10 +22,15 @@ class PhaseEvaluator:
     by_phase: Mapping[str, Evaluator]
 
     def evaluate(
-        self, split: Split, name: str, on_batch: Callable[[], None] = lambda: None
+        self,
+        split: Split,
+        name: str,
+        on_batch: Callable[[], None] = lambda: None,
+        hooks: BatchHooks | None = None,
     ) -> dict[str, float]:
         found = {
-            phase: each.evaluate(split, name, on_batch) for phase, each in self.by_phase.items()
+            phase: each.evaluate(split, name, on_batch, hooks)
+            for phase, each in self.by_phase.items()
         }
         counts = [figures.pop("examples") for figures in found.values()]
         return {"examples": counts[0]} | phases.named(found)

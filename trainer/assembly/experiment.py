@@ -24,6 +24,7 @@ from trainer.assembly.loose import LooseVariables
 from trainer.assembly.pixel_scale import PixelScale
 from trainer.assembly.runtime import Runtime, open_runtime
 from trainer.assembly.scheduling import schedule_of
+from trainer.assembly.variants import OtherShapes
 from trainer.base import garbage
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
@@ -31,6 +32,9 @@ from trainer.config import rules
 from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
 from trainer.data import Split
+from trainer.engine.evaluation import BatchHooks
+from trainer.engine.length_loops import LengthLoops
+from trainer.engine.loop import Loop
 from trainer.engine.loss import model_steps, task_checks
 from trainer.engine.micro_batch import MicroBatchFacts
 from trainer.engine.model import layer_checks
@@ -88,8 +92,9 @@ class Experiment:
         self.config, self.data, self.runtime = config, data, runtime
         self.split = runtime.split
         rules.check_micro_batches(config.batch_size, self.split.micro_batches)
-        self.schedule = schedule_of(config, data.examples)
+        self.schedule = schedule_of(config, data.epoch_size)
         self.step = 0  # steps done
+        self._piped = data.dataset.train.batches if isinstance(data.dataset.train, Piped) else None
 
         on_stage("building the model")
         with lengths.open_length_checked(config, data):
@@ -125,7 +130,7 @@ class Experiment:
             self.adapted = warm_start.initialize(self.network, first, config.init_from, saved)
         self.pixels.settle(self.network, data.spec)
         self.network.keep_state_of(optimizers)
-        self.callbacks = declared_callbacks(self.task, callbacks)  # the outer loop runs them
+        self.callbacks = declared_callbacks(self.task, callbacks, config)  # for the outer loop
         self.schedule = dataclasses.replace(self.schedule, has_callbacks=bool(self.callbacks))
 
         self.length_buckets = lengths.buckets_of(config, train, sample)
@@ -145,9 +150,12 @@ class Experiment:
             crops=data.crops,
         )
         self.kernels = runtime.kernels(self.network)
-        built = building.StepBuilder(
+        builder = building.StepBuilder(
             runtime, self.network, self.kernels, data.spec, self.schedule, on_stage
-        ).build(runtime, plan)
+        )
+        built = builder.build(runtime, plan)
+        self._builder, self._other_shapes = builder, OtherShapes(builder, runtime, storer)
+        self._first_trainable = self.network.trainable_now()
         self.updates, self.norms = built.updates, built.norms
         self.in_place, self.state = built.placed.in_place, built.state
         self.xla, self.buckets, self.loop = built.xla, built.buckets, built.loop
@@ -221,22 +229,60 @@ class Experiment:
     def advance(self, steps: int) -> None:
         """Runs `steps` steps, in as few calls as the input allows."""
         self.compile()
-        if isinstance(self.data.dataset.train, Piped):
-            self.data.dataset.train.batches.check_variables()
+        if self._piped:
+            self._piped.check_variables()
         end = self.step + steps
         self.norms.expect_end(end)
         while self.step < end:
             window, left = self.inputs.window(self.step)
             count = min(end - self.step, left, self.config.steps_per_loop or left)
-            self.loop.run(window, self.step, count)
+            loop: Loop | LengthLoops = self.loop
+            if batch := self.inputs.other_shape(self.step):
+                variant = self._other_shapes.prepared(batch, self.step + 1)
+                loop, window = variant.loop, variant.inputs.current
+            loop.run(window, self.step, count)
             self.step += count
         self._show_step()
+
+    def make_step_again(self) -> None:
+        """Traces it anew, with the layers as they are now, on the state that the run has."""
+        trainable, names = self.network.trainable_now(), self.metric_names
+        if late := [path for path in trainable if path not in self._first_trainable]:
+            raise UsageError(
+                f"A callback unfreezes {late[0]}, for which the optimizer has no state. Build the "
+                "model with it trainable, and freeze it in `on_train_begin`."
+            )
+        if self.config.ema and trainable != self._first_trainable:
+            raise UsageError(
+                "A callback freezes weights, whose average under --ema would stop short of them. "
+                "Drop --ema, or start another run with --init_from."
+            )
+        built = self._builder.again(self.runtime, self.inputs, trainable)
+        self.updates, self.xla, self.buckets, self.loop = (
+            built.updates,
+            built.xla,
+            built.buckets,
+            built.loop,
+        )
+        self._other_shapes = OtherShapes(self._builder, self.runtime, self.inputs.plan.storer)
+        if self.metric_names != names:
+            raise UsageError(
+                f"After a callback's change, the step reports {', '.join(self.metric_names)} in "
+                f"place of {', '.join(names)}. Have it report the same throughout."
+            )
+
+    def at(self, done: int) -> tuple[int | None, Loop]:
+        """For a timeline: the loop that took the step after `done`, and what tells it apart."""
+        variant = self._other_shapes.by_step.get(done + 1)
+        return (id(variant), variant.loop) if variant else self.loop.at(done)
 
     def restore(self, values: Mapping[str, np.ndarray]) -> None:
         """Loads a checkpoint's values, before the first step."""
         self.state.load(checkpoint_keys.variables_in(values))
         self.loose.restore(checkpoint_keys.loose_in(values))
         self.step = int(values[checkpoint_keys.STEP])
+        if self._piped:
+            self._piped.restore(checkpoint_keys.input_in(values))
         self._show_step()
 
     def _show_step(self) -> None:
@@ -275,14 +321,21 @@ class Experiment:
 
     def values(self) -> dict[str, np.ndarray]:
         """What a checkpoint holds. Under `sharded` all workers call it, and the chief gets it."""
-        return self.state.values() | checkpoint_keys.of_loose(self.loose.changed())
+        place = self._piped.saved(self.step, self.config.batch_size) if self._piped else {}
+        others = checkpoint_keys.of_loose(self.loose.changed()) | checkpoint_keys.of_input(place)
+        return self.state.values() | others
 
-    def evaluate(self, on_batch: Callable[[], None] = lambda: None) -> dict[str, dict[str, float]]:
-        """Metrics for `validation`, then `test`, as far as the data has them."""
+    def evaluate(
+        self, on_batch: Callable[[], None] = lambda: None, hooks: BatchHooks | None = None
+    ) -> dict[str, dict[str, float]]:
+        """Metrics for `validation`, then `test`, as far as the data has them.
+
+        `hooks` are for the batches of the first.
+        """
         with self.averaged_weights():
             figures = {
-                name: self.evaluator.evaluate(split, name, on_batch)
-                for name, split in self.held_out.items()
+                name: self.evaluator.evaluate(split, name, on_batch, None if number else hooks)
+                for number, (name, split) in enumerate(self.held_out.items())
             }
         if task_checks.overrides(self.task, "summarize"):  # which may assign to the first copy
             self.state.spread_first_copies()

@@ -1,6 +1,7 @@
 """Calls the model's function, with the seed and the types that the flags give."""
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer import structures
 from trainer.base import user_code
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
@@ -52,7 +54,7 @@ def load_task(config: Config, spec: DataSpec, device: str | None = HOST) -> Task
 
     keras.utils.set_random_seed(config.seed)
     with on(device):  # the host gives the same first weights, whatever the devices
-        made = user_code.call(function, "model_args", spec, keywords=keywords)
+        made = user_code.call(function, "model_args", _as_given(spec), keywords=keywords)
     task = Task(made) if isinstance(made, keras.Layer) else made
     if not isinstance(task, Task) or not isinstance(getattr(task, "model", None), keras.Layer):
         raise UsageError(
@@ -74,6 +76,17 @@ def load_task(config: Config, spec: DataSpec, device: str | None = HOST) -> Task
     if config.label_smoothing and not _has_compute_loss(task):
         task.label_smoothing = config.label_smoothing
     return task
+
+
+def _as_given(spec: DataSpec) -> DataSpec:
+    """With lists, and ragged and sparse tensors, as the model will get them."""
+    return dataclasses.replace(
+        spec,
+        input_shape=structures.nested_shapes(spec.input_shape),
+        label_shape=structures.nested_shapes(spec.label_shape),
+        input_dtype=structures.nested_types(spec.input_dtype),
+        label_dtype=structures.nested_types(spec.label_dtype),
+    )
 
 
 def _has_compute_loss(task: Task) -> bool:

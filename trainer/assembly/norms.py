@@ -51,7 +51,7 @@ class NormReader:
                 parts = [part for message in messages for part in json.loads(message)]
             squares = [
                 {path: value for part in kind for path, value in part.items()}
-                for kind in zip(*parts, strict=True)
+                for kind in zip(*filter(None, parts), strict=True)
             ]
             if squares:
                 found[f"{prefix}gradient_norm"] = math.sqrt(sum(squares[0].values()))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from trainer import structures
 from trainer.assembly import phases
 from trainer.base.device_names import HOST
 from trainer.config import rules
@@ -108,7 +109,11 @@ class PixelScale:
                 given = tf.nest.map_structure(
                     tf.constant, inputs | {name: white} if name else white
                 )
-                results.append(tf.nest.flatten(self._task.prepare(given), expand_composites=True))
+                results.append(
+                    tf.nest.flatten(
+                        self._task.prepare(structures.nested(given)), expand_composites=True
+                    )
+                )
         pixels.leave_raw(self._task, self.raw)
         return not all(map(np.array_equal, *results))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +42,12 @@ def trace(
     plan: InputPlan,
     row_state: Mapping[str, np.ndarray],
     tables: frozenset[str],
+    earlier: Sequence[TracedUpdate] = (),
 ) -> list[TracedUpdate]:
-    """One for each phase. The micro-batches are to read `tables` where those live."""
+    """One for each phase. The micro-batches are to read `tables` where those live.
+
+    It keeps the optimizers of an `earlier` trace.
+    """
     config, split = runtime.config, plan.split
     class_weights = example_weights.by_class_number(config.class_weight, spec)
     synchronized = _synchronized(config, network)
@@ -52,7 +56,9 @@ def trace(
     flags_serve = any(not group.optimizer for part in updates for group in part.groups.values())
     is_own = model_steps.is_used(network.task, training=True)
     for number, part in enumerate(updates):
-        if is_own:
+        if earlier:
+            optimization = earlier[number].optimization
+        elif is_own:
             optimization = train_steps.optimization(config, network.optimizers, schedule)
         else:
             optimization = optimizing.choose(

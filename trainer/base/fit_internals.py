@@ -13,6 +13,18 @@ from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
 from keras.src.trainers.data_adapters.array_data_adapter import can_convert_arrays
 
 are_arrays = can_convert_arrays
+# The attributes of the `TensorBoard` callback that have to do with its open files.
+TENSORBOARD_FILES = (
+    *("_writers", "_summary_module", "_prev_summary_state", "_batch_trace_context"),
+    *(
+        "_log_write_dir",
+        "_train_dir",
+        "_val_dir",
+        "_called_in_fit",
+        "_is_tracing",
+        "_profiler_started",
+    ),
+)
 
 
 def split_off_validation(arrays: Any, share: float) -> tuple[Any, Any]:
@@ -49,3 +61,7 @@ def should_evaluate(model: keras.Model, epoch: int, validation_freq: Any) -> boo
 def restored_epoch(model: keras.Model) -> int | None:
     """The epoch that a `BackupAndRestore` callback has brought the model back to."""
     return model._initial_epoch
+
+
+def profiles(callback: keras.callbacks.TensorBoard) -> bool:
+    return callback._should_trace

@@ -16,6 +16,7 @@ from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config, kernels
 from tensorflow.python.grappler import cluster, tf_optimizer
+from tensorflow.python.ops import summary_ops_v2
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from trainer.base import patches
@@ -235,10 +236,9 @@ def gradients_beside_their_ops(loss: tf.Tensor, sources: list[Any], **options: A
         del graph._colocate_with_for_gradient
 
 
-def variables_in(dataset: tf.data.Dataset) -> list[tf.Variable]:
-    """Those that the functions of a pipeline use."""
-    own = [variable for each in dataset._functions() for variable in each.function.variables]
-    return [*own, *(variable for source in dataset._inputs() for variable in variables_in(source))]
+def summary_defaults() -> tuple[Any, Any]:
+    """The writer and the step that `tf.summary` would use now. Either may be None."""
+    return summary_ops_v2._summary_state.writer, summary_ops_v2._summary_state.step
 
 
 def note_read(variable: tf.Variable) -> None:

@@ -157,3 +157,21 @@ def _outside_the_trace() -> Iterator[None]:
             yield
     finally:
         global_state.set_global_attribute("stateless_scope", scope)
+
+
+def settings_of(holder: keras.Layer | keras.Variable) -> dict[str, Any]:
+    """Its public attributes, and its own `trainable`, which is stored under a private name."""
+    if isinstance(holder, keras.Variable):
+        return {"_trainable": holder._trainable}
+    of_fit = ("history", "stop_training", "stop_evaluating", "stop_predicting", "built")
+    return {
+        name: value
+        for name, value in vars(holder).items()
+        if name == "_trainable"
+        or not (name[0] == "_" or name in of_fit or name.endswith("_function"))
+    }
+
+
+def set_plainly(holder: keras.Layer | keras.Variable, name: str, value: Any) -> None:
+    """One of `settings_of`, with no effect on the layers inside."""
+    object.__setattr__(holder, name, value)

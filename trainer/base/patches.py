@@ -22,6 +22,8 @@ from keras.src.losses import loss as keras_loss
 from keras.src.losses import losses as keras_losses
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.data.ops import shuffle_op
+from tensorflow.python.data.util import random_seed as data_seeds
 from tensorflow.python.eager import record
 from tensorflow.python.ops import custom_gradient, gen_math_ops, gen_nn_ops, resource_variable_ops
 from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
@@ -90,6 +92,9 @@ JAX_SEED = Patch((keras.layers.JaxLayer, "_get_call_seed"))
 ELASTIC_TRANSFORM = Patch((keras_image, "elastic_transform"))
 STATELESS_NORMAL = Patch((tf.random, "stateless_normal"))
 VECTORIZED_MAP = Patch((parallel_for, "_pfor_impl"))
+CREATE_OP = Patch((tf.Graph, "_create_op_internal"))
+STAGE_SEEDS = Patch((data_seeds, "get_seed"))
+SHUFFLE = Patch((shuffle_op, "_shuffle"))
 
 # Weights that are tensors
 CUSTOM_GRADIENT = Patch(
@@ -124,6 +129,7 @@ SPARSE_CROSS_ENTROPY = Patch((tf.nn, "sparse_softmax_cross_entropy_with_logits")
 CTC_LOSS = Patch((tf.nn, "ctc_loss"))
 METRIC_VARIABLE = Patch((keras.metrics.Metric, "add_variable"))
 R2_RESULT = Patch((keras.metrics.R2Score, "result"))
+SUMMARY = Patch((tf.summary, "write"), (tf.compat.v2.summary, "write"))
 
 # Kernels
 BATCH_PRODUCT = Patch((gen_math_ops, "batch_mat_mul_v2"))

@@ -79,3 +79,8 @@ def as_read_back(path: str) -> str:
 
 def _legal(path: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.>-]", "_", path.replace("/", ">"))
+
+
+def without_ours(name: str) -> str:
+    """A name from the forward pass, with only the scopes that the user's code and Keras opened."""
+    return re.sub(r"^(input|forward)(_\d+)?/|\blayer\.[^/]*\.(_\d+)?/", "", name)

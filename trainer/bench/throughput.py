@@ -32,7 +32,7 @@ def throughput(
             }
         del experiment  # the next set needs its memory
         first = first or each
-        epoch = each * data.examples / config.batch_size if data.examples else None
+        epoch = each * data.epoch_size / config.batch_size if data.epoch_size else None
         yield row | {
             "step_ms": each * 1e3,
             "examples_per_second": config.batch_size / each,

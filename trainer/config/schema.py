@@ -140,6 +140,14 @@ class Config:
     feed_workers: int = flag(0, v.integer(0, 256),
         "Processes that run a generator. 0: one background thread.",
         INPUT, _when("input", "auto", "feed"))
+    rebatch: bool = flag(False, v.boolean,
+        "Cut a pipeline's batches anew, to one shape: the next pass fills up a short one, and "
+        "sequences and ragged or sparse tensors are filled with zeros.", INPUT,
+        traits=T.REOPENS)
+    deterministic_input: bool | None = flag(None, v.boolean,
+        "Have a pipeline's parallel stages take turns where they draw or run Python, so that it "
+        "repeats itself. Default: in a cluster and under --reduce=ordered.", INPUT,
+        traits=T.AGREED)
 
     strategy: str = flag(
         "towers", v.choice("towers", "replicated", "mirrored", "multi_worker", "sharded"),

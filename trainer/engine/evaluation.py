@@ -1,23 +1,26 @@
 """Evaluation: every example exactly once, on the replicas' devices."""
 
+import collections
 import functools
 import io
 import math
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from trainer.base import bounds
 from trainer.base.errors import UsageError
-from trainer.batching import Rows
-from trainer.data import Examples, Split
+from trainer.batching import Batched, Rows
+from trainer.data import ArraySplit, Examples, Split
 from trainer.engine.evaluation_batch import COUNTS, BatchFunction, TracedBatch
 from trainer.engine.loss import task_batch
+from trainer.engine.loss.tallies import Tallies
 from trainer.step_input import home_of
+from trainer.strategies.alone import Alone
 from trainer.strategies.strategy import Strategy
 
 # Small examples go in large batches, which cost fewer calls.
@@ -25,6 +28,30 @@ _BATCH_BYTES, _LARGEST_BATCH = 1 << 19, 1024
 # Draws go by the batch, so a model that draws has batches that the towers have no say in.
 _BATCH_OF_DRAWS = 32
 Arrays = dict[str, np.ndarray]
+
+
+class BatchHooks(Protocol):
+    """Called around each of this process's batches."""
+
+    def before(self) -> None: ...
+    def after(self, so_far: dict[str, float]) -> None: ...
+
+
+class _Running:
+    """The means of the batches so far."""
+
+    def __init__(self, hooks: BatchHooks, tallies: Tallies) -> None:
+        self.hooks, self._tallies, self._rows = hooks, tallies, 0
+        self._sums: dict[str, Any] = collections.defaultdict(float)
+
+    def add(self, part: Arrays, rows: int) -> None:
+        self._rows += rows
+        for name, value in part.items():
+            self._sums[name] += value if name == COUNTS else value.mean(dtype=np.float64) * rows
+        counts, weights = self._sums[COUNTS], self._tallies.weights_in(self._sums[COUNTS])
+        sums = ((name, total) for name, total in self._sums.items() if name != COUNTS)
+        means = {name: float(total / (weights.get(name, self._rows) or 1)) for name, total in sums}
+        self.hooks.after(self._tallies.stateful_results(counts) | means)
 
 
 class Room(NamedTuple):
@@ -46,10 +73,14 @@ class Evaluator:
     _by_types: dict[str, "_Programs"] = field(default_factory=dict)
 
     def evaluate(
-        self, split: Split, name: str, on_batch: Callable[[], None] = lambda: None
+        self,
+        split: Split,
+        name: str,
+        on_batch: Callable[[], None] = lambda: None,
+        hooks: BatchHooks | None = None,
     ) -> dict[str, float]:
         """The task's figures for a stored split, with `examples`."""
-        return self._programs(split).evaluate(split, name, on_batch)
+        return self._programs(split).evaluate(split, name, on_batch, hooks)
 
     def functions_for(self, split: Split) -> list[Any]:
         """The traced function that the devices would run for a batch of it. It is not run."""
@@ -57,6 +88,10 @@ class Evaluator:
 
     def _programs(self, split: Split) -> "_Programs":
         types = repr(task_batch.specs_of(split.take(np.arange(1)), 1))
+        if isinstance(split, Batched):
+            if (key := str(id(split))) not in self._by_types:
+                self._by_types[key] = _BatchPrograms.of(self, split)
+            return self._by_types[key]
         fresh = _Programs(self.function, self.strategy, self.room, self.batch_rows)
         return self._by_types.setdefault(types, fresh)
 
@@ -73,15 +108,22 @@ class _Programs:
     _traces: dict[tuple[int, bool], TracedBatch] = field(default_factory=dict)
     _calls: dict[tuple[int, bool], Any] = field(default_factory=dict)
     _is_examined: bool = False
+    _running: "_Running | None" = None
 
-    def evaluate(self, split: Split, name: str, on_batch: Callable[[], None]) -> dict[str, float]:
+    def evaluate(
+        self, split: Split, name: str, on_batch: Callable[[], None], hooks: BatchHooks | None
+    ) -> dict[str, float]:
         count = len(split)
         sample = split.take(np.arange(1))
         rows = self._rows(sample, count)
         facts, mean_weights = self._traced(sample, rows).facts, np.zeros(0)
         if facts.weighted_means:
             mean_weights = self._run(split, rows, None, on_batch)[COUNTS] / count
-        values = self._run(split, rows, mean_weights, on_batch)
+        self._running = _Running(hooks, facts.tallies) if hooks else None
+        try:
+            values = self._run(split, rows, mean_weights, on_batch)
+        finally:
+            self._running = None
 
         counts, tallies = values.pop(COUNTS), facts.tallies
         checks = counts[len(counts) - len(facts.checks) :]
@@ -182,6 +224,8 @@ class _Programs:
         devices = self.strategy.devices
         at_once = rows * len(devices)
         for start in range(0, len(ids), at_once):
+            if self._running:
+                self._running.hooks.before()
             real = ids[start : start + at_once]
             examples, fill = split.take(real), np.minimum(np.arange(at_once), len(real) - 1)
             batch = Rows(examples, real, np.zeros_like(real)).map(operator.itemgetter(fill))
@@ -195,7 +239,10 @@ class _Programs:
             with tf.device(devices[0]):
                 values = {name: value.numpy() for name, value in call(batch, given).items()}
             counts = values.pop(COUNTS)[: -(-len(real) // rows)].sum(0)
-            yield {name: value[: len(real)] for name, value in values.items()} | {COUNTS: counts}
+            part = {name: value[: len(real)] for name, value in values.items()} | {COUNTS: counts}
+            if self._running:
+                self._running.add(part, len(real))
+            yield part
 
     def _uploaded(self, array: np.ndarray) -> tf.Tensor:
         with tf.device(home_of(array, self.strategy.devices[0])):
@@ -206,6 +253,58 @@ class _Programs:
     ) -> dict[str, tf.Tensor]:
         parts = self.strategy.run(lambda n: measure(n, batch.part(n * rows, rows), mean_weights))
         return {name: tf.concat([part[name] for part in parts], 0) for name in parts[0]}
+
+
+@dataclass
+class _BatchPrograms(_Programs):
+    """For a split whose batches keep their shapes. The first replica takes each, with the sizes
+    that differ left open."""
+
+    split: Any = None
+    like: Any = None  # specs of the examples
+
+    @classmethod
+    def of(cls, evaluator: Evaluator, split: Batched) -> "_BatchPrograms":
+        def common(*shapes: tf.TensorSpec | None) -> tf.TensorSpec | None:
+            return shapes[0] and shapes[0].most_specific_common_supertype(shapes[1:])
+
+        specs = (task_batch.specs_of(batch, 1).examples for batch in split.batches())
+        like = functools.reduce(functools.partial(tf.nest.map_structure, common), specs)
+        function = replace(evaluator.function, compiled=False)  # which would compile for each shape
+        return cls(
+            function, Alone(evaluator.strategy), evaluator.room, None, split=split, like=like
+        )
+
+    def _rows(self, sample: Examples, examples: int) -> int:
+        return len(next(self.split.batches()).arrays()[0])
+
+    def _traced(self, sample: Examples, rows: int, denominators: bool = False) -> TracedBatch:
+        return super()._traced(sample if self.function.eager else self.like, rows, denominators)
+
+    def _call(self, like: Examples, rows: int, denominators: bool, *arguments: Any) -> Any:
+        batch = task_batch.specs_of(self.like, rows)
+        return super()._call(like, rows, denominators, batch, *arguments[1:])
+
+    def _run(
+        self, split: Split, rows: int, mean_weights: np.ndarray | None, on_batch: Callable[[], None]
+    ) -> Arrays:
+        parts, start = list[Arrays](), 0
+        for examples in self.split.batches():
+            ids = np.arange(start, start := start + len(examples.arrays()[0]))
+            parts += self._batches(_From(examples, ids[0]), ids, len(ids), mean_weights)
+            on_batch()
+        return _joined(parts)
+
+
+class _From(ArraySplit):
+    """Some rows of a larger split, by their numbers there."""
+
+    def __init__(self, examples: Examples, first: int) -> None:
+        super().__init__(examples)
+        self._first = first
+
+    def take(self, rows: np.ndarray) -> Examples:
+        return super().take(rows - self._first)
 
 
 def _joined(parts: list[Arrays]) -> Arrays:

@@ -27,7 +27,7 @@ from trainer.engine.loss import forward
 from trainer.engine.loss.normalizer import LossNormalizer
 from trainer.engine.loss.objective import Objective
 from trainer.engine.loss.stateful_metrics import Watch
-from trainer.engine.model import recomputation, sync_batch_norm
+from trainer.engine.model import recomputation, summaries, sync_batch_norm
 from trainer.engine.model.network import Network
 from trainer.engine.model.weight_scope import WeightScope
 from trainer.global_batch import Add, GlobalBatch
@@ -118,6 +118,7 @@ class Results(NamedTuple):
     facts: forward.LossFacts
     draws: LayerDraws
     watch: Watch
+    summaries: list[summaries.Summary]  # that are still to be written, if the batch is cut
 
 
 class GlobalPass(NamedTuple):
@@ -234,6 +235,7 @@ class MicroBatchFunction:
                     self._forward(inputs, weights, way, adder, whole.results.draws.shapes)
             row_split = self._row_split(inputs, whole, adder)
             results = _part_of(whole.results, row_split)
+            summaries.write_once(results.summaries, row_split.whole, inputs.number)
             row_split.update_effects()
             if row_split.has_moved_functions:
                 self._global_passes.clear()
@@ -269,7 +271,7 @@ class MicroBatchFunction:
         if global_draws is not None:
             batch.start, batch.add = functools.partial(self.split.start, inputs.number), add
             part = BatchSlice(rows, batch.size, batch.start, global_draws)
-        draws = self._draws(inputs, part)
+        draws, unwritten = self._draws(inputs, part), list[summaries.Summary]()
         with contextlib.ExitStack() as stack:
             scope = stack.enter_context(network.tracing(weights, draws, self.kernels, True))
             if network.live_optimizer and network.live_optimizer.count is not None:
@@ -278,6 +280,7 @@ class MicroBatchFunction:
             stack.enter_context(way.recording(before, scope))
             if add:
                 stack.enter_context(sync_batch_norm.installed(self.synchronized, add, scope))
+                stack.enter_context(summaries.held_back(unwritten))
             stack.enter_context(self._around_the_model(scope, is_cut=add is not None))
             own, measured, counts, facts, watch = forward.run(
                 self.objective,
@@ -303,7 +306,7 @@ class MicroBatchFunction:
             kept = {name: tf.cast(own.state[name], v.dtype) for name, v in inputs.row_state.items()}
             metrics = tf.cast(tf.stack(list(means.values())), tf.float64)
             metrics = tf.concat([metrics, *counts], 0) if counts else metrics
-        return Results(means["loss"], metrics, state, kept, facts, draws, watch)
+        return Results(means["loss"], metrics, state, kept, facts, draws, watch, unwritten)
 
     def _around_the_model(self, scope: WeightScope, is_cut: bool) -> AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -30,7 +30,7 @@ from trainer.engine.micro_batch import (
     Sums,
     tried_on_a_micro_batch,
 )
-from trainer.engine.model import pure_optimizers
+from trainer.engine.model import pure_optimizers, summaries
 from trainer.engine.model.weight_scope import WeightScope
 from trainer.engine.model.weight_tapes import Request, WeightTapes
 
@@ -151,6 +151,7 @@ class TrainStepFunction(MicroBatchFunction):
         with tf.name_scope("update/"):
             wholes = {name: row_split.whole(value) for name, value in values.items()}
             results = {name: tf.identity(value) for name, value in wholes.items()}
+        summaries.write_once(whole.results.summaries, row_split.whole, inputs.number)
         row_split.update_effects()
         if row_split.has_moved_functions:
             self._global_passes.clear()

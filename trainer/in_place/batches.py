@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from trainer.assembly.variants import MOST_TRACES, Signature
 from trainer.data import Examples
-
-MOST_TRACES = 6  # for exact shapes, and as many again with some sizes left open
-Shape = tuple[int | None, ...]
 
 
 class Batch(NamedTuple):
@@ -21,6 +19,10 @@ class Batch(NamedTuple):
     @property
     def rows(self) -> int:
         return len(self.examples.arrays()[0])
+
+    @property
+    def signature(self) -> Signature:
+        return Signature.of(self.examples, (self.structure, self.is_whole))
 
     def as_one_row(self) -> "Batch":
         if self.is_whole:
@@ -46,52 +48,17 @@ def flattened(data: Any) -> Batch:
     return batch if is_dense and len(lengths) == 1 and lengths != {()} else batch.as_one_row()
 
 
-class Signature(NamedTuple):
-    kind: str  # the structure, and each array's type and rank
-    shapes: tuple[Shape, ...]  # None is a size that is left open
-
-    @classmethod
-    def of(cls, batch: Batch) -> "Signature":
-        arrays = batch.examples.map(lambda array: (array.dtype.str, array.ndim))
-        kind = repr((batch.structure, batch.is_whole, arrays))
-        return cls(kind, tuple(array.shape for array in batch.examples.arrays()))
-
-    @property
-    def is_exact(self) -> bool:
-        return not any(None in shape for shape in self.shapes)
-
-    def covers(self, other: "Signature") -> bool:
-        return self.kind == other.kind and self.widened(other) == self
-
-    def widened(self, other: "Signature") -> "Signature":
-        """With each size left open in which the two differ."""
-        shapes = tuple(
-            tuple(a if a == b else None for a, b in zip(own, theirs, strict=True))
-            for own, theirs in zip(self.shapes, other.shapes, strict=True)
-        )
-        return self._replace(shapes=shapes)
-
-
 def to_trace(batch: Batch, traced: Collection[Signature]) -> tuple[Batch, Signature]:
     """The signature that is to serve a batch, and the batch in the form which that takes.
 
-    The first few shapes get a trace each. Later ones leave open the sizes that have varied. Once
-    even the number of rows keeps changing, a batch is one row, so that one trace serves all.
+    Once even the number of rows keeps changing, a batch is one row, so that one trace serves all.
     """
     for form in (batch, batch.as_one_row()) if batch.structure is not None else (batch,):
-        own = Signature.of(form)
-        if own in traced:
-            return form, own
-        if fitting := [each for each in traced if each.covers(own)]:
-            return form, fitting[0]
+        if found := form.signature.served_by(traced):
+            return form, found
     if len(traced) >= 2 * MOST_TRACES and batch.structure is not None:
         batch = batch.as_one_row()
-    wanted = Signature.of(batch)
-    for other in traced if len(traced) >= MOST_TRACES else ():
-        if other.kind == wanted.kind:
-            wanted = wanted.widened(other)
-    shapes = tuple((batch.rows, *shape[1:]) for shape in wanted.shapes)
-    return batch, wanted._replace(shapes=shapes)
+    return batch, batch.signature.to_trace(traced)
 
 
 def _kind(leaf: Any) -> Any:

@@ -86,7 +86,7 @@ class Distributed:
         if self._model:
             data = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
             variant, (tallies,) = self._stepper.train(batches.flattened(data))
-            self._logs = variant.logs.of_step(tallies)
+            self._logs = self._stepper.logs_of(variant).of_step(tallies)
         else:
             variant, sums = self._stepper.train(Batch(self._stored(x, y, sample_weight)))
             self._logs = phases.metrics_of(variant.built.updates, sums)

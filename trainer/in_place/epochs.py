@@ -1,5 +1,6 @@
 """Runs the steps of one epoch of `trainer.fit`, and calls the hooks for its batches."""
 
+import collections
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,18 +10,20 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.assembly.callbacks import has_batch_hook
-from trainer.base import fit_internals
-from trainer.in_place import batches, inputs
+from trainer.base import console, fit_internals
+from trainer.in_place import batches, resident
 from trainer.in_place.batches import Batch
+from trainer.in_place.logs import LogReader
 from trainer.in_place.saving import RunFolder
-from trainer.in_place.stepper import Stepper, Variant
+from trainer.in_place.stepper import Stepper
+from trainer.input.fingerprint import digest
 from trainer.input.modes import choice
 from trainer.training.pace import CallTimer
 
 _DEFAULT_BATCH = 32  # as in Keras
 _RESIDENT_SHARE = 0.4  # of a device's free memory
-# Takes at most so many steps. Gives their number, their variant and the sum of their tallies.
-Steps = Callable[[int], tuple[int, Variant, np.ndarray]]
+# Takes at most so many steps. Gives their number, and the sum of their tallies with its reader.
+Steps = Callable[[int], tuple[int, LogReader, np.ndarray]]
 
 
 class Iterated:
@@ -31,17 +34,39 @@ class Iterated:
         self._epochs.reset()
         self.steps: int | None = self._epochs.num_batches
         self.on_batch: Callable[[Batch], None] = lambda batch: None
+        self.starts: list[str] = []  # a hash of the first batch of each epoch
+        # Deleting one waits for its autotuner, which has gone to sleep an epoch later.
+        self._iterators = collections.deque[Any](maxlen=2)
 
     def epoch(self) -> Iterator[Steps]:
+        return map(self._step_on, self._batches())
+
+    def resume(self, starts: list[str]) -> None:
+        """Reads past the epochs that began so, as long as it finds them again."""
+        for _ in starts:
+            for _ in self._batches():
+                if self.starts != starts[: len(self.starts)]:
+                    console.warn(
+                        f"Epoch {len(self.starts)} of the data does not begin as it did, so the "
+                        "run goes on with other batches than an unbroken one. Seed its shuffles."
+                    )
+                    self._epochs.reset()
+                    return
+
+    def _batches(self) -> Iterator[Batch]:
         with self._epochs.catch_stop_iteration():
-            for _, _, iterator in self._epochs:
-                yield self._step_on(batches.flattened(next(iterator)))
+            for number, _, iterator in self._epochs:
+                batch = batches.flattened(next(iterator))
+                if not number:
+                    self._iterators.append(iterator)
+                    self.starts.append(digest(batch.examples, None))
+                yield batch
 
     def _step_on(self, batch: Batch) -> Steps:
-        def step(most: int) -> tuple[int, Variant, np.ndarray]:
+        def step(most: int) -> tuple[int, LogReader, np.ndarray]:
             self.on_batch(batch)
             variant, (tallies,) = self._stepper.train(batch)
-            return 1, variant, tallies
+            return 1, self._stepper.logs_of(variant), tallies
 
         return step
 
@@ -52,8 +77,9 @@ class Resident:
     def __init__(self, stepper: Stepper, whole: Batch, batch_size: int, shuffle: bool) -> None:
         self._stepper, self._whole, self._shuffle = stepper, whole, shuffle
         self._size = min(batch_size, whole.rows)
-        self._arrays = inputs.resident_on(stepper.runtime.strategy.devices, whole.examples.inputs)
+        self._arrays = resident.resident_on(stepper.runtime.strategy.devices, whole.examples.inputs)
         self.steps: int | None = -(-whole.rows // self._size)
+        self.starts: list[str] = []
         self.on_batch: Callable[[Batch], None] = lambda batch: None
 
     def epoch(self) -> Iterator[Steps]:
@@ -64,26 +90,29 @@ class Resident:
         full, like = full.reshape(-1, self._size), self._rows(order[: self._size])
         windows: dict[int, Any] = {}
 
-        def steps(most: int) -> tuple[int, Variant, np.ndarray]:
+        def steps(most: int) -> tuple[int, LogReader, np.ndarray]:
             self.on_batch(like)
             variant, done = stepper.resident(like), stepper.step - first
             if id(variant) not in windows:
                 windows[id(variant)] = variant, variant.inputs.of_epoch(self._arrays, full, first)
             window = windows[id(variant)][1]._replace(position=tf.constant(done))
-            left = len(full) - done
+            left, logs = len(full) - done, stepper.logs_of(variant)
             # An entry of the logs that is no tracker is that of the epoch's last step.
-            is_last_apart = not len(rest) and left > 1 and variant.logs.has_untracked
+            is_last_apart = not len(rest) and left > 1 and logs.has_untracked
             count = min(most, left - is_last_apart)
-            return count, variant, stepper.run(variant, like, window, count)[0]
+            return count, logs, stepper.run(variant, like, window, count)[0]
 
-        def short_step(most: int) -> tuple[int, Variant, np.ndarray]:
+        def short_step(most: int) -> tuple[int, LogReader, np.ndarray]:
             variant, (tallies,) = stepper.train(self._rows(rest))
-            return 1, variant, tallies
+            return 1, stepper.logs_of(variant), tallies
 
         while stepper.step - first < len(full):
             yield steps
         if len(rest):
             yield short_step
+
+    def resume(self, starts: list[str]) -> None:
+        """Its order follows from the seed and the step."""
 
     def _rows(self, ids: np.ndarray) -> Batch:
         return self._whole._replace(examples=self._whole.examples.map(lambda array: array[ids]))
@@ -121,22 +150,22 @@ class EpochRunner:
 
     def __call__(self) -> dict[str, Any]:
         """Runs an epoch, or as much of it as the callbacks allow, and returns its logs."""
-        done, total, latest, variant = 0, np.zeros(1), np.zeros(1), None
+        done, total, latest, logs = 0, np.zeros(1), np.zeros(1), None
         for steps in self._source.epoch():
             self._callbacks.on_train_batch_begin(done)
             most = self._folder.most_steps(self._timer.steps) if self._folder else self._timer.steps
             started = time.perf_counter()
-            count, variant, latest = steps(most)
+            count, logs, latest = steps(most)
             self._timer.note(count, time.perf_counter() - started, slowed=False)
             done, total = done + count, total + latest
             if self._is_watched or self._has_bar:
-                self._callbacks.on_train_batch_end(done - 1, variant.logs.of_steps(total, latest))
+                self._callbacks.on_train_batch_end(done - 1, logs.of_steps(total, latest))
             if self._model.stop_training:
                 break
-        if variant is None:
+        if logs is None:
             return {}
-        variant.logs.show_in_metrics(total)
-        return variant.logs.of_steps(total, latest)
+        logs.show_in_metrics(total)
+        return logs.of_steps(total, latest)
 
 
 def _is_bar(callback: keras.callbacks.Callback) -> bool:
@@ -145,11 +174,7 @@ def _is_bar(callback: keras.callbacks.Callback) -> bool:
 
 def _sees_batches(callback: keras.callbacks.Callback) -> bool:
     """Whether it needs its hooks called for every step, or every `steps_per_execution`."""
-    is_by_epoch = (
-        type(callback) in (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
-        and callback.save_freq == "epoch"
-    )
-    return has_batch_hook(callback) and not (is_by_epoch or _is_bar(callback))
+    return has_batch_hook(callback) and not _is_bar(callback)
 
 
 def _fits(stepper: Stepper, arrays: list[Any]) -> bool:

@@ -107,6 +107,9 @@ def fit(
         saved_callbacks = _begin(model, callbacks, folder)
         resumed = folder.resumed if folder else {}
         logs = resumed.get("logs")
+        if resumed and resumed["epoch"] < epochs and not stepper.is_built:
+            source.resume(resumed["starts"])
+        source.starts = [*resumed.get("starts", ())]
         first = resumed.get("epoch") or fit_internals.restored_epoch(model) or initial_epoch
         for epoch in range(first, first if model.stop_training else epochs):
             model.reset_metrics()
@@ -116,8 +119,10 @@ def fit(
             logs = trained | {f"val_{name}": value for name, value in validated.items()}
             callbacks.on_epoch_end(epoch, logs)
             if folder:
-                folder.record(trained, validated)
+                added = {n: v for n, v in logs.items() if n.removeprefix("val_") not in validated}
+                folder.record(trained | added, validated)
                 state = {"epoch": epoch + 1, "stopped": model.stop_training, "logs": logs}
+                state["starts"] = source.starts
                 state["callbacks"] = [each.saved() for each in saved_callbacks]
                 is_over = model.stop_training or epoch + 1 == epochs
                 folder.save(state, "finished" if is_over else "stopped")

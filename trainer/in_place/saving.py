@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trainer.assembly import description
 from trainer.base.errors import UsageError
 from trainer.config import flagfile, rules
@@ -21,7 +19,7 @@ from trainer.training import agreement, resume
 from trainer.training.agreement import Opened
 from trainer.training.callbacks import encoding
 from trainer.training.observers.tracing import Tracer
-from trainer.training.summary import Summarizer
+from trainer.training.summary import Summarizer, numbers_in
 from trainer.training.writer import RunWriter
 
 _CALLERS = "<from Python>"  # as the flags of a run name an object that was passed
@@ -68,9 +66,9 @@ class RunFolder:
 
     def record(self, metrics: Mapping[str, Any], validation: Mapping[str, Any]) -> None:
         if self._writer:
-            figures = {"validation": _numbers(validation)} if validation else {}
+            figures = {"validation": numbers_in(validation)} if validation else {}
             step = self._stepper.step
-            record = self._summarizer().record(step, _numbers(metrics), None, figures)
+            record = self._summarizer().record(step, numbers_in(metrics), None, figures)
             self._writer.records.append(record)
             self._progress.recorded_step = step
 
@@ -145,13 +143,20 @@ class RunFolder:
         self._progress.replicas = runtime.strategy.replicas
         self._progress.micro_batches = runtime.strategy.replicas * config.grad_accum
         if config.trace_steps:
-            parts: Any = stepper, stepper.latest.inputs, runtime.strategy, ()
+            parts = stepper, stepper.latest.inputs, runtime.strategy, ()
             self._tracer = Tracer(
                 self._path, config.trace_steps, stepper.step, config.steps or 0, *parts
             )
         if runtime.strategy.worker:
             return
-        data = Data(Dataset(Generated(iter)), stepper.spec, batch.examples, 0, {}, None)
+        data = Data(
+            Dataset(Generated(iter), name=folder.OF_CALLER),
+            stepper.spec,
+            batch.examples,
+            0,
+            {},
+            None,
+        )
         optimization = stepper.latest.built.updates[0].optimization
         now = description.describe(config, data, runtime.all_devices)
         now |= {
@@ -188,8 +193,3 @@ class RunFolder:
         return Summarizer(
             choices, self._rows, None, runtime.layout.devices, counters, self._progress, False
         )
-
-
-def _numbers(logs: Mapping[str, Any]) -> dict[str, float]:
-    """A record has only scalars."""
-    return {name: float(v) for name, v in logs.items() if np.ndim(v) == 0 and np.isreal(v)}

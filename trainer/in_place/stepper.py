@@ -4,15 +4,16 @@ import contextlib
 import io
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from trainer.assembly import meetings, phases, runtime, scheduling, train_steps
-from trainer.assembly.building import BuiltStep, StepBuilder
+from trainer.assembly.building import StepBuilder
 from trainer.assembly.precision import Precision
+from trainer.assembly.variants import Signature, Variant
 from trainer.base import console, internals
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
@@ -20,35 +21,23 @@ from trainer.cluster import discovery
 from trainer.config import rules
 from trainer.data import DataSpec
 from trainer.engine.loop import Loop
-from trainer.engine.loss import model_steps, task_batch
+from trainer.engine.loss import model_steps
 from trainer.engine.model import layer_checks
 from trainer.engine.model.network import Network
 from trainer.engine.optim.guard import NotFinite
 from trainer.engine.state import TrainState, new_variable
 from trainer.in_place import batches, flags
-from trainer.in_place.batches import Batch, Signature
-from trainer.in_place.inputs import Given, Indexed
+from trainer.in_place.batches import Batch
 from trainer.in_place.logs import LogReader
+from trainer.in_place.resident import Indexed
 from trainer.input import loading
-from trainer.input.modes.mode import InputPlan
+from trainer.input.modes.given import Given
 from trainer.input.stored import Storer
 from trainer.step_input import Window
-from trainer.strategies.alone import Alone
 from trainer.task import Task
 
 Trainable: TypeAlias = keras.Model | Task
 _OWNER = "_trainer_placement"  # on a model, what stands for the latest placing of its variables
-
-
-class Variant(NamedTuple):
-    """The step for batches of one signature."""
-
-    built: BuiltStep
-    loop: Loop
-    inputs: Any
-    logs: LogReader
-    is_exact: bool  # whether it leaves no size of a batch open
-    is_alone: bool  # whether one replica takes the whole batch
 
 
 class Stepper:
@@ -93,6 +82,9 @@ class Stepper:
     def is_built(self) -> bool:
         return self._builder is not None
 
+    def logs_of(self, variant: Variant) -> LogReader:
+        return self._logs[id(variant)]
+
     def train(self, batch: Batch) -> tuple[Variant, list[np.ndarray]]:
         """One step, and the tallies of each of its updates."""
         batch, variant = self._for_given(batch)
@@ -108,7 +100,7 @@ class Stepper:
     def resident(self, batch: Batch) -> Variant:
         """The step that takes batches like this one from resident arrays."""
         self._check_current()
-        if (signature := Signature.of(batch)) not in self._resident:
+        if (signature := batch.signature) not in self._resident:
             self._resident[signature] = self._variant(batch, signature, Indexed)
         return self._resident[signature]
 
@@ -148,7 +140,7 @@ class Stepper:
     def _for_given(self, batch: Batch) -> tuple[Batch, Variant]:
         self._check_current()
         if self.runtime.config.eager:  # which traces nothing, and so needs no bound
-            signature = Signature.of(batch)
+            signature = batch.signature
         else:
             batch, signature = batches.to_trace(batch, self._given)
         if signature not in self._given:
@@ -157,6 +149,7 @@ class Stepper:
 
     def _forget(self) -> None:
         self._builder: StepBuilder | None = None
+        self._logs: dict[int, LogReader] = {}  # by the variant's id
         self._given: dict[Signature, Variant] = {}
         self._resident: dict[Signature, Variant] = {}
 
@@ -171,37 +164,22 @@ class Stepper:
             self._forget()
 
     def _variant(self, batch: Batch, signature: Signature, mode: type[Given | Indexed]) -> Variant:
-        whole, is_first = self.runtime, self._builder is None
-        config, strategy = whole.config, whole.strategy
-        strategy = Alone(strategy) if batch.rows < strategy.replicas else strategy
-        changes: dict[str, Any] = {"batch_size": batch.rows}
-        changes["grad_accum"] = min(config.grad_accum, batch.rows // strategy.replicas)
-        if not signature.is_exact and config.xla == "auto":  # which would compile for each shape
-            changes["xla"] = "off"
-        own = whole._replace(config=rules.with_values(config, **changes), strategy=strategy)
+        is_first = self._builder is None
         if isinstance(self.task, model_steps.AsGiven):
             self.task.pack = batch.pack
-        with whole.modes():
+        with self.runtime.modes():
             builder = self._builder or self._first_builder(batch)
-            sample = batch.examples if config.eager else _open_sample(batch, signature)
-            devices = dict(enumerate(strategy.devices, strategy.first_replica))
-            source: Any = None  # as the caller gives the rows
-            plan = InputPlan(
-                source, self.storer, sample, 0, own.split, devices, 1, config.seed, None, False, 0
-            )
-            built = builder.build(own, plan, mode(plan))
-        assert isinstance(built.loop, Loop)
-        logs = LogReader(built.updates[0].traces.facts.loss)
-        is_alone = strategy is not whole.strategy
-        self.latest = Variant(built, built.loop, built.inputs, logs, signature.is_exact, is_alone)
-        if own.split.micro_batches > 1 and not self._has_warned:
-            for line in meetings.of_batch_norm(built.updates):
+            made = Variant.of(builder, self.runtime, self.storer, batch.examples, signature, mode)
+        self.latest, updates = made, made.built.updates
+        self._logs[id(made)] = LogReader(updates[0].traces.facts.loss)
+        if made.inputs.plan.split.micro_batches > 1 and not self._has_warned:
+            for line in meetings.of_batch_norm(updates):
                 console.warn(f"{line.replace('--sync_batch_norm', 'sync_batch_norm=True')}.")
             self._has_warned = True
         if is_first:
             self._builder = builder
             self._take_over(batch)
-        return self.latest
+        return made
 
     def _first_builder(self, batch: Batch) -> StepBuilder:
         task, config, strategy = self.task, self.runtime.config, self.runtime.strategy
@@ -276,27 +254,11 @@ def _marks_on(model: keras.Layer) -> tuple[Any, Any]:
     return vars(model).get(_OWNER), getattr(model, "train_function", None)
 
 
-def _open_sample(batch: Batch, signature: Signature) -> Any:
-    """The batch's examples as specs, with the signature's shapes."""
-    shapes = dict(zip(map(id, batch.examples.arrays()), signature.shapes, strict=True))
-    return batch.examples.map(
-        lambda array: tf.TensorSpec(shapes[id(array)], task_batch.spec_of(array, 1).dtype)
-    )
-
-
 def _specs(window: Window, variant: Variant) -> Window | None:
     """Those of all windows that the variant will be given, if they have other sizes than this."""
     if isinstance(variant.inputs, Indexed):
         return window._replace(replicas=tf.nest.map_structure(_any_length, window.replicas))
-    if variant.is_exact:
-        return None
-
-    def spec(tensor: Any, like: Any) -> tf.TensorSpec | None:
-        return like and tf.TensorSpec([len(tensor), *like.shape[1:]], like.dtype)
-
-    sample = variant.inputs.plan.sample
-    own = (tf.nest.map_structure(spec, examples, sample) for examples in window.replicas)
-    return window._replace(replicas=tuple(own))
+    return variant.specs(window)
 
 
 def _any_length(tensor: tf.Tensor | None) -> tf.TensorSpec | None:

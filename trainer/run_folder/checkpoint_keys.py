@@ -12,11 +12,12 @@
     adapted/NAME                 vocabularies and the like, which are no weights
     loose/NAME                   variables that are no weights, once a hook has changed them
     task/NAME                    the attributes that the task's `on_record` has changed
+    input/place, input/state     a tf.data iterator's checkpoint from some step up to this one
     callbacks/NAME               the arrays among the callbacks' attributes
     replaced/PATH                the last step's weights, if a callback put others in their place
 
-checkpoints.py adds `progress`, which is JSON with the times and the best result so far. Order and
-randomness follow from the seed and the step, so they have no state to save.
+checkpoints.py adds `progress`, which is JSON with the times and the best result so far. Any other
+order, and all randomness, follow from the seed and the step.
 
 TensorFlow's own loaders take `[...]` in a path for a pattern. Give them such a folder by a link.
 """
@@ -28,7 +29,7 @@ Value = TypeVar("Value")
 
 _WEIGHTS, _OPTIMIZER, _AVERAGE, _ROWS, _LOOP = "weights", "optimizer", "average", "rows", "loop"
 _ADAPTED, _CALLBACKS, _REPLACED = "adapted", "callbacks", "replaced"
-_LOOSE, _TASK = "loose", "task"
+_LOOSE, _TASK, _INPUT = "loose", "task", "input"
 BESIDE_MODEL = "task."  # begins the path of a weight in a layer that the task keeps
 OF_OPTIMIZER = "optimizer."  # begins that of a variable of an optimizer in a `train_step`
 STEP, METRICS = f"{_LOOP}/step", f"{_LOOP}/metrics"
@@ -76,6 +77,14 @@ def loose_in(flat: Mapping[str, Value]) -> dict[str, Value]:
     return _part(_LOOSE, flat)
 
 
+def of_input(arrays: Mapping[str, Value]) -> dict[str, Value]:
+    return {f"{_INPUT}/{name}": value for name, value in arrays.items()}
+
+
+def input_in(flat: Mapping[str, Value]) -> dict[str, Value]:
+    return _part(_INPUT, flat)
+
+
 def of_task(arrays: Mapping[str, Value]) -> dict[str, Value]:
     return {f"{_TASK}/{name}": value for name, value in arrays.items()}
 
@@ -104,7 +113,7 @@ def as_trained(flat: Mapping[str, Value]) -> dict[str, Value]:
 
 def variables_in(flat: Mapping[str, Value]) -> dict[str, Value]:
     """All that the step reads or writes."""
-    others = _ADAPTED, _CALLBACKS, _REPLACED, _LOOSE, _TASK
+    others = _ADAPTED, _CALLBACKS, _REPLACED, _LOOSE, _TASK, _INPUT
     return {key: v for key, v in as_trained(flat).items() if key.partition("/")[0] not in others}
 
 

@@ -23,6 +23,7 @@ from trainer.base.errors import UsageError
 from trainer.base.files import PARTIAL
 from trainer.run_folder import json_files, migration, shapes
 
+OF_CALLER = "the caller's batches"  # the data's name, in a run of `fit` or `distribute`
 FORMAT_VERSION = 2
 DESCRIPTION, FLAGS, METRICS, SUMMARY = "run.json", "flags.cfg", "metrics.jsonl", "summary.json"
 WEIGHTS, CHECKPOINTS, TIMELINE = "weights.npz", "checkpoints", "timeline"

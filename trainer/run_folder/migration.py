@@ -93,6 +93,11 @@ def _data(found: Json, path: Path, began_in_first: bool) -> Json:
         data["reading"] |= _first_reading(found)
     if layout.get("format") == "images" and layout.get("class_names"):
         data["reading"].setdefault("dataset_args", {})["labels"] = "classes"
+    if {"pipeline", "padded"} & layout.keys():  # it cut all batches anew, and ran stages in turn
+        data["reading"] |= {"rebatch": True, "deterministic_input": True}
+    if layout.get("pipeline") == "pass after pass":  # whose unseeded draws were others
+        data["fingerprint"] = data["fingerprint"] | {"train": None}
+        data.pop("first_batch", None)
     if layout.get("format") == "tfds" and len(spec["label_shape"] or ()) == 3:
         data["fingerprint"] = dict.fromkeys(data["fingerprint"])  # unknown: its masks were blurred
     return data

@@ -49,6 +49,12 @@ def find(
     held = layers.read_flagfile(path / folder.FLAGS)
     if absent := {"model", "dataset"} - held.keys():
         raise UsageError(f"{path / folder.FLAGS} has no --{min(absent)}. Restore it from a copy.")
+    if description["data"]["name"] == folder.OF_CALLER:
+        raise UsageError(
+            f"{path} is of trainer.fit or trainer.distribute, whose model and data stay with your "
+            "program. Build the model there, and give it the same run_dir or the arrays of "
+            f"{folder.WEIGHTS}. Here, `report` and `compare` read this folder."
+        )
     kept = {name: held[name] for name in having(FLAGS, Trait.REOPENS) if name in held}
     if layers.absolute(FLAGS["dataset"], flags.get("dataset", kept["dataset"])) != kept["dataset"]:
         kept = layers.for_other_data(FLAGS, kept)

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer import structures
 from trainer.assembly.trained import Trained, blank_examples
 from trainer.base import keras_internals
 from trainer.base.device_names import HOST
@@ -37,17 +38,20 @@ def loss_source(trained: Trained) -> Source:
     with tf.device(HOST), trained.network.tracing({}, draws):
         blank = trained.storer(blank_examples(trained.spec)).map(tf.constant).inputs
         with keras_internals.added_losses_mapped(noted):
-            task.model(task.prepare(blank), training=True)
+            task.model(task.prepare(structures.nested(blank)), training=True)
     return objective.source_if(bool(added))
 
 
 def of_raw(task: Task, spec: DataSpec, source: Source, raw: Any) -> dict[str, Any]:
     """All that lies between a file's examples and the outputs."""
-    return of_stored(task, spec, source, _as_stored(task.encode(_as_stored(raw))))
+    stored = _as_stored(raw)
+    if overrides(task, "encode"):
+        stored = _as_stored(structures.by_position(task.encode(structures.nested(stored))))
+    return of_stored(task, spec, source, stored)
 
 
 def of_stored(task: Task, spec: DataSpec, source: Source, stored: Any) -> dict[str, Any]:
-    name, inputs = _name_of_output(task, source), task.prepare(stored)
+    name, inputs = _name_of_output(task, source), task.prepare(structures.nested(stored))
     given = task.model.predict_step((inputs,)) if _has_own_step(task) else task.predict(inputs)
     outputs = _by_name(given, name)
     if not spec.num_classes:

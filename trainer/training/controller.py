@@ -1,6 +1,7 @@
 """The outer loop. It asks for some steps, and then records, evaluates and saves as is due."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ class Trainable(Protocol):
     def steps_at_hand(self, timeout: float) -> int: ...
     def advance(self, steps: int) -> None: ...
     def take_metrics(self) -> dict[str, float]: ...
-    def evaluate(self, on_batch: Callable[[], None]) -> Figures: ...
+    def evaluate(self, on_batch: Callable[[], None], hooks: Any = None) -> Figures: ...
     def gathered(self) -> contextlib.AbstractContextManager[None]: ...
     def values(self) -> dict[str, Any]: ...
 
@@ -164,10 +165,7 @@ class Controller:
         evaluate = step == self._last or due(self._every.evaluate, step)
         if callbacks and callbacks.epoch_has_ended(step):
             with self.model.gathered(), self._undone_on_failure():
-                self._record(evaluate or callbacks.evaluates)
-                self.watchdog.at(f"running the callbacks after step {step}")
-                if callbacks.end_epoch(step, self._figures or {}):
-                    self._figures = None
+                self._record(evaluate or callbacks.evaluates, ends_epoch=True)
         elif evaluate or due(self._every.log, step):
             whole = self.model.gathered if evaluate or self.on_record.is_used else None
             with (whole or contextlib.nullcontext)(), self._undone_on_failure():
@@ -197,12 +195,12 @@ class Controller:
             if not count:
                 return False
             waited = elapsed()
-            if not self.model.compiled:
-                with self._stepping():
-                    self._compile()
             if self.callbacks:
                 self.callbacks.before_steps(step)
                 count = min(count, self.callbacks.most_steps(step))
+            if not self.model.compiled:
+                with self._stepping():
+                    self._compile()
             with contextlib.ExitStack() as stack:
                 with self._stepping():
                     slowed = [stack.enter_context(o.around_call(step)) for o in self.observers]
@@ -240,26 +238,33 @@ class Controller:
         yield lambda: time.perf_counter() - started
         self.progress.train_seconds += time.perf_counter() - started
 
-    def _evaluated(self, on_batch: Callable[[], None]) -> Figures:
+    def _evaluated(self, on_batch: Callable[[], None], is_watched: bool = True) -> Figures:
         if self._figures is None:
             self.watchdog.at(f"evaluating after step {self.model.step}")
-            self._figures = self.model.evaluate(on_batch)
+            evaluate = functools.partial(self.model.evaluate, on_batch)
+            callbacks = self.callbacks if is_watched else None
+            self._figures = callbacks.evaluated(evaluate) if callbacks else evaluate()
         return self._figures
 
-    def _record(self, evaluate: bool) -> None:
+    def _record(self, evaluate: bool, ends_epoch: bool = False) -> None:
         figures = self._evaluated(self._between_evaluation_batches) if evaluate else {}
         if figures:
             self.progress.note_evaluation(figures, self.model.step, self.agenda.goals)
-        self._publish(figures)
+        self._publish(figures, ends_epoch)
         self.progress.recorded_step, self._unsaved = self.model.step, True
 
-    def _publish(self, figures: Figures) -> None:
+    def _publish(self, figures: Figures, ends_epoch: bool = False) -> None:
         if self.callbacks:
             self.callbacks.metrics.carry()
         record = self.summarizer.record(
             self.model.step, self.model.take_metrics(), self._pace.take_recent_ms(), figures
         )
         self.on_record(record)
+        if self.callbacks and ends_epoch:
+            self.watchdog.at(f"running the callbacks after step {self.model.step}")
+            if self.callbacks.end_epoch(self.model.step, self._figures or {}):
+                self._figures = None
+            record |= {name: v for name, v in self.callbacks.added.items() if name not in record}
         if self.writer:
             self.writer.records.append(record)
         self.display.record(record)
@@ -299,7 +304,7 @@ class Controller:
         self.watchdog.at("running the callbacks at the end")
         if self.callbacks and self.callbacks.end(self.model.step, figures):
             self._figures, self._unsaved = None, self.model.step > 0
-        return self._evaluated(self.watchdog.at)
+        return self._evaluated(self.watchdog.at, is_watched=False)
 
     def _save_at_end(self, interrupted: bool) -> Figures:
         figures = (self._figures or {}) if interrupted else self._evaluated(self.watchdog.at)

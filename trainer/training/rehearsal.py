@@ -17,6 +17,7 @@ from keras.callbacks import Callback
 from trainer.assembly.experiment import Experiment
 from trainer.base import console
 from trainer.base.errors import RunError, UsageError
+from trainer.batching import Batched
 from trainer.config import layers
 from trainer.data import Examples, Split
 from trainer.engine.loss.task_checks import overrides
@@ -30,6 +31,8 @@ _OF_CALLBACKS = {
     **dict.fromkeys(("on_train_begin", "on_train_end"), ("logs",)),
     **dict.fromkeys(("on_epoch_begin", "on_epoch_end"), ("epoch", "logs")),
     **dict.fromkeys(("on_train_batch_begin", "on_train_batch_end"), ("batch", "logs")),
+    **dict.fromkeys(("on_test_begin", "on_test_end"), ("logs",)),
+    **dict.fromkeys(("on_test_batch_begin", "on_test_batch_end"), ("batch", "logs")),
 }
 
 
@@ -52,11 +55,12 @@ def try_evaluation(experiment: Experiment) -> None:
         config.eval_batch_size or 0,
         _FIRST_ROWS,
     )
-    sample = {name: _Sample(s, rows) if len(s) > rows else s for name, s in whole.items()}
+    large = [name for name, s in whole.items() if len(s) > rows and not isinstance(s, Batched)]
+    sample = whole | {name: _Sample(whole[name], rows) for name in large}
     if overrides(experiment.task, "summarize"):
         console.say("check    `summarize` is tried on a sample first; that result is dropped")
     # A sample may lack a class or an example that the hook counts on.
-    for splits in (sample, whole) if any(len(s) > rows for s in whole.values()) else (whole,):
+    for splits in (sample, whole) if large else (whole,):
         error, is_certain = _failure(experiment, splits)
         elsewhere = failures.of_another(strategy.exchange, error)
         if not error and not elsewhere:

@@ -57,8 +57,10 @@ def keep_micro_batches(config: Config, checkpoint: Checkpoint, replicas: int) ->
 
 
 def keep_optimizer(config: Config, before: dict[str, Any], now: dict[str, Any]) -> Config:
-    """A run that began without compile() keeps the optimizer whose state it has."""
-    if before["starts"][0]["follows_compile"] or provenance.edits(before, now):
+    """A run whose flags chose its optimizer keeps that, though its model is compiled with one."""
+    if before["experiment"]["optimizer"].startswith(rules.COMPILED) or provenance.edits(
+        before, now
+    ):
         return config
     return rules.as_if_from_flagfile(config, "optimizer")
 
@@ -107,7 +109,8 @@ def fitted(checkpoint: Checkpoint, here: Mapping[str, tuple[int, ...]]) -> dict[
                 "--embeddings, or start a new run "
                 "with --init_from."
             )
-    return saved | checkpoint_keys.of_loose(checkpoint_keys.loose_in(checkpoint.values))
+    saved |= checkpoint_keys.of_loose(checkpoint_keys.loose_in(checkpoint.values))
+    return saved | checkpoint_keys.of_input(checkpoint_keys.input_in(checkpoint.values))
 
 
 def check_micro_batches(

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from trainer.devices.usage import usage
 from trainer.engine.state import Counters
 from trainer.run_folder import provenance
@@ -16,7 +18,7 @@ Figures = Mapping[str, Mapping[str, float]]  # by split
 @dataclass(frozen=True)
 class Summarizer:
     choices: Mapping[str, Any]  # the summary's entries that are known before the first step
-    batch_size: int
+    batch_size: float  # on average
     examples: int | None
     devices: Sequence[str]  # of this process
     counters: Sequence[Counters]  # of each phase
@@ -104,3 +106,9 @@ class Summarizer:
 
     def _most_often(self) -> Counters:
         return max(self.counters, key=lambda each: each.step.numpy())
+
+
+def numbers_in(logs: Mapping[str, Any]) -> dict[str, float]:
+    """The entries of Keras's `logs` that a record can hold."""
+    arrays = {name: np.asarray(value) for name, value in logs.items()}
+    return {n: float(a) for n, a in arrays.items() if not a.ndim and a.dtype.kind in "biuf"}

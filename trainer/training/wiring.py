@@ -91,7 +91,11 @@ def open_controller(
 
 
 def _agenda(experiment: Experiment) -> Agenda:
-    config, last, examples = experiment.config, experiment.schedule.steps, experiment.data.examples
+    config, last, examples = (
+        experiment.config,
+        experiment.schedule.steps,
+        experiment.data.epoch_size,
+    )
     per_epoch = examples / config.batch_size if examples else None
     every = Intervals.of(
         last, per_epoch, config.log_every, config.eval_every, config.checkpoint_every
@@ -107,7 +111,7 @@ def _agenda(experiment: Experiment) -> Agenda:
 
 
 def _summarizer(experiment: Experiment, progress: Progress) -> Summarizer:
-    config = experiment.config
+    config, data, examples = experiment.config, experiment.data, experiment.data.examples
     choices = {
         "steps": experiment.schedule.steps,
         "model": config.model,
@@ -125,8 +129,8 @@ def _summarizer(experiment: Experiment, progress: Progress) -> Summarizer:
         choices["stages"] = experiment.layout.stages
     return Summarizer(
         choices,
-        config.batch_size,
-        experiment.data.examples,
+        config.batch_size * (examples / data.epoch_size if examples and data.epoch_size else 1),
+        examples,
         experiment.layout.devices,
         [update.counters for update in experiment.state.updates],
         progress,
@@ -141,7 +145,7 @@ def _summarizer(experiment: Experiment, progress: Progress) -> Summarizer:
 def _observers(experiment: Experiment, agenda: Agenda, path: Path) -> Iterator[Observer]:
     config, strategy, last = experiment.config, experiment.strategy, agenda.last
     if config.trace_steps:
-        parts = experiment.loop, experiment.inputs, strategy
+        parts = experiment, experiment.inputs, strategy
         periods = [each.update.phase.every for each in experiment.updates if each.update.phase]
         cut = (
             experiment.pipelining.cut.stages

@@ -169,7 +169,7 @@ def _follow(run: _EngineRun, config: Config, data: Data) -> Iterator[tuple[int, 
         for path in network.trainable
     }
     pixels.leave_raw(network.task, run.raw_pixels)  # for a `prepare` that calls the default one
-    reference = Reference(config, network.task, data.spec, data.examples, weights, run.raw_pixels)
+    reference = Reference(config, network.task, data.spec, data.epoch_size, weights, run.raw_pixels)
     steps = zip(
         run.losses, itertools.pairwise(run.states), _rows(config, data, storer), strict=True
     )
@@ -269,7 +269,6 @@ def _rows(config: Config, data: Data, storer: stored.Storer) -> Iterator[Rows]:
             yield Rows(storer(examples), ids, epochs)
         return
     numbers = range(1, steps + 1)
-    made = generators.batches(train, config.batch_size, config.seed, numbers, 0, lambda _: None)
+    made = generators.rows(train, config.batch_size, config.seed, numbers, 0, lambda _: None)
     with contextlib.closing(made):
-        for own, examples in zip(positions, made, strict=False):
-            yield Rows(storer(examples), *generators.examples_at(own, train))
+        yield from (rows._replace(examples=storer(rows.examples)) for rows in made)

@@ -1,6 +1,7 @@
 """`predict`: runs a run's model on new files."""
 
 import contextlib
+import math
 import os
 import re
 import sys
@@ -14,6 +15,7 @@ from tqdm import tqdm
 
 from trainer.base import console
 from trainer.base.errors import UsageError
+from trainer.batching import Batched
 from trainer.cli import prompting
 from trainer.cli.command import Command, Invocation, groups
 from trainer.config import schema, values
@@ -112,12 +114,14 @@ def _batches(
     split: Any, predictor: Callable[[Any], writers.Columns], spec: DataSpec, rows: int, bar: bool
 ) -> Iterator[writers.Columns]:
     """Each example's name, its texts, and its outputs."""
-    names = np.array(split.names(), object)
-    for start in tqdm(
-        range(0, len(split), rows), unit=" batches", leave=False, disable=not bar or None, delay=1
+    names, end = np.array(split.names(), object), 0
+    batches = split.batches() if isinstance(split, Batched) else split.chunks(rows)
+    total = None if isinstance(split, Batched) else math.ceil(len(split) / rows)
+    for batch in tqdm(
+        batches, None, total, False, unit=" batches", disable=not bar or None, delay=1
     ):
-        chosen = np.arange(start, min(start + rows, len(split)))
-        inputs = split.take(chosen).inputs
+        start, end, inputs = end, end + len(batch.arrays()[0]), batch.inputs
+        chosen = slice(start, end)
         named = inputs if isinstance(inputs, dict) else {"": inputs}
         own = {"example": names[chosen]} | {
             f"input:{name}" if name else "input": array.astype(object)

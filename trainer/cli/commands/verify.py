@@ -59,7 +59,7 @@ def _run(invocation: Invocation) -> int:
                 "Give --towers=2, more --devices, or --only=keras."
             )
     # The ways choose their input modes, and a resident pipeline would have another order.
-    config, data = open_data(config.replace(input="auto", resident_split=False))
+    config, data = open_data(config.replace(input="auto", resident_split=False), repeats=True)
     load_tensorflow(verbose=config.log_device_placement)
     from trainer.assembly import precision
     from trainer.devices import setup

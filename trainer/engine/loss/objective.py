@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer import classification
+from trainer import classification, structures
 from trainer.base import keras_internals
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec
@@ -62,6 +62,11 @@ class Objective:
             return Source.TASK
         by_keras = compile_settings.has_loss(self.task.model) and not self.task.label_smoothing
         return Source.KERAS if by_keras else Source.DEFAULT
+
+    @property
+    def _has_rows(self) -> bool:
+        """False if a whole batch counts as one row."""
+        return not structures.is_one_row(self.spec.input_shape)
 
     def source_if(self, adds_losses: bool) -> Source:
         """As in Keras, a model that is compiled with no loss is trained on those that it adds."""
@@ -183,7 +188,7 @@ class Objective:
         if overrides(task, "metrics"):
             given = dict(task.metrics(batch, outputs))
         else:
-            given = self._accuracy(batch.labels, outputs, source)
+            given = self._accuracy(batch.labels, outputs, source) if self._has_rows else {}
             if self._has_keras_metrics(batch, source):
                 listed, others = _keras_metrics(
                     task.model, self._for_keras(batch, raw, source), rows

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer import augmentation
+from trainer import augmentation, structures
 from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import DataSpec, Examples
@@ -43,16 +43,16 @@ def to_batch(
         )
         return labels if as_given else tf.cast(labels, tf.int64)
 
-    labels = tf.nest.map_structure(widened, rows.examples.labels)
+    labels = structures.nested(tf.nest.map_structure(widened, rows.examples.labels))
     batch = Batch(
-        task.prepare(rows.examples.inputs),
+        task.prepare(structures.nested(rows.examples.inputs)),
         labels,
         training,
         rows.ids,
         rows.epochs,
         ExampleDraws(seed, rows.epochs, rows.ids),
         dict(state or {}),
-        rows.examples.weights,
+        structures.nested(rows.examples.weights),
         spec.num_classes,
         whole,
     )

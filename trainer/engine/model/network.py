@@ -18,6 +18,7 @@ from trainer.engine.model import (
     per_example,
     recomputation,
     recurrent,
+    summaries,
     tapes,
 )
 from trainer.engine.model.live_optimizer import LiveOptimizer
@@ -48,6 +49,7 @@ class Network:
         self.variables: dict[str, keras.Variable] = {}
         self._paths: dict[int, str] = {}
         self._warned: set[str] = set()
+        self._noted: set[str] = set()  # which its views share
         kept = {f"{BESIDE_MODEL}{name}/": layer for name, layer in _attributes(task, keras.Layer)}
         kept = {prefix: layer for prefix, layer in kept.items() if layer is not task.model}
         self._roots = {"": task.model} | kept
@@ -60,8 +62,7 @@ class Network:
                 self.variables[path], self._paths[id(variable)] = variable, path
         own = set(map(id, task.model.weights))
         self.beside_model = [path for path, v in self.variables.items() if id(v) not in own]
-        trainable = {id(variable) for variable in task.model.trainable_weights}
-        self.trainable = [path for path, v in self.variables.items() if id(v) in trainable]
+        self.trainable = self.trainable_now()
         self._differentiable = [self.variables[path] for path in self.trainable]  # in any phase
         # By path, such as `block2/attention/query`. The model's own is its name.
         seen: set[int] = set()
@@ -107,6 +108,16 @@ class Network:
     def weights(self) -> dict[str, keras.Variable]:
         """The variables, without those of optimizers."""
         return {p: v for p, v in self.variables.items() if not p.startswith(OF_OPTIMIZER)}
+
+    @property
+    def has_summaries(self) -> bool:
+        """Whether a trace has called `tf.summary`, with a writer or without."""
+        return "summary" in self._noted
+
+    def trainable_now(self) -> list[str]:
+        """The paths of the model's trainable weights, which the user's code may have changed."""
+        trainable = {id(variable) for variable in self.task.model.trainable_weights}
+        return [path for path, v in self.variables.items() if id(v) in trainable]
 
     def path_of(self, variable: Any) -> str | None:
         return self._paths.get(id(variable))
@@ -277,6 +288,7 @@ class Network:
                 device = self.layer_pins.get(name) or self._stage_of_layer.get(name)
                 stack.enter_context(_calling(layer, name, device, again, scope))
             stack.enter_context(draws.installed())
+            stack.enter_context(summaries.tagged_as_in_keras(lambda: self._noted.add("summary")))
             stack.enter_context(patches.CTC_LOSS.wrapped(per_example.ctc_loss))
             stack.enter_context(custom_gradients.installed(scope, draws, self._trains))
             stack.enter_context(tapes.seeing(scope, self._differentiable))

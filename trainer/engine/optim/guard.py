@@ -88,6 +88,8 @@ def note(
     step = tf.cast(done + 1, tf.float64)
     noted = failed | (tf.reduce_sum(checks) > 0) if checks.shape[0] else failed
     record = tf.concat([[step, loss], sizes, checks], 0)
+    if spare := counters.fault.shape[0] - record.shape[0]:  # for weights that have been frozen
+        record = tf.pad(record, [[0, spare]])
     counters.fault.assign(tf.where(noted & (counters.fault[0] == 0), record, counters.fault))
 
 
@@ -97,7 +99,9 @@ def raise_on_first(noted: Sequence[np.ndarray], updates: Sequence[Faults]) -> No
         return
     first = min(failed, key=lambda number: noted[number][0])
     _, trainable, checks, phase = updates[first]
-    (step, loss), sizes, counts = np.split(noted[first], [2, 2 + len(trainable)])
+    (step, loss), sizes, counts, _ = np.split(
+        noted[first], np.cumsum([2, len(trainable), len(checks)])
+    )
     where = f"Step {int(step)}" + f", phase {phase}" * bool(phase)
     bounds.raise_on(dict(zip(checks, counts, strict=True)), where)
     bad = [path for path, size in zip(trainable, sizes, strict=True) if not np.isfinite(size)]

@@ -10,9 +10,16 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 import tensorflow as tf
-from keras.callbacks import Callback, CSVLogger, EarlyStopping, ReduceLROnPlateau
+from keras.callbacks import (
+    Callback,
+    CSVLogger,
+    EarlyStopping,
+    ModelCheckpoint,
+    ReduceLROnPlateau,
+    TensorBoard,
+)
 
-from trainer.base import console
+from trainer.base import console, fit_internals
 from trainer.base.errors import UsageError
 from trainer.task import Task
 from trainer.training.callbacks import captured, encoding, held_variables
@@ -22,7 +29,8 @@ from trainer.training.callbacks.held_variables import VARIABLES
 _REMADE = (
     (Callback, tuple(vars(Callback()))),
     (CSVLogger, ("writer", "csv_file", "append_header")),
-    ((EarlyStopping, ReduceLROnPlateau), ("monitor_op", "min_delta")),
+    ((EarlyStopping, ModelCheckpoint, ReduceLROnPlateau), ("monitor_op", "min_delta")),
+    (TensorBoard, fit_internals.TENSORBOARD_FILES),
 )
 _KEEP_IT = (
     "Keep state in numbers, strings, arrays, variables and layers, or in lists, dicts and objects "

@@ -1,7 +1,7 @@
 """What a callback has as `self.model`: the task's model, with the run's optimizer and its stop."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,18 +35,28 @@ class RunRate:
 class OptimizerView:
     """The step has an optimizer for each weight and copy. This stands for all of them."""
 
-    def __init__(self, updates: Callable[[], tf.Tensor]) -> None:
+    def __init__(
+        self, updates: Callable[[], tf.Tensor], config: Mapping[str, Any], own: Any = None
+    ) -> None:
+        """`own` is the optimizer that a model's `train_step` uses, whose state is the run's."""
         with tf.device(HOST):
             rate = keras.Variable(np.zeros(()), dtype="float64", trainable=False, name="rate")
-        vars(self).update(learning_rate=rate, _updates=updates)
+        vars(self).update(learning_rate=rate, _updates=updates, _config=config, _own=own)
 
     @property
     def iterations(self) -> tf.Tensor:
         return self._updates()
 
+    def get_config(self) -> dict[str, Any]:
+        return {**self._config, "learning_rate": float(self.learning_rate.numpy())}
+
     def __getattr__(self, name: str) -> Any:
+        if self._own is not None:
+            return getattr(self._own, name)
+        if name in self._config:
+            return self._config[name]
         raise AttributeError(
-            f"A callback's `model.optimizer` has `learning_rate` and `iterations`, and no {name!r}."
+            f"A callback's `model.optimizer` has `iterations` and its settings, and no {name!r}."
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -65,9 +75,11 @@ class OptimizerView:
 class ModelView:
     stop_training: bool
     optimizer: OptimizerView
+    wants_new_step: bool
 
     def __init__(self, model: keras.Layer, optimizer: OptimizerView) -> None:
         vars(self).update(_model=model, optimizer=optimizer, stop_training=False, history=None)
+        self.wants_new_step = False
         if isinstance(model, keras.Model):
             model.jit_compile = (
                 False  # under XLA, `predict` could not read another device's weights
@@ -81,8 +93,11 @@ class ModelView:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._model(*args, **kwargs)
 
+    def make_train_function(self, force: bool = False) -> None:
+        self.wants_new_step |= force
+
     def __getattr__(self, name: str) -> Any:
-        if name in ("compile", "fit", "make_train_function", "train_on_batch"):
+        if name in ("compile", "fit", "train_on_batch"):
             raise UsageError(
                 f"A callback uses `model.{name}`, and the run's step is already built. For "
                 "another stage of training, start another run with --init_from, or use trainer.fit."
@@ -95,7 +110,9 @@ class ModelView:
                 "A callback replaces `model.optimizer`, which the step would not see. For another "
                 "stage of training, start another run with --init_from."
             )
-        if name in ("stop_training", "history"):
+        if name == "train_function":
+            self.wants_new_step = True
+        elif name in ("stop_training", "history", "wants_new_step"):
             vars(self)[name] = value
         else:
             setattr(self._model, name, value)

@@ -2,14 +2,16 @@
 
 from collections.abc import Collection, Mapping
 
-from keras.callbacks import Callback, EarlyStopping, ReduceLROnPlateau
+from keras.callbacks import Callback, EarlyStopping, ModelCheckpoint, ReduceLROnPlateau
 
 from trainer.base.errors import UsageError, suggest
 from trainer.run_folder import directions
 
 
 def watched_by(callback: Callback) -> str | None:
-    return callback.monitor if isinstance(callback, EarlyStopping | ReduceLROnPlateau) else None
+    saves_best = isinstance(callback, ModelCheckpoint) and callback.save_best_only
+    is_watching = saves_best or isinstance(callback, EarlyStopping | ReduceLROnPlateau)
+    return callback.monitor if is_watching else None
 
 
 def check(callback: Callback, logged: Collection[str]) -> None:

@@ -12,16 +12,20 @@ import numpy as np
 from keras.callbacks import Callback
 
 from trainer.assembly.callbacks import has_hook
-from trainer.base import console
+from trainer.base import console, internals
+from trainer.engine.evaluation import BatchHooks
 from trainer.engine.model.live_optimizer import LiveOptimizer
 from trainer.run_folder import checkpoint_keys
 from trainer.training import snapshot
 from trainer.training.callbacks import csv_files, encoding, monitors
 from trainer.training.callbacks.attributes import Attributes
 from trainer.training.callbacks.epochs import EpochMetrics, Epochs
+from trainer.training.callbacks.layer_settings import LayerSettings
 from trainer.training.callbacks.model_view import ModelView, RunRate, check_rate
 from trainer.training.callbacks.variables import Values, Variables
-from trainer.training.summary import Figures
+from trainer.training.summary import Figures, numbers_in
+
+_OF_TESTING = ("on_test_begin", "on_test_end", "on_test_batch_begin", "on_test_batch_end")
 
 
 @dataclass
@@ -35,12 +39,16 @@ class Callbacks:
     epochs: Epochs
     metrics: EpochMetrics
     last: int  # the schedule's last step
+    has_held_out: bool
     evaluates: bool  # at the end of each epoch
     each_step: bool  # whether any has a hook for batches
     worker: int
     workers: int
     exchange: Callable[[bytes], list[bytes]]
     gathered: Callable[[], contextlib.AbstractContextManager[None]]  # in which weights are whole
+    settings: LayerSettings
+    is_eager: bool
+    awaits_writer: bool  # whether the step calls `tf.summary`, and was traced with no writer
     live: LiveOptimizer | None = None  # which a callback may hold, and set the rate of
 
     def __post_init__(self) -> None:
@@ -49,6 +57,8 @@ class Callbacks:
         self._logs: dict[str, Any] = {}  # of the last epoch
         self._before_end: dict[str, np.ndarray] | None = None
         self._begins_epochs = any(has_hook(each, "on_epoch_begin") for each in self.callbacks)
+        self._has_stepped = False
+        self.added: dict[str, float] = {}  # to the last epoch's logs, by the callbacks
         self._was_cut = False  # whether a hook failed, and what it had done was not taken back
 
     @property
@@ -82,6 +92,13 @@ class Callbacks:
                 self.metrics.restore(saved["metrics"])
                 self.model.optimizer.learning_rate = self.rate.read()
                 self.model.stop_training, self._logs = saved["stopped"], saved["logs"]
+        if saved:
+            self._has_stepped = True
+            traced, changed = saved.get("layers", ({}, {}))
+            self.settings.assign(traced, is_traced=True)
+            if traced != self.settings.traced:
+                self.settings.remake()
+            self.settings.assign(changed, is_traced=False)
         if saved and saved.get("cut"):
             console.warn(
                 "This run was saved after a callback's hook for batches had failed. That one "
@@ -102,6 +119,14 @@ class Callbacks:
             with self._shared():
                 for callback in self._here:
                     callback.on_train_batch_begin(batch, {})
+        is_stale = self.settings.changed != self.settings.traced
+        is_new = self.model.wants_new_step or (
+            is_stale and (self.is_eager or not self._has_stepped)
+        )
+        if self.awaits_writer and not self.worker and internals.summary_defaults()[0]:
+            is_new, self.awaits_writer = True, False
+        self._has_stepped = True
+        self._remake_if(is_new)
 
     def after_steps(self, done: int) -> None:
         if self.each_step:
@@ -109,6 +134,24 @@ class Callbacks:
                 logs = self.metrics.so_far()
                 for callback in self._here:
                     callback.on_train_batch_end(self.epochs.steps_into(done - 1), logs)
+
+    def evaluated(self, evaluate: Callable[[BatchHooks | None], Figures]) -> Figures:
+        """Has `evaluate` run between the hooks for testing."""
+        if not self.has_held_out or not any(
+            has_hook(each, *_OF_TESTING) for each in self.callbacks
+        ):
+            return evaluate(None)
+        with self.gathered():
+            with self._followed(compared=True):
+                for callback in self._here:
+                    callback.on_test_begin({})
+            watching = [each for each in self._here if has_hook(each, *_OF_TESTING[2:])]
+            figures = evaluate(_TestBatches(watching) if watching else None)
+            logs = {name.removeprefix("val_"): v for name, v in logs_of({}, figures).items()}
+            with self._followed(compared=True):
+                for callback in self._here:
+                    callback.on_test_end(logs)
+        return figures
 
     def epoch_has_ended(self, done: int) -> bool:
         return not self.epochs.steps_into(done)
@@ -149,6 +192,10 @@ class Callbacks:
             "metrics": self.metrics.carried,
             "stopped": self.stopped,
             "cut": self._was_cut,
+            "layers": [
+                self.settings.changed if self.model.wants_new_step else self.settings.traced,
+                self.settings.changed,
+            ],
             "logs": {n: float(v) for n, v in self._logs.items() if isinstance(v, float | int)},
         }
         return checkpoint_keys.of_callbacks(encoding.to_arrays(state))
@@ -160,9 +207,22 @@ class Callbacks:
     def _end_epoch(self, done: int, figures: Figures) -> None:
         self._logs = logs_of(self.metrics.so_far(), figures if self.evaluates else {})
         self._logs["learning_rate"] = self.rate.read()
+        own = set(self._logs)
         for callback in self._here:
             monitors.check(callback, self._logs)  # now, as an earlier callback may add to them
             callback.on_epoch_end(self.epochs.ended_by(done - 1), self._logs)
+        self.added = numbers_in({name: v for name, v in self._logs.items() if name not in own})
+
+    def _remake_if(self, is_wanted: bool) -> None:
+        """As the chief decides."""
+        if self.workers > 1:
+            told = json.dumps(self.settings.changed if is_wanted else None).encode()
+            changed = json.loads(self.exchange(told)[0])
+            if is_wanted := changed is not None:
+                self.settings.assign(changed, is_traced=True)
+        if is_wanted:
+            self.model.wants_new_step = False
+            self.settings.remake()
 
     @contextlib.contextmanager
     def _shared(self, compared: bool = False) -> Iterator[Values]:
@@ -183,7 +243,7 @@ class Callbacks:
         old = self.model.optimizer.learning_rate = self.rate.read()
         try:
             with self._own_state_undone_on_failure() if is_undone else contextlib.nullcontext():
-                with self._compiled_rate_followed(old):
+                with self._compiled_rate_followed(old), self.settings.followed():
                     yield changed
                 rate = float(self.model.optimizer.learning_rate.numpy())
                 if rate != old:
@@ -232,6 +292,20 @@ class Callbacks:
         if any_changed:
             changed |= self.variables.from_chief(changed, self.exchange)
         return rate
+
+
+class _TestBatches:
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self._callbacks, self._number = callbacks, 0
+
+    def before(self) -> None:
+        for callback in self._callbacks:
+            callback.on_test_batch_begin(self._number, {})
+
+    def after(self, so_far: dict[str, float]) -> None:
+        for callback in self._callbacks:
+            callback.on_test_batch_end(self._number, so_far)
+        self._number += 1
 
 
 def identity(callbacks: Sequence[Callback], epochs: Epochs | None) -> dict[str, Any]:

@@ -11,13 +11,14 @@ from keras.callbacks import EarlyStopping, LearningRateScheduler, ReduceLROnPlat
 
 from trainer.assembly.callbacks import has_batch_hook
 from trainer.assembly.experiment import Experiment
-from trainer.base import console
+from trainer.base import console, internals
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.engine.optim import compiled_optimizer
 from trainer.run_folder import checkpoint_keys
 from trainer.training.callbacks import encoding, monitors
 from trainer.training.callbacks.epochs import EpochMetrics, Epochs
+from trainer.training.callbacks.layer_settings import LayerSettings
 from trainer.training.callbacks.model_view import ModelView, OptimizerView, RunRate
 from trainer.training.callbacks.runner import Callbacks, identity, logs_of
 from trainer.training.callbacks.variables import Variables
@@ -41,7 +42,17 @@ def runner_of(experiment: Experiment) -> Callbacks | None:
         return None
     strategy, state = experiment.strategy, experiment.state
     counters = [update.counters for update in state.updates]
-    optimizer = OptimizerView(lambda: max((each.read().updates for each in counters), key=int))
+    network, compiled = experiment.network, compiled_optimizer.of(experiment.network)
+    settings = (
+        compiled_optimizer.unwrapped(compiled).get_config()
+        if experiment.optimization.compiled and compiled
+        else {}
+    )
+    optimizer = OptimizerView(
+        lambda: max((each.read().updates for each in counters), key=int),
+        settings or {"name": experiment.config.optimizer},
+        compiled if experiment.facts[0].update else None,
+    )
     runner = Callbacks(
         callbacks,
         ModelView(experiment.task.model, optimizer),
@@ -50,13 +61,17 @@ def runner_of(experiment: Experiment) -> Callbacks | None:
         _epochs(experiment),
         EpochMetrics([each.metrics for each in counters], experiment.metrics_of),
         experiment.schedule.steps,
+        has_held_out=bool(experiment.held_out),
         evaluates=bool(experiment.held_out) and experiment.config.eval_every != 0,
         each_step=any(map(has_batch_hook, callbacks)),
         worker=strategy.worker,
         workers=strategy.workers,
         exchange=strategy.exchange,
         gathered=experiment.gathered,
-        live=experiment.network.live_optimizer,
+        settings=LayerSettings({**network.layers, **network.weights}, experiment.make_step_again),
+        is_eager=experiment.config.eager,
+        awaits_writer=network.has_summaries and not internals.summary_defaults()[0],
+        live=network.live_optimizer,
     )
     _check(experiment, runner)
     return runner
@@ -72,7 +87,7 @@ def show(runner: Callbacks) -> None:
 
 
 def _epochs(experiment: Experiment) -> Epochs:
-    config, examples = experiment.config, experiment.data.examples
+    config, examples = experiment.config, experiment.data.epoch_size
     if examples:
         return Epochs(Fraction(examples, config.batch_size))
     if steps := config.eval_every or config.log_every:

@@ -6,14 +6,13 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
 from trainer.base import console, files, internals
 from trainer.base.errors import RunError, UsageError
 from trainer.config import values
-from trainer.engine.length_loops import LengthLoops
 from trainer.engine.loop import Loop
 from trainer.input.modes.mode import InputMode
 from trainer.input.waits import InputWatch
@@ -33,6 +32,11 @@ _NO_GPU_EVENTS = (
 )
 
 
+class Loops(Protocol):
+    def at(self, done: int) -> tuple[int | None, Loop]:
+        """The loop that takes the step after `done`, and a number that tells it from any others."""
+
+
 class Tracer(Observer):
     on_every_worker = True
 
@@ -42,7 +46,7 @@ class Tracer(Observer):
         spelled: str,
         done: int,
         last: int,
-        loop: Loop | LengthLoops,
+        loop: Loops,
         inputs: InputMode,
         strategy: Strategy,
         periods: Sequence[int],

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer import augmentation
+from trainer import augmentation, structures
 from trainer.batching import Rows
 from trainer.config.schema import Config
 from trainer.data import DataSpec, map_arrays
@@ -30,7 +30,7 @@ class Batches:
     def make(self, rows: Rows, draws: Any, row_state: dict[str, Any]) -> tuple[Batch, bool]:
         """The augmented batch, and whether that replaced its labels."""
         examples, ids, epochs = rows.map(tf.convert_to_tensor)
-        labels = map_arrays(self._typed, examples.labels)
+        labels = structures.nested(map_arrays(self._typed, examples.labels))
         batch = Batch(
             inputs=self._prepared(examples.inputs),
             labels=labels,
@@ -39,7 +39,7 @@ class Batches:
             epochs=epochs,
             random=draws,
             state=dict(row_state),
-            sample_weights=examples.weights,
+            sample_weights=structures.nested(examples.weights),
             num_classes=self.spec.num_classes,
         )
         augmented = self.task.augment(batch)
@@ -50,9 +50,10 @@ class Batches:
 
     def _prepared(self, inputs: Any) -> Any:
         if has_own(self.task, "prepare"):
-            return self.task.prepare(inputs)
+            return self.task.prepare(structures.nested(inputs))
         if isinstance(inputs, dict):
-            return {name: _pixels(x, name in self.raw_pixels) for name, x in inputs.items()}
+            scaled = {name: _pixels(x, name in self.raw_pixels) for name, x in inputs.items()}
+            return structures.nested(scaled)
         return _pixels(inputs, "" in self.raw_pixels or self._begins_by_rescaling())
 
     def _begins_by_rescaling(self) -> bool:

@@ -1,4 +1,4 @@
-"""How the caller's rows reach the step: batch by batch, or from resident arrays."""
+"""Steps that take their rows from the caller's arrays, which stay on the devices."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,42 +9,16 @@ import tensorflow as tf
 from trainer.base import device_names
 from trainer.batching import Rows
 from trainer.data import Examples
+from trainer.input.modes.given import uploaded
 from trainer.input.modes.mode import InputMode, InputPlan
 from trainer.step_input import Cursor, Window, home_of
 
 Copies = Mapping[str, Mapping[str, tf.Tensor]]  # of all rows of some arrays, by device
 
 
-class Given(InputMode):
-    """The caller sets each `current` window, which has one batch."""
-
-    name = "feed"
-    current: Window
-
-    def __init__(self, plan: InputPlan) -> None:
-        super().__init__(plan)
-        self._first = tf.constant(0, tf.int64)
-
-    def window(self, done: int) -> tuple[Window, int]:
-        return self.current, 1
-
-    def of_batch(self, examples: Examples) -> Window:
-        def part(replica: int) -> Examples:
-            rows, device = self.plan.split.rows_of(replica), self.plan.devices[replica]
-            return examples.map(lambda array: _uploaded(array[rows.start : rows.stop], device))
-
-        return Window(self._first, tuple(map(part, self.plan.devices)))
-
-    def rows(self, batches: Examples, cursor: Cursor, replica: int) -> Rows:
-        """Each step is an epoch, so that `batch.random` draws anew."""
-        rows = self.plan.split.rows_of([*self.plan.devices][replica])
-        ids = tf.range(rows.start, rows.stop, dtype=tf.int64)
-        return Rows(batches, ids, tf.zeros_like(ids) + cursor.index)
-
-
 def resident_on(devices: Iterable[str], arrays: Mapping[str, np.ndarray]) -> Copies:
     return {
-        device: {key: _uploaded(_gatherable(own, device), device) for key, own in arrays.items()}
+        device: {key: uploaded(_gatherable(own, device), device) for key, own in arrays.items()}
         for device in set(devices)
     }
 
@@ -67,7 +41,7 @@ class Indexed(InputMode):
         parts = []
         for replica, device in self.plan.devices.items():
             rows = self.plan.split.rows_of(replica)
-            parts.append((arrays[device], _uploaded(order[:, rows.start : rows.stop], device)))
+            parts.append((arrays[device], uploaded(order[:, rows.start : rows.stop], device)))
         return Window(tf.constant(first, tf.int64), tuple(parts))
 
     def rows(self, batches: Any, cursor: Cursor, replica: int) -> Rows:
@@ -77,11 +51,6 @@ class Indexed(InputMode):
             with tf.device(home_of(array, device)):
                 inputs[key] = tf.cast(tf.gather(array, ids), self._types[key])
         return Rows(Examples(inputs), ids, tf.zeros_like(ids))
-
-
-def _uploaded(array: np.ndarray, device: str) -> tf.Tensor:
-    with tf.device(home_of(array, device)):
-        return tf.constant(array)
 
 
 def _gatherable(array: np.ndarray, device: str) -> np.ndarray:

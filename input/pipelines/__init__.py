@@ -1,0 +1,1 @@
+"""Runs a user's tf.data pipeline or `PyDataset` as it is written."""
