@@ -13,12 +13,22 @@ import numpy as np
 from trainer.base import console
 from trainer.base.errors import UsageError
 from trainer.cluster import discovery
-from trainer.config import rules
+from trainer.config import layers, rules
 from trainer.config.schema import FLAGS, Config
 from trainer.data import ArraySplit, Dataset, DataSpec, Examples, Generated, Split
 from trainer.devices.startup import load_tensorflow
 
-from . import fallback, fingerprint, generators, sequences, sources, table_runs, windows
+from . import (
+    fallback,
+    fingerprint,
+    generators,
+    hub,
+    sequences,
+    sources,
+    table_features,
+    table_runs,
+    windows,
+)
 from .crops import RandomCrops
 from .fingerprint import Fingerprinted, digest, spread
 from .sources import holdout, tf_data
@@ -53,6 +63,7 @@ class Data:
     hashed_as_targets: bool = False  # see `fingerprint.digest`
     crops: RandomCrops | None = None  # what training reads in place of `dataset.train`
     reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # see `run_folder.folder`
+    named_sets: Mapping[str, Split] = dataclasses.field(default_factory=dict)  # as `eval_NAME`
 
     @property
     def examples(self) -> int | None:
@@ -134,6 +145,9 @@ def request_of(config: Config, reading: Mapping[str, Any] | None = None) -> sour
             asked[name] = tuple(value) if isinstance(value, list) else value
     if asked["deterministic_input"] is None:
         asked["deterministic_input"] = config.reduce == "ordered" or discovery.is_wanted(config)
+    if layers.is_pretrained(config.model):
+        rules.refuse_if_given(config, "tokenizer", f"{config.model} has its own")
+        asked["pretrained"] = config.model
     return sources.Request(**asked)
 
 
@@ -146,10 +160,14 @@ def open_data(
     With `repeats`, a pipeline is to give the same batches each time that it is read.
     """
     earlier = _for_training(table_runs.earlier(config))
+    if layers.is_pretrained(config.model):
+        config = config.replace(model=hub.pinned(config.model, earlier.layout.get("pretrained")))
     if repeats:
         earlier = earlier._replace(reading={**earlier.reading, "deterministic_input": True})
     with devices_first(config, config.dataset, before_first_op):
         config, data = _described(config, earlier)
+        named = {f"eval_{n}": _named_set(config, p, data) for n, p in config.eval_sets.items()}
+    data = dataclasses.replace(data, named_sets=named)
     if isinstance(train := data.dataset.train, generators.Piped):
         config = train.batches.fitted(
             config.replace(deterministic_input=True) if repeats else config
@@ -159,6 +177,16 @@ def open_data(
     if not {"pipeline", "padded"} & data.layout.keys():
         rules.refuse_if_given(config, "rebatch", "the data has no batches to cut anew")
     return config, data
+
+
+def _named_set(config: Config, name: str, data: Data) -> Split:
+    """It is read as `eval` reads a --test_dataset."""
+    if "labels" not in data.layout:
+        raise UsageError("--eval_sets beside a generator needs a --test_dataset too. Add one.")
+    split = sources.open_inputs(sources.Request(name), data.layout)
+    if data.spec.label_shape is not None and split.take(np.arange(1)).labels is None:
+        raise UsageError(f"--eval_sets: {name} has no labels like the training set's. Add them.")
+    return table_features.as_in_training(split, data.layout)
 
 
 def _for_training(earlier: table_runs.Earlier) -> table_runs.Earlier:
@@ -185,7 +213,10 @@ def devices_first(
     config: Config, dataset: str, prepare: Callable[[], None] | None = None
 ) -> Iterator[None]:
     """Sets the devices before a user's function starts TensorFlow's runtime, which fixes them."""
-    is_code = any(sources.is_reference(name) for name in (dataset, config.test_dataset or ""))
+    is_code = any(
+        sources.is_reference(name)
+        for name in (dataset, config.test_dataset or "", *config.eval_sets.values())
+    )
     if not is_code and not callable(rules.passed_object(config, "dataset")):
         yield
         return
@@ -240,6 +271,8 @@ def _described(config: Config, earlier: table_runs.Earlier) -> tuple[Config, Dat
     if beside_generator:
         dataset = _with_test_like(dataset, sample)
     layout = sources.layout(dataset)
+    if layers.is_pretrained(config.model):
+        layout["pretrained"] = config.model
     spec = dataclasses.replace(
         spec_of(sample, dataset.class_names),
         labels_given_as=tuple(layout.get("labels_given_as", given_as)),

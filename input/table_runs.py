@@ -36,6 +36,9 @@ def earlier(config: Config) -> Earlier:
     if has_checkpoint and (own / folder.DESCRIPTION).is_file():
         data = folder.read_description(own)["data"]
         return Earlier(data["layout"], True, data["reading"])
+    if config.fork_from:
+        data = folder.read_description(layers.checkpoint_in(config.fork_from)[0])["data"]
+        return Earlier(data["layout"], True, data["reading"])
     other = Path(config.init_from or "").expanduser()
     other = other.parent if other.name == folder.WEIGHTS else other
     if config.init_from and (other / folder.DESCRIPTION).is_file():

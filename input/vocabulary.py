@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from trainer.base.errors import UsageError
 
 FORMAT = "corpus"  # in a data set's layout
 FILES = _TOKENIZER, _CHARACTERS = "tokenizer.json", "characters.json"  # one is in an export
-_BLOCK_CHARACTERS = 1 << 20
+_BLOCK_CHARACTERS, _OVERLAP = 1 << 20, 1000
 
 
 class Characters:
@@ -24,21 +24,28 @@ class Characters:
         self.tokens = tuple(tokens)
 
     @classmethod
-    def of(cls, text: str) -> "Characters":
-        return cls(sorted(set(unicodedata.normalize("NFC", text))))
+    def of(cls, blocks: Iterable[str]) -> "Characters":
+        return cls(sorted(set().union(*(unicodedata.normalize("NFC", each) for each in blocks))))
 
-    def encode(self, text: str, where: object) -> np.ndarray:
+    def encode_blocks(self, blocks: Iterable[str], where: object) -> Iterator[np.ndarray]:
+        """The tokens of one text that comes in blocks of whole lines."""
+        line = 1
+        for block in blocks:
+            yield self.encode(block, where, line)
+            line += block.count("\n")
+
+    def encode(self, text: str, where: object, first_line: int = 1) -> np.ndarray:
         """`where` names the text in a message."""
         text = unicodedata.normalize("NFC", text)
         table = np.full(0x110000, -1, np.int32)
         table[list(map(ord, self.tokens))] = np.arange(len(self.tokens))
-        ids = np.empty(len(text), _id_type(self.tokens))
+        ids = np.empty(len(text), id_type(self.tokens))
         for start in range(0, len(text), _BLOCK_CHARACTERS):
             block = text[start : start + _BLOCK_CHARACTERS].encode("utf-32-le", "surrogatepass")
             found = table[np.frombuffer(block, "<u4")]
             if found.min() < 0:
                 position = start + int(found.argmin())
-                line = text.count("\n", 0, position) + 1
+                line = text.count("\n", 0, position) + first_line
                 raise UsageError(
                     f"{where}, line {line:,}: {text[position]!r} is not among the characters of "
                     "the text that was trained on. Replace it, or train with a --tokenizer."
@@ -70,7 +77,7 @@ class Tokenizer:
             tokenizer = tokenizers.Tokenizer.from_str(text)
             # A file made for a model's inputs would cut the corpus to that model's length.
             tokenizer.truncation = tokenizer.padding = None
-            self._definition, self._compiled = tokenizer.to_str(), tokenizer.compile()
+            self.definition, self._compiled = tokenizer.to_str(), tokenizer.compile()
         except (OSError, ValueError) as error:
             name = f"--tokenizer={definition}" if is_file else "The run's tokenizer"
             raise UsageError(
@@ -87,13 +94,36 @@ class Tokenizer:
             raise UsageError(
                 f"{where}: the tokenizer cannot encode it ({error}). Use one that suits this text."
             ) from None
-        return np.from_dlpack(encoding.ids_dlpack).astype(_id_type(self.tokens))
+        return np.from_dlpack(encoding.ids_dlpack).astype(id_type(self.tokens))
+
+    def encode_each(self, texts: list[str], with_special: bool) -> list[np.ndarray]:
+        """`with_special` adds the tokens that the model expects around a text."""
+        encodings = self._compiled.encode_batch(texts, add_special_tokens=with_special)
+        return [np.array(each.ids, np.uint32) for each in encodings]
+
+    def encode_blocks(self, blocks: Iterable[str], where: object) -> Iterator[np.ndarray]:
+        """The tokens of one text that comes in blocks of whole lines.
+
+        A block is encoded after the end of the one before, whose tokens are then left out. If that
+        changes them, the two blocks are joined.
+        """
+        before, text, ids = "", "", self.encode("", where)
+        for block in blocks:
+            tail = (before + text)[-_OVERLAP:]
+            known, both = self.encode(tail, where), self.encode(tail + block, where)
+            if np.array_equal(both[: len(known)], known):
+                yield ids
+                before, text, ids = tail, block, both[len(known) :]
+            else:
+                text += block
+                ids = self.encode(before + text, where)[len(self.encode(before, where)) :]
+        yield ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._compiled.decode(list(ids), skip_special_tokens=False)
 
     def layout(self) -> dict[str, Any]:
-        return {"format": FORMAT, "class_names": list(self.tokens), "tokenizer": self._definition}
+        return {"format": FORMAT, "class_names": list(self.tokens), "tokenizer": self.definition}
 
 
 Vocabulary = Characters | Tokenizer
@@ -119,5 +149,5 @@ def files_of(layout: Mapping[str, Any]) -> dict[str, str]:
     return {_CHARACTERS: json.dumps(layout["class_names"])}
 
 
-def _id_type(tokens: Sequence[str]) -> np.dtype:
+def id_type(tokens: Sequence[str]) -> np.dtype:
     return np.min_scalar_type(len(tokens) - 1)

@@ -32,6 +32,10 @@ class InputPlan:
     feed_workers: int
     length_buckets: LengthBuckets | None = None
     crops: RandomCrops | None = None  # read in place of `source`, and still raw
+    offset: int = 0  # of a fork: the examples read, less the steps done times the batch size
+
+    def batches_read(self, done: int) -> int:
+        return done + self.offset // self.split.batch_size
 
 
 class InputMode(ABC):

@@ -52,7 +52,7 @@ class Reader:
         split, count = self._plan.source, min(self.steps, self._plan.steps - done)
         assert isinstance(split, Split)
         if buckets := self._plan.length_buckets:
-            ids, epochs = buckets.examples_at(done, count, self.columns)
+            ids, epochs = buckets.examples_at(self._plan.batches_read(done), count, self.columns)
         else:
             positions = self._positions(done, count)
             ids, epochs = order.examples_at(positions, len(split), self._plan.seed)
@@ -75,7 +75,7 @@ class Reader:
             source,
             self._plan.split.batch_size,
             self._plan.seed,
-            range(done + 1, self._plan.steps + 1),
+            range(self._plan.batches_read(done) + 1, self._plan.batches_read(self._plan.steps) + 1),
             self._plan.feed_workers,
             self.clock.note_worker,
         )
@@ -120,7 +120,7 @@ class Reader:
 
     def _positions(self, done: int, count: int) -> np.ndarray:
         starts = np.arange(done, done + count, dtype=np.int64) * self._plan.split.batch_size
-        return starts[:, None] + np.asarray(self.columns, np.int64)
+        return self._plan.offset + starts[:, None] + np.asarray(self.columns, np.int64)
 
     def _padded(self, rows: Rows) -> Block:
         count = len(rows.ids)

@@ -78,6 +78,10 @@ class Resident(InputMode):
         start, stride = (
             (0, len(rows)) if self._parts > 1 else (rows.start, self.plan.split.batch_size)
         )
+        done, start = (
+            self.plan.batches_read(done),
+            start + self.plan.offset % self.plan.split.batch_size,
+        )
         with tf.device(device):
             if buckets := self.plan.length_buckets:  # the host has their order, as it runs them
                 return tuple(map(tf.identity, buckets.examples_at(done, self._steps, rows)))

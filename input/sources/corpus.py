@@ -1,19 +1,22 @@
 """Reads a plain text file as the corpus of a language model."""
 
-import io
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from trainer.base import encoding
-from trainer.base.console import plural, size
+from trainer.base.console import plural
 from trainer.base.errors import UsageError
 
-from .. import vocabulary
+from .. import hub, vocabulary
 from ..windows import Windows
-from . import packed
+from . import cache, packed
 from .assemble import LaidOut
 from .request import Layout, Request, notify
 
-_MOST_BYTES = 2_000_000_000
+_BLOCK_CHARACTERS = 1 << 20
 
 
 def is_asked_for(request: Request, like: Layout | None) -> bool:
@@ -24,14 +27,16 @@ def is_asked_for(request: Request, like: Layout | None) -> bool:
 def read(files: list[Path], request: Request, like: Layout | None) -> LaidOut:
     """With `like`, it is read for evaluation, in the tokens and the context of a training text."""
     _check(files, request)
-    path, text = files[0], _text(files[0], request)
+    path = files[0]
     if like:
         known, context = vocabulary.saved_in(like), like["inputs"]["shape"][0]
-    elif request.tokenizer:
-        known, context = vocabulary.Tokenizer(Path(request.tokenizer).expanduser()), request.context
+    elif request.tokenizer or request.pretrained:
+        own = request.pretrained and hub.file(request.pretrained, "tokenizer.json")
+        known = vocabulary.Tokenizer(own or Path(request.tokenizer or "").expanduser())
+        context = request.context
     else:
-        known, context = vocabulary.Characters.of(text), request.context
-    tokens = known.encode(text, path)
+        known, context = vocabulary.Characters.of(blocks_of(path, request)), request.context
+    tokens = _tokens(path, request, known)
     if len(tokens) <= context:
         raise UsageError(
             f"{path} has {len(tokens):,} {known.unit}, and one window with its labels takes "
@@ -69,21 +74,34 @@ def _check(files: list[Path], request: Request) -> None:
         )
 
 
-def _text(path: Path, request: Request) -> str:
-    """With "\\n" for every kind of line ending, and with no byte-order mark."""
+def _tokens(path: Path, request: Request, known: vocabulary.Vocabulary) -> np.ndarray:
+    """Those of a long text are made once, and are then read from the cache as they are needed."""
+    pieces = known.encode_blocks(blocks_of(path, request), path)
+    dtype = vocabulary.id_type(known.tokens)
+    if packed.plain(path).stat().st_size <= 4 * _BLOCK_CHARACTERS:
+        return np.concatenate([np.zeros(0, dtype), *pieces])
+
+    def build(folder: Path) -> dict[str, Any]:
+        with cache.progress(None, f"Tokenizing {path.name}", unit="B") as bar:
+            cache.write(folder / "tokens", (each.tobytes() for each in pieces), 0, path, bar)
+        return {}
+
+    options = known.layout(), request.dataset_args.get("encoding")
+    return np.memmap(cache.cached("corpus", [path], options, build)[0] / "tokens", dtype, "r")
+
+
+def blocks_of(path: Path, request: Request) -> Iterator[str]:
+    """Whole lines, with "\\n" for every kind of line ending, and with no byte-order mark."""
     plain = packed.plain(path)
-    if plain.stat().st_size > _MOST_BYTES:
-        raise UsageError(
-            f"{path} has more than {size(_MOST_BYTES)} of text, and a corpus is held in memory. "
-            "Use a part of it, or write a trainer.Split (docs/data.md)."
-        )
     with plain.open("rb") as file:
         codec = encoding.encoding_of(file, path, request.dataset_args.get("encoding"))
-        file.seek(0)
-        try:
-            text = io.TextIOWrapper(file, codec).read()
-        except UnicodeError as error:
-            raise UsageError(f"{path} is not all {codec}: {error}. {encoding.REMEDY}") from None
-    if "\0" in text:
-        raise UsageError(f"{path} has NUL bytes, so it is not plain text. {encoding.REMEDY}")
-    return text.replace("\ufeff", "")  # Files that were joined end to end keep their marks.
+    try:
+        with plain.open(encoding=codec) as text:
+            while block := text.read(_BLOCK_CHARACTERS) + text.readline():
+                if "\0" in block:
+                    raise UsageError(
+                        f"{path} has NUL bytes, so it is not plain text. {encoding.REMEDY}"
+                    )
+                yield block.replace("\ufeff", "")  # Files that were joined keep their marks.
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not all {codec}: {error}. {encoding.REMEDY}") from None

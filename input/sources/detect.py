@@ -15,6 +15,7 @@ from . import (
     arrays,
     cifar,
     corpus,
+    document_files,
     fashion_sample,
     formats,
     functions,
@@ -98,6 +99,8 @@ def _read_file(path: Path, request: Request, like: Layout | None) -> RawDataset 
         raise UsageError(f"Name the function too: --dataset={path}:NAME.")
     if not path.stat().st_size:
         raise UsageError(f"{path} is empty. Copy or download it again.")
+    if document_files.is_asked_for([path], request, like) and formats.by_suffix(path) != "archive":
+        return document_files.read([path], request, like)
     start = packed.head(path, 4096)
     if not (kind := formats.by_content(path, start)):
         formats.refuse_known(path, start)
@@ -135,6 +138,8 @@ def _read_files(
 ) -> RawDataset | Dataset:
     if not (files := sorted(found, key=lambda path: natural(str(path)))):
         raise UsageError(f"{top} has no files. Check the path.")
+    if files[1:] and document_files.is_asked_for(files, request, like):
+        return document_files.read(files, request, like)
     kinds: dict[str | None, list[Path]] = {}
     for path in files:
         kind = formats.by_suffix(path) or formats.by_content(path, packed.head(path, 512))

@@ -7,7 +7,7 @@ import numpy as np
 from trainer.base.errors import UsageError
 from trainer.data import Dataset, Generated
 
-from .. import windows
+from .. import documents, windows
 from .parts import Subset
 from .request import Request
 
@@ -32,6 +32,9 @@ def hold_out(dataset: Dataset, request: Request) -> Dataset:
         raise UsageError(f"--stratify: the examples of {request.dataset} have no class. Drop it.")
     if isinstance(dataset.train, windows.Windows):
         return windows.hold_out(dataset, request.test_split, request.validation_split)
+    if isinstance(dataset.train, documents.Packed):
+        shares = {"test": request.test_split, "validation": request.validation_split}
+        return documents.hold_out(dataset, shares, request.split_seed)
     for stream, name in enumerate(("test", "validation")):
         share, train = getattr(request, f"{name}_split"), dataset.train
         flag = f"--{name}_split={share}"

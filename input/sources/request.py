@@ -53,6 +53,7 @@ class Request:
     labels_apart: bool = False  # No flag: none of a table's columns is a label.
     context: int | None = None
     tokenizer: str | None = None
+    pretrained: str | None = None  # No flag: the language model whose tokenizer cuts the text.
     # For a tf.data pipeline, which these have read in advance, counted, seeded or cut anew.
     input: str = "auto"
     resident_split: bool = False

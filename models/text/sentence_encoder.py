@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from trainer import UsageError
 
+from ...input import hub
 from . import encodings, sources
 from .bert import Bert
 from .classifier import Head, OnFrozenVectors
@@ -49,7 +50,7 @@ class Encoder:
             import safetensors.numpy
             import tokenizers
         except ImportError:
-            raise self._needs_extra() from None
+            raise hub.needs_extra(model) from None
         with self._reading():
             settings, config = self._describe()
             tokenizer = tokenizers.Tokenizer.from_file(self._file("tokenizer.json"))
@@ -106,43 +107,14 @@ class Encoder:
         return json.loads(self._file(name).read_bytes())
 
     def _file(self, name: str) -> Path:
-        path = self._model / name if isinstance(self._model, Path) else self._download(name)
-        if not path.is_file():
+        place = self._model.absolute() if isinstance(self._model, Path) else self._model
+        if not (path := hub.optional(f"{hub.PREFIX}{place}", name)):
             raise UsageError(
                 f"{self._model} has no {name}. Give a sentence-transformers model with safetensors "
                 "weights."
             )
         self._files.append(path)
         return path
-
-    def _download(self, name: str) -> Path:
-        try:
-            from huggingface_hub import hf_hub_download
-        except ImportError:
-            raise self._needs_extra() from None
-        repository, _, revision = str(self._model).partition("@")
-
-        def fetch(local: bool) -> Path:
-            return Path(
-                hf_hub_download(repository, name, revision=revision or None, local_files_only=local)
-            )
-
-        # A copy that is here wins, so that a run's encoder stays the same and needs no network.
-        with contextlib.suppress(OSError, ValueError):
-            return fetch(local=True)
-        if sources.offline():
-            raise UsageError(
-                f"hf:{self._model} has not been downloaded, and TRAINER_OFFLINE is set. Unset it, "
-                "or pass the model's folder."
-            )
-        try:
-            return fetch(local=False)
-        except Exception as error:  # the HTTP client's errors come through as they are
-            raise UsageError(
-                f"hf:{self._model}: {name} could not be downloaded ({type(error).__name__}). Check "
-                "the network, and that this names a sentence-transformers model with safetensors "
-                "weights."
-            ) from None
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -159,6 +131,3 @@ class Encoder:
 
     def _unsupported(self, what: str) -> UsageError:
         return UsageError(f"{self._model} has {what}, which cannot be run here. {_OTHER}")
-
-    def _needs_extra(self) -> UsageError:
-        return UsageError(f"{self._model} needs more packages: `pip install 'tf-towers[hf]'`.")

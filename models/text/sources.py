@@ -10,6 +10,7 @@ from pathlib import Path, PurePath, PurePosixPath
 
 from trainer import UsageError
 
+from ...input import hub
 from ...input.sources import locks, packed
 from ...input.sources.request import listed
 
@@ -53,10 +54,6 @@ def is_hidden(path: PurePath) -> bool:
     return any(part.startswith((".", "__MACOSX")) for part in path.parts)
 
 
-def offline() -> bool:
-    return os.environ.get("TRAINER_OFFLINE", "") not in ("", "0")
-
-
 def checksum(files: Iterable[Path]) -> str:
     whole = hashlib.sha256()
     for path in files:
@@ -98,7 +95,7 @@ def _from_kaggle(name: str, handle: str) -> Path:
             "kaggle:google/nnlm/tensorFlow2/en-dim128/1."
         )
     by_path = "download the model's archive and pass its path"
-    if offline():
+    if hub.offline():
         raise UsageError(f"--embeddings={name}: TRAINER_OFFLINE is set. Unset it, or {by_path}.")
     try:
         import kagglehub

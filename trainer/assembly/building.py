@@ -140,7 +140,12 @@ class StepBuilder:
         loop, buckets = next(iter(loops.values()))
         if sorted_by_length := input_plan.length_buckets:
             by_length = {length: loops[length][0] for length in sorted_by_length.lengths}
-            loop = LengthLoops(by_length, sorted_by_length.lengths_at)
+            loop = LengthLoops(
+                by_length,
+                lambda done, count: sorted_by_length.lengths_at(
+                    input_plan.batches_read(done), count
+                ),
+            )
         return BuiltStep(traced, placed, state, plan, buckets, inputs, input_reason, loop, norms)
 
     def again(self, runtime: Runtime, inputs: InputMode, trainable: Collection[str]) -> BuiltStep:

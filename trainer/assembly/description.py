@@ -163,7 +163,7 @@ def _experiment(config: Config, data: Data) -> dict[str, str]:
     found = {name: getattr(config, name) for name in having(FLAGS, Trait.WEIGHTS)}
     schedule = scheduling.schedule_of(config, data.epoch_size)
     found["warmup_steps"] = schedule.warmup
-    if schedule.kind in ("cosine", "linear"):  # otherwise a run may be made longer
+    if schedule.kind in ("cosine", "linear", "wsd"):  # otherwise a run may be made longer
         found["steps"] = schedule.steps
     if schedule.kind == "step":
         found["lr_decay_steps"] = schedule.decay_steps

@@ -28,7 +28,7 @@ from trainer.assembly.variants import OtherShapes
 from trainer.base import garbage
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
-from trainer.config import rules
+from trainer.config import layers, rules
 from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
 from trainer.data import Split
@@ -46,6 +46,7 @@ from trainer.input.loading import Data, open_data
 from trainer.input.modes.mode import InputPlan
 from trainer.input.stored import Storer
 from trainer.run_folder import checkpoint_keys, directions
+from trainer.run_folder.base_weights import BaseWeights
 
 
 @contextlib.contextmanager
@@ -70,6 +71,17 @@ def _eager_unless_refused(config: Config) -> Config:
     return rules.with_values(config, eager=True)
 
 
+def _base_weights(
+    config: Config, network: Network, saved: Mapping[str, np.ndarray] | None
+) -> BaseWeights:
+    """Once the network has its first weights, or those that were `saved`."""
+    if saved is not None:
+        return BaseWeights.saved_in(saved)
+    frozen = (p for p, v in network.weights.items() if not v.trainable and v.dtype != "string")
+    is_kept = bool(config.init_from) or not layers.is_pretrained(config.model)
+    return BaseWeights.of({path: network.view(path) for path in frozen if config.lora}, is_kept)
+
+
 class Experiment:
     @garbage.rarely_collected()
     def __init__(
@@ -81,18 +93,19 @@ class Experiment:
         pixels: Mapping[str, str] | None = None,
         callbacks: Sequence[Any] = (),
         may_be_eager: bool = False,
+        offset: int = 0,
     ) -> None:
         """`saved` has the values of a checkpoint that `restore` is about to be given.
 
         `on_stage` is told what is being built, as each part of that begins. `pixels` has the
         `PixelScale.rules` of a run that has begun. With `may_be_eager`, a model that is compiled
-        with run_eagerly=True runs as under --eager.
+        with run_eagerly=True runs as under --eager. `offset` is as in `InputPlan`.
         """
         config, self.layout, self.strategy, self.all_devices, self.precision, _ = runtime
         self.config, self.data, self.runtime = config, data, runtime
         self.split = runtime.split
         rules.check_micro_batches(config.batch_size, self.split.micro_batches)
-        self.schedule = schedule_of(config, data.epoch_size)
+        self.schedule = schedule_of(config, data.epoch_size, offset)
         self.step = 0  # steps done
         self._piped = data.dataset.train.batches if isinstance(data.dataset.train, Piped) else None
 
@@ -111,9 +124,15 @@ class Experiment:
         sample, train = storer(data.sample), data.dataset.train
         train = storer.split(train) if isinstance(train, Split) else train
         self.held_out = {name: storer.split(split) for name, split in data.held_out().items()}
+        self._named_sets = {name: storer.split(split) for name, split in data.named_sets.items()}
         if why := model_steps.why_not_evaluated(self.task):
             self.held_out = {}
-            for name in (*having(FLAGS, Trait.HELD_OUT), "validation_split", "test_split"):
+            for name in (
+                *having(FLAGS, Trait.HELD_OUT),
+                "validation_split",
+                "test_split",
+                "eval_sets",
+            ):
                 rules.refuse_if_given(config, name, why)
         if pixels is None:
             self.pixels = PixelScale.by_data(config, self.task, sample, data.layout)
@@ -128,6 +147,7 @@ class Experiment:
             if task_checks.labels_become_floats(self.task, data.spec):
                 first = stored.with_float_targets(first, config.precision)
             self.adapted = warm_start.initialize(self.network, first, config.init_from, saved)
+        self.base = _base_weights(config, self.network, saved)
         self.pixels.settle(self.network, data.spec)
         self.network.keep_state_of(optimizers)
         self.callbacks = declared_callbacks(self.task, callbacks, config)  # for the outer loop
@@ -148,6 +168,7 @@ class Experiment:
             config.feed_workers,
             self.length_buckets,
             crops=data.crops,
+            offset=offset,
         )
         self.kernels = runtime.kernels(self.network)
         builder = building.StepBuilder(
@@ -321,21 +342,25 @@ class Experiment:
 
     def values(self) -> dict[str, np.ndarray]:
         """What a checkpoint holds. Under `sharded` all workers call it, and the chief gets it."""
-        place = self._piped.saved(self.step, self.config.batch_size) if self._piped else {}
+        place = (
+            self._piped.saved(self.inputs.plan.batches_read(self.step), self.config.batch_size)
+            if self._piped
+            else {}
+        )
         others = checkpoint_keys.of_loose(self.loose.changed()) | checkpoint_keys.of_input(place)
         return self.state.values() | others
 
     def evaluate(
         self, on_batch: Callable[[], None] = lambda: None, hooks: BatchHooks | None = None
     ) -> dict[str, dict[str, float]]:
-        """Metrics for `validation`, then `test`, as far as the data has them.
+        """Metrics for `validation`, then `test`, as far as the data has them, and --eval_sets.
 
         `hooks` are for the batches of the first.
         """
         with self.averaged_weights():
             figures = {
                 name: self.evaluator.evaluate(split, name, on_batch, None if number else hooks)
-                for number, (name, split) in enumerate(self.held_out.items())
+                for number, (name, split) in enumerate((self.held_out | self._named_sets).items())
             }
         if task_checks.overrides(self.task, "summarize"):  # which may assign to the first copy
             self.state.spread_first_copies()

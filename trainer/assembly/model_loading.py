@@ -44,6 +44,8 @@ def load_task(config: Config, spec: DataSpec, device: str | None = HOST) -> Task
     function: Any = rules.passed_object(config, "model")
     function = function or user_code.load(layers.model_reference(config.model), "model")
     keywords = dict(config.model_args)
+    if layers.is_pretrained(config.model):
+        keywords["pretrained"] = config.model
     if config.embeddings:
         if "embeddings" not in inspect.signature(function).parameters:
             raise UsageError(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from trainer.assembly import train_steps
+from trainer.assembly import freezing, train_steps
 from trainer.base import patterns
 from trainer.base.errors import UsageError, suggest
 from trainer.config.schema import Config
@@ -46,11 +46,16 @@ def updates_of(network: Network) -> list[Update]:
 
 def build(task: Task, spec: DataSpec, sample: Examples, config: Config) -> list[keras.Optimizer]:
     """Makes the variables that wait for a first input. Gives the optimizers of a `train_step`."""
-    if model_steps.is_used(task, training=True):
+    is_own = model_steps.is_used(task, training=True)
+    if is_own and (config.lora or config.freeze) and not task.model.built:
+        raise UsageError("--lora and --freeze need a built model here. Call its `build` first.")
+    for own in () if is_own else [task_of(task, phase) for phase in declared(task)] or [task]:
+        task_batch.build(own, spec, sample.map(lambda array: array[:2]))
+    if config.lora or config.freeze:
+        freezing.apply(task, config)
+    if is_own:
         rows = np.arange(config.batch_size) % len(sample.arrays()[0])  # it may count on that size
         return train_steps.build(task, spec, sample.map(lambda array: array[rows]), config.eager)
-    for own in [task_of(task, phase) for phase in declared(task)] or [task]:
-        task_batch.build(own, spec, sample.map(lambda array: array[:2]))
     return []
 
 

@@ -21,17 +21,22 @@ _LONGEST_TABLE = 2**20  # of a function's shares; a longer run holds each for a 
 _CHECKED_STEPS = 50  # of a Keras schedule
 
 
-def schedule_of(config: Config, examples: int | None) -> RateSchedule:
-    """`examples` is the size of the training split, or None for generated data."""
+def schedule_of(config: Config, examples: int | None, offset: int = 0) -> RateSchedule:
+    """`examples` is the size of the training split, or None for generated data.
 
-    def in_steps(epochs: float, instead: str) -> int:
+    `offset` is as in `InputPlan`.
+    """
+
+    def in_steps(epochs: float, instead: str, read: int = 0) -> int:
         if examples is None:
             raise UsageError(f"A generator or an endless pipeline has no epochs. Give --{instead}.")
-        return max(math.ceil(round(epochs * examples / config.batch_size, 6)), 1)
+        return max(math.ceil(round((epochs * examples - read) / config.batch_size, 6)), 1)
 
-    steps = config.steps or in_steps(config.epochs or 1, "steps")
+    steps = config.steps or in_steps(config.epochs or 1, "steps", offset)
     warmup = config.warmup_steps or round((config.warmup_fraction or 0) * steps)
     decay_steps = config.lr_decay_steps or math.ceil(steps / 3)
+    if config.lr_schedule == "wsd":
+        decay_steps = max(round(config.lr_decay_fraction * steps), 1)
     if config.lr_decay_epochs:
         decay_steps = in_steps(config.lr_decay_epochs, "lr_decay_steps")
     return RateSchedule(

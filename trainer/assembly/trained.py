@@ -21,7 +21,7 @@ from trainer.engine.model import recomputation, recurrent
 from trainer.engine.model.network import Network
 from trainer.engine.runtime import placement
 from trainer.input.stored import Storer
-from trainer.run_folder import checkpoint_keys, folder, provenance
+from trainer.run_folder import base_weights, checkpoint_keys, folder, provenance
 from trainer.run_folder.checkpoints import Checkpoint, Checkpoints
 from trainer.run_folder.saved import SavedRun
 from trainer.task import Task
@@ -34,18 +34,21 @@ class Trained(NamedTuple):
     runtime: Runtime
     step: int
     length: int = 1  # one that the model can take, where the spec leaves it open
+    has_own_base: bool = True  # False if its frozen weights are those of the model's own files
 
 
 @contextlib.contextmanager
 def open_trained(run: SavedRun) -> Iterator[Trained]:
     config, spec = run.config, description.spec_in(run.description)
     with open_runtime(config) as runtime, recomputation.skipped():
-        network, storer, scale, step = _rebuilt(run, spec, HOST, as_trained=True)
+        network, storer, scale, step, is_own = _rebuilt(run, spec, HOST, as_trained=True)
         scale.settle(network, spec)
         recurrent.drop_unused_state(network.layers.values())
         if not runtime.runs_in_blocks:  # which are fetched from the host as they run
             placement.place_weights(network, runtime.strategy)
-        yield Trained(network, spec, storer, runtime, step, _open_length(run.description, spec))
+        yield Trained(
+            network, spec, storer, runtime, step, _open_length(run.description, spec), is_own
+        )
 
 
 def plain_model(run: SavedRun, of_task: Callable[[Task], keras.Layer]) -> keras.Layer:
@@ -65,8 +68,11 @@ def plain_model(run: SavedRun, of_task: Callable[[Task], keras.Layer]) -> keras.
 
 def _rebuilt(
     run: SavedRun, spec: DataSpec, device: str | None, as_trained: bool = False
-) -> tuple[Network, Storer, PixelScale, int]:
-    """With the checkpoint's step. `as_trained` gives the model the loss that the run had."""
+) -> tuple[Network, Storer, PixelScale, int, bool]:
+    """With the checkpoint's step and `Trained.has_own_base`.
+
+    `as_trained` gives the model the loss that the run had.
+    """
     config, checkpoint = run.config, Checkpoints(run.path).open(run.options.checkpoint)
     description.warn_of_edits(run.description, provenance.of_code(config), run.path)
     task = model_loading.load_task(config, spec, device)
@@ -84,7 +90,10 @@ def _rebuilt(
     adapted.warn_of_empty_vocabularies(network)
     network.assign(_weights(network, checkpoint, run.options.live_weights))
     LooseVariables(network).restore(checkpoint_keys.loose_in(checkpoint.values))
-    return network, storer, scale, checkpoint.step
+    has_own_base = not network.variables.keys().isdisjoint(
+        checkpoint.weights.keys() - set(network.trainable)
+    )
+    return network, storer, scale, checkpoint.step, has_own_base
 
 
 def blank_examples(spec: DataSpec, rows: int = 2, length: int = 1) -> Examples:
@@ -120,7 +129,8 @@ def _weights(network: Network, checkpoint: Checkpoint, live: bool) -> dict[str, 
         raise UsageError(
             "--live_weights would have no effect: this run kept no moving average. Drop it."
         )
-    for path in sorted(saved.keys() | (network.variables.keys() - set(network.beside_model))):
+    base = base_weights.left_to_the_model(checkpoint.values, network.variables, network.view)
+    for path in sorted(saved.keys() | (network.variables.keys() - {*network.beside_model, *base})):
         there = saved[path].shape if path in saved else "absent"
         here = tuple(network.variables[path].shape) if path in network.variables else "absent"
         if there != here:

@@ -5,16 +5,17 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
+import keras
 import numpy as np
 
 from trainer.assembly import adapted, adapters
-from trainer.base import console
-from trainer.base.errors import UsageError
+from trainer.base import console, keras_internals
+from trainer.base.errors import UsageError, cause
 from trainer.data import Split
 from trainer.engine.model.network import Network
-from trainer.run_folder import checkpoint_keys
+from trainer.run_folder import base_weights, checkpoint_keys
 from trainer.run_folder.checkpoints import Checkpoint, Checkpoints
-from trainer.run_folder.folder import SUMMARY, WEIGHTS, read_description, read_json
+from trainer.run_folder.folder import DESCRIPTION, SUMMARY, WEIGHTS, read_description, read_json
 
 
 def initialize(
@@ -30,10 +31,13 @@ def initialize(
     if saved is not None:
         loaded = adapted.of_layers(network, checkpoint_keys.adapted_in(saved))
         adapted.restore(network, loaded)
+        base_weights.left_to_the_model(saved, network.variables, network.view)
         network.assign(_fitting(network, checkpoint_keys.weights_in(saved)))
+    elif init_from and init_from.lower().endswith((".keras", ".h5")):
+        _load_with_keras(network, init_from)
     elif init_from:
         path = Path(init_from).expanduser()
-        weights, with_adapters = adapters.merged(network, _read(path), path)
+        weights, with_adapters = adapters.merged(network, _read(path, network), path)
         fresh = _take_over(network, weights, init_from)
         if with_adapters:
             console.say(f"         with LoRA adapters merged into {_some(with_adapters)}")
@@ -90,7 +94,40 @@ def _take_over_adapted(
     return saved
 
 
-def _read(path: Path) -> dict[str, np.ndarray]:
+def _load_with_keras(network: Network, source: str) -> None:
+    """Only the weights are read, by the model's structure. None of the file's code runs."""
+    model = network.task.model
+    if not isinstance(model, keras.Model):
+        raise UsageError(f"--init_from={source} needs a keras.Model, and the task's is a layer.")
+    try:
+        with keras_internals.optimizer_hidden(model):
+            model.load_weights(Path(source).expanduser())
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise UsageError(
+            f"--init_from={source} does not fit this model ({cause(error)}). Give a file of the "
+            "same layers, or load some of them in the model's function."
+        ) from None
+    console.say(f"init     all of the model's weights from {source}")
+
+
+def _of_safetensors(path: Path, network: Network) -> dict[str, np.ndarray]:
+    """A pretrained language model takes the Hub's names too."""
+    from trainer.models.hub.causal import CausalModel
+    from trainer.models.hub.tensors import Tensors
+
+    tensors, model = Tensors([path]), network.task.model
+    found = model.weights_in(tensors) if isinstance(model, CausalModel) else {}
+    return found or {name: tensors.read(name) for name in tensors.shapes}
+
+
+def _read(path: Path, network: Network) -> dict[str, np.ndarray]:
+    if path.suffix.lower() == ".safetensors":
+        return _of_safetensors(path, network)
+    run = path.parent if path.name == WEIGHTS else path
+    if (run / DESCRIPTION).is_file() and read_description(run)["experiment"].get("lora"):
+        checkpoint = Checkpoints(run).open("latest")  # as weights.npz may have only the adapters
+        base = base_weights.left_to_the_model(checkpoint.values, network.variables, network.view)
+        return checkpoint.weights | {each: network.view(each) for each in base}
     if path.is_dir() and not (path / WEIGHTS).exists():
         read_description(path)
         return Checkpoints(path).open("latest").weights
@@ -109,7 +146,8 @@ def _read(path: Path) -> dict[str, np.ndarray]:
             return dict(saved)
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise UsageError(
-            f"--init_from={path} cannot be read ({error}). Give a run folder or its weights.npz."
+            f"--init_from={path} cannot be read ({error}). Give a run folder, or a .npz, .keras, "
+            ".weights.h5 or .safetensors file."
         ) from None
 
 

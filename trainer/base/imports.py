@@ -1,9 +1,12 @@
 """Finds the user's own modules that a file imports, directly or not, without running any."""
 
 import ast
+import functools
 import importlib.machinery
 import importlib.util
+import re
 import site
+import sys
 import sysconfig
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
@@ -52,7 +55,20 @@ def _imported_by(path: Path, package: str) -> set[str]:
 
 
 def is_library(path: Path) -> bool:
-    return any(map(path.resolve().is_relative_to, _LIBRARIES))
+    """Whether it was installed, if only into a folder on PYTHONPATH or behind a .pth file."""
+    path = path.resolve()
+    if any(map(path.is_relative_to, _LIBRARIES)):
+        return True
+    roots = (Path(each).resolve() for each in sys.path if each)
+    inside = (root for root in roots if path.is_relative_to(root) and path != root)
+    return any(path.relative_to(root).parts[0] in _installed_in(root) for root in inside)
+
+
+@functools.cache
+def _installed_in(folder: Path) -> set[str]:
+    """The files and folders that the records of pip's packages there begin with."""
+    records = (record.read_text("utf-8") for record in folder.glob("*.dist-info/RECORD"))
+    return {re.split("[/,]", line)[0] for record in records for line in record.splitlines()}
 
 
 def specs_of(name: str, folders: list[str]) -> Iterator[tuple[str, ModuleSpec]]:

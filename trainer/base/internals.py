@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.common.autocast_scope import AutocastScope, get_autocast_scope
 from tensorflow.compiler.xla.service import hlo_pb2
@@ -15,6 +16,7 @@ from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config, kernels
+from tensorflow.python.framework import ops as framework_ops
 from tensorflow.python.grappler import cluster, tf_optimizer
 from tensorflow.python.ops import summary_ops_v2
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
@@ -179,6 +181,20 @@ def _layer_attributes() -> frozenset[str]:
 def storage_of(variable: keras.Variable) -> tf.Variable:
     """Where a Keras variable keeps its value, whatever scope is open."""
     return variable._value
+
+
+def view(variable: tf.Variable) -> np.ndarray:
+    """Its present value, read-only. TensorFlow copies a buffer that is in use before it writes."""
+    array = np.asarray(variable.read_value()._numpy())
+    array.flags.writeable = False
+    return array
+
+
+def borrowed(value: Any) -> tf.Tensor:
+    """A tensor that shares an array's memory where it can, unlike those of `tf.constant`."""
+    if not isinstance(value, np.ndarray):
+        return tf.convert_to_tensor(value)
+    return framework_ops.EagerTensor(value, context.context().device_name)
 
 
 def autocast_as_now() -> contextlib.AbstractContextManager[Any]:

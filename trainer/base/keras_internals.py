@@ -175,3 +175,19 @@ def settings_of(holder: keras.Layer | keras.Variable) -> dict[str, Any]:
 def set_plainly(holder: keras.Layer | keras.Variable, name: str, value: Any) -> None:
     """One of `settings_of`, with no effect on the layers inside."""
     object.__setattr__(holder, name, value)
+
+
+def own_kernel(layer: keras.Layer) -> keras.Variable:
+    """That of a dense layer, without its adapter."""
+    return layer._kernel
+
+
+@contextlib.contextmanager
+def optimizer_hidden(model: keras.Model) -> Iterator[None]:
+    """Inside, loading a file leaves the compiled optimizer's count and rate as they are."""
+    optimizer = vars(model).pop("optimizer", None)
+    try:
+        yield
+    finally:
+        if optimizer is not None:
+            vars(model)["optimizer"] = optimizer

@@ -133,6 +133,7 @@ SUMMARY = Patch((tf.summary, "write"), (tf.compat.v2.summary, "write"))
 
 # Kernels
 BATCH_PRODUCT = Patch((gen_math_ops, "batch_mat_mul_v2"))
+DENSE = Patch((keras.layers.Dense, "call"))
 DOT_PRODUCT_ATTENTION = Patch((backend.ops.nn, "dot_product_attention"))
 GELU = Patch((tf.nn, "gelu"))
 MAX_POOL = Patch((gen_nn_ops, "max_pool"), (gen_nn_ops, "max_pool3d"))

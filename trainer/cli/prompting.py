@@ -45,16 +45,25 @@ def check(options: PromptOptions, reading: dict[str, Any]) -> None:
 
 
 def run(saved: SavedRun, options: PromptOptions) -> int:
-    from trainer.input import vocabulary
+    from trainer.input import chats, documents, vocabulary
 
     layout = saved.description["data"]["layout"]
-    if not vocabulary.is_corpus(layout):
+    formatter = (
+        chats.Formatter(layout["formatter"]) if layout.get("format") == documents.FORMAT else None
+    )
+    if not formatter and not vocabulary.is_corpus(layout):
         raise UsageError(
             f"--prompt is for a language model, and {saved.path} was not trained on a corpus. Name "
             "the examples to predict for with --dataset."
         )
-    known = vocabulary.saved_in(layout)
-    prompt = known.encode(options.prompt or "", "--prompt").tolist()
+    known, text = (
+        formatter.tokenizer if formatter else vocabulary.saved_in(layout),
+        options.prompt or "",
+    )
+    is_chat = layout.get("are_chats", False)
+    prompt = (
+        formatter.of_prompt(text, is_chat) if formatter else known.encode(text, "--prompt").tolist()
+    )
     if not prompt:
         raise UsageError("The run's tokenizer finds no token in --prompt. Give it a word or more.")
     # Standard output is for the text alone, whatever the model's code prints.
@@ -64,8 +73,12 @@ def run(saved: SavedRun, options: PromptOptions) -> int:
         from trainer.serving.sampling import Sampler
 
         with open_trained(saved) as trained:
-            tokens = Sampler(trained, options.seed).continued(
-                prompt, options.tokens, options.temperature, options.top_k
+            tokens = Sampler(trained, options.seed, len(known.tokens)).continued(
+                prompt,
+                options.tokens,
+                options.temperature,
+                options.top_k,
+                formatter.end if formatter else None,
             )
-    print(known.decode(tokens))
+    print(known.decode(tokens[len(prompt) :] if is_chat else tokens))
     return 0

@@ -34,8 +34,10 @@ def resolve(
     """Every flag's value, the names of those that the caller or the preset set, and the recipe."""
     top = parse_all(declared, {name: _reference(name, value) for name, value in given.items()})
     preset: dict[str, Any] = {}
-    if "config" in top:
-        path = preset_path(top["config"])
+    if "fork_from" in top and "init_from" in top:
+        raise UsageError("--fork_from and --init_from exclude each other. Give one of them.")
+    if "config" in top or "fork_from" in top:
+        path = preset_path(top["config"]) if "config" in top else _flags_of(top["fork_from"])
         held = read_flagfile(path)
         if "vary" in held or "seeds" in held:
             raise UsageError(
@@ -93,9 +95,34 @@ def absolute(flag: Flag, value: str) -> str:
     return value
 
 
+def is_pretrained(model: str) -> bool:
+    return model.startswith("hf:")
+
+
+def is_ours(model: str) -> bool:
+    """Whether none of the model's code is the user's."""
+    return model in BUILT_IN_MODELS or is_pretrained(model)
+
+
 def model_reference(model: str) -> str:
     """The built-in models are found by the same door as a user's."""
+    if is_pretrained(model):
+        return "trainer.models.hub.causal:build"
     return f"trainer.models.{model}:build" if model in BUILT_IN_MODELS else model
+
+
+def checkpoint_in(fork_from: str) -> tuple[Path, str]:
+    """The run folder, and the step or the word after its @, if there is one."""
+    run, step = re.fullmatch(r"(.*?)(?:@(\d+|best|latest))?", fork_from).groups("")  # type: ignore[union-attr]
+    return Path(run).expanduser(), step
+
+
+def _flags_of(fork_from: str) -> Path:
+    if not (path := checkpoint_in(fork_from)[0] / "flags.cfg").is_file():
+        raise UsageError(
+            f"--fork_from={fork_from}: {path.parent} is no run folder. Check the path."
+        )
+    return path
 
 
 def preset_path(name: str) -> Path:
@@ -172,8 +199,8 @@ def _recipe(model: str, passed: Any) -> Mapping[str, Any]:
     """The literal dict RECIPE in the model's file, read without importing TensorFlow."""
     if callable(passed):
         return getattr(passed, "__globals__", {}).get("RECIPE", {})
-    built_in = model in BUILT_IN_MODELS
-    path = _MODELS / f"{model}.py" if built_in else user_code.source_file(model, "model")
+    name = "hub/causal" if is_pretrained(model) else model
+    path = _MODELS / f"{name}.py" if is_ours(model) else user_code.source_file(model, "model")
     for node in ast.parse(path.read_bytes(), str(path)).body if path else []:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target

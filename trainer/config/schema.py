@@ -1,7 +1,9 @@
 """Every flag of a training run, as one frozen config."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from trainer.base import device_names
@@ -24,6 +26,33 @@ def _variable_device(value: Any) -> str:
     return value if value == "balanced" else device_names.short(value)
 
 
+_named_model = v.name_or_reference(*layers.BUILT_IN_MODELS)
+
+
+def _model(value: Any) -> str:
+    """A folder with a config.json becomes `hf:` and its absolute path."""
+    name = v.text(value)
+    place = Path(name.removeprefix("hf:")).expanduser()
+    if name not in layers.BUILT_IN_MODELS and os.path.isfile(place / "config.json"):
+        return f"hf:{place.absolute()}"
+    return name if layers.is_pretrained(name) else _named_model(name)
+
+
+_model.valid = (*_named_model.valid, "hf:NAME", "FOLDER")  # type: ignore[attr-defined]
+
+
+def _checkpoint(value: Any) -> str:
+    run, step = layers.checkpoint_in(v.text(value))
+    return f"{run.absolute()}{f'@{step}' if step else ''}"
+
+
+def _named_sets(value: Any) -> Mapping[str, Any]:
+    given = v.keywords(value)
+    if wrong := [name for name in given if not name.isidentifier() or name == "split"]:
+        raise ValueError(f"{wrong[0]!r} cannot name a set. Use another word.")
+    return v.keywords({n: layers.absolute(FLAGS["test_dataset"], str(p)) for n, p in given.items()})
+
+
 def _lengths(value: Any) -> tuple[int, ...]:
     lengths = v.listed(v.integer(1))(value)
     if list(lengths) != sorted(set(lengths)):
@@ -35,6 +64,7 @@ _CLUSTER = _when("strategy", "multi_worker", "sharded")
 _HOLD_OUT = Condition(
     lambda c: c.validation_split or c.test_split, "--validation_split or --test_split"
 )
+_LORA = Condition(lambda c: c.lora, "--lora")
 _NOTHING: Mapping[str, Any] = v.keywords({})
 _COUNT = v.integer(1)
 _EPOCHS = v.number(0, 1e10, open_low=True)  # so that examples can be counted in int64
@@ -67,8 +97,9 @@ class Config:
     """
 
     # fmt: off
-    model: str = flag("cifar_cnn", v.name_or_reference(*layers.BUILT_IN_MODELS),
-        "The model: a built-in one, or your function of the data's spec.", MODEL,
+    model: str = flag("cifar_cnn", _model,
+        "The model: a built-in one, your function of the data's spec, or a language model from "
+        "the Hugging Face Hub or a folder.", MODEL,
         traits=T.WEIGHTS | T.PATH | T.CODE | T.REOPENS)
     model_args: Mapping[str, Any] = flag(_NOTHING, v.keywords,
         "key=value,... for the model's function.", MODEL, traits=T.WEIGHTS | T.REOPENS)
@@ -76,8 +107,26 @@ class Config:
         "Word vectors, a text SavedModel or hf:NAME, for a model that takes `embeddings`.", MODEL,
         traits=T.WEIGHTS | T.PATH | T.REOPENS)
     init_from: str | None = flag(None, v.text,
-        "A run folder or weights.npz whose weights this run starts from.", MODEL,
-        traits=T.WEIGHTS | T.PATH)
+        "A run folder, or a .npz, .keras, .weights.h5 or .safetensors file, whose weights this "
+        "run starts from.", MODEL, traits=T.WEIGHTS | T.PATH)
+    fork_from: str | None = flag(None, _checkpoint,
+        "RUN or RUN@STEP: goes on from that checkpoint in a new folder, with its flags, step, "
+        "optimizer state and place in the data. Flags that are given take the place of its own.",
+        MODEL, traits=T.WEIGHTS | T.PATH)
+    lora: int | None = flag(None, _COUNT,
+        "Freeze the model, and train adapters of this rank beside its dense layers.", MODEL,
+        traits=T.WEIGHTS | T.REOPENS)
+    lora_alpha: float | None = flag(None, v.number(0, open_low=True),
+        "An adapter's output is multiplied by this over the rank. Default: the rank.", MODEL,
+        _LORA, traits=T.WEIGHTS | T.REOPENS)
+    lora_layers: tuple[str, ...] = flag((), v.listed(v.text),
+        "Patterns for the layers whose dense layers get adapters. Default: all.", MODEL,
+        _LORA, traits=T.WEIGHTS | T.REOPENS)
+    lora_except: tuple[str, ...] = flag((), v.listed(v.text),
+        "Patterns for layers that are trained whole beside the adapters, such as a new head.",
+        MODEL, _LORA, traits=T.WEIGHTS | T.REOPENS)
+    freeze: tuple[str, ...] = flag((), v.listed(v.text),
+        "Patterns for layers that are not trained.", MODEL, traits=T.WEIGHTS)
 
     dataset: str = flag("fashion_sample", v.text,
         "A name, a path or FILE.py:NAME. Default: the model's own.", DATA,
@@ -86,6 +135,9 @@ class Config:
         "Where a named data set's files are.", DATA, traits=T.PATH | T.OF_DATASET | T.REOPENS)
     test_dataset: str | None = flag(None, v.text,
         "A path with the test examples.", DATA, traits=T.PATH | T.OF_DATASET | T.REOPENS)
+    eval_sets: Mapping[str, Any] = flag(_NOTHING, _named_sets,
+        "NAME=PATH,... for more data to evaluate on, whose figures are recorded as eval_NAME.",
+        DATA, traits=T.AGREED)
     input_columns: tuple[str, ...] = flag((), v.listed(v.text),
         "The columns or features that are inputs.", DATA, traits=T.OF_DATASET | T.REOPENS)
     label_column: str | None = flag(None, v.text,
@@ -250,9 +302,11 @@ class Config:
     learning_rate: float = flag(0.001, v.number(),
         "The peak rate. Unless it is set, a compiled optimizer keeps its own.", TRAINING,
         traits=T.WEIGHTS | T.COMPILE)
-    lr_schedule: str = flag("constant", v.name_or_reference("constant", "cosine", "step", "linear"),
-        "How the rate falls after warm-up. Yours is a function of `step` and `steps` that gives a "
-        "share of the peak, or a Keras schedule.", TRAINING,
+    lr_schedule: str = flag(
+        "constant", v.name_or_reference("constant", "cosine", "step", "linear", "wsd"),
+        "How the rate falls after warm-up. wsd: it is stable, and then falls linearly. Yours is a "
+        "function of `step` and `steps` that gives a share of the peak, or a Keras schedule.",
+        TRAINING,
         traits=T.WEIGHTS | T.PATH | T.CODE | T.COMPILE)
     warmup_steps: int | None = flag(None, v.integer(0),
         "Steps over which the rate rises to its peak.", TRAINING, sets="warm-up")
@@ -260,7 +314,10 @@ class Config:
         "The same, as a share of the schedule.", TRAINING, sets="warm-up")
     lr_final: float = flag(0.0, v.number(0, 1),
         "The rate at the end, as a share of the peak.",
-        TRAINING, _when("lr_schedule", "cosine", "linear"), traits=T.WEIGHTS)
+        TRAINING, _when("lr_schedule", "cosine", "linear", "wsd"), traits=T.WEIGHTS)
+    lr_decay_fraction: float = flag(0.2, v.number(0, 1, open_low=True),
+        "The last share of the schedule, over which the rate falls after it was stable.", TRAINING,
+        _when("lr_schedule", "wsd"), traits=T.WEIGHTS)
     lr_decay_steps: int | None = flag(None, _COUNT,
         "Steps between drops. Default: a third of the schedule.",
         TRAINING, _when("lr_schedule", "step"), sets="decay interval")

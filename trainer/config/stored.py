@@ -21,7 +21,7 @@ _FILES = ("dataset", "test_dataset", "data_dir", "embeddings", "tokenizer", "ini
 _ARGUMENTS = {"model": "model_args", "dataset": "dataset_args", "test_dataset": "dataset_args"}
 _KERAS = r"(tensorflow\.)?keras"
 _KNOWN = {
-    "model": r"trainer\.models\.\w+:build",
+    "model": r"trainer\.models\.\w+:build|hf:.+",
     "dataset": rf"{_KERAS}\.datasets\.\w+:load_data|trainer\.experiments\.\w+:data",
     "optimizer": rf"{_KERAS}\.optimizers:[A-Z]\w*",
 }
@@ -35,8 +35,11 @@ _INSTALLED = re.compile(
 def checked(run: Path, flags: Mapping[str, Any], names: Iterable[str]) -> list[Path]:
     """The user's own files that the stored flags of these names would run."""
     run, found = run.resolve(), []
-    for name in (name for name in names if isinstance(flags.get(name), str)):
-        value = flags[name]
+    names = list(names)
+    named = [(name, name, flags[name]) for name in names if isinstance(flags.get(name), str)]
+    if "eval_sets" in names:
+        named += [("eval_sets", "test_dataset", each) for each in flags["eval_sets"].values()]
+    for flag, name, value in named:
         try:
             if name in _FILES:
                 _check_files(run, value, flags.get("data_dir") if "dataset" in name else None)
@@ -46,8 +49,8 @@ def checked(run: Path, flags: Mapping[str, Any], names: Iterable[str]) -> list[P
             given = flags.get(of := _ARGUMENTS.get(name, ""))
             told = f", with --{of}={values.spell(credentials.withheld(given))}" if given else ""
             raise UsageError(
-                f"{run} has --{name}={value}{told}. That {reason}, and a run folder may come from "
-                f"anyone. If you trust it, give --{name} yourself."
+                f"{run} has --{flag}={value}{told}. That {reason}, and a run folder may come from "
+                f"anyone. If you trust it, give --{flag} yourself."
             ) from None
     return found
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import device_names
+from trainer.base import device_names, internals
 from trainer.engine.whole_state import WholeState
 from trainer.run_folder import checkpoint_keys
 
@@ -101,7 +101,10 @@ class TrainState:
         updates = self.counters.read().updates.numpy()
         if self.whole:
             self.whole.hand_back(self.weights)
-        own = {k: copies[0].numpy() if copies else updates for k, copies in self._flat().items()}
+        own = {
+            k: internals.view(copies[0]) if copies else updates
+            for k, copies in self._flat().items()
+        }
         return self.whole.joined(own) if self.whole else own
 
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -47,7 +47,8 @@ def charts(records: Sequence[Mapping[str, Any]]) -> list[Chart]:
                 add(key, "train", record["step"], value)
                 continue
             for inner, each in value.items():  # a split's metrics, or a figure for each GPU
-                name, line = (inner, _SPLITS[key]) if key in _SPLITS else (key, inner)
+                split = key.removeprefix("eval_") if key.startswith("eval_") else _SPLITS.get(key)
+                name, line = (inner, split) if split else (key, inner)
                 add(name, line, record["step"], each)
 
     names = [name for name in points if name not in _OF_THE_RUN]

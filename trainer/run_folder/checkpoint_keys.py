@@ -9,6 +9,7 @@
     optimizer/optimizer.M/N      the variables of each optimizer that a model's `train_step` uses
     loop/NAME, loop/PHASE/NAME   the step, the rate, the sums of the metrics and the loss scale
     rows/NAME                    a task's state for each row of the batch
+    base/PATH                    under --lora, a frozen weight's CRC-32, in place of that weight
     adapted/NAME                 vocabularies and the like, which are no weights
     loose/NAME                   variables that are no weights, once a hook has changed them
     task/NAME                    the attributes that the task's `on_record` has changed
@@ -22,14 +23,14 @@ order, and all randomness, follow from the seed and the step.
 TensorFlow's own loaders take `[...]` in a path for a pattern. Give them such a folder by a link.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 Value = TypeVar("Value")
 
 _WEIGHTS, _OPTIMIZER, _AVERAGE, _ROWS, _LOOP = "weights", "optimizer", "average", "rows", "loop"
 _ADAPTED, _CALLBACKS, _REPLACED = "adapted", "callbacks", "replaced"
-_LOOSE, _TASK, _INPUT = "loose", "task", "input"
+_LOOSE, _TASK, _INPUT, _BASE = "loose", "task", "input", "base"
 BESIDE_MODEL = "task."  # begins the path of a weight in a layer that the task keeps
 OF_OPTIMIZER = "optimizer."  # begins that of a variable of an optimizer in a `train_step`
 STEP, METRICS = f"{_LOOP}/step", f"{_LOOP}/metrics"
@@ -77,6 +78,24 @@ def loose_in(flat: Mapping[str, Value]) -> dict[str, Value]:
     return _part(_LOOSE, flat)
 
 
+def of_base(checksums: Mapping[str, Value]) -> dict[str, Value]:
+    return {f"{_BASE}/{path}": value for path, value in checksums.items()}
+
+
+def base_in(flat: Mapping[str, Value]) -> dict[str, Value]:
+    """By path, the checksum of each frozen weight that the checkpoint itself leaves out."""
+    return _part(_BASE, flat)
+
+
+def without_base(flat: Mapping[str, Value], base: Collection[str]) -> dict[str, Value]:
+    keys = set(map(_key_of, base))
+    return {key: value for key, value in flat.items() if key not in keys}
+
+
+def of_weights(weights: Mapping[str, Value]) -> dict[str, Value]:
+    return flatten(weights, {}, {}, {}, {})
+
+
 def of_input(arrays: Mapping[str, Value]) -> dict[str, Value]:
     return {f"{_INPUT}/{name}": value for name, value in arrays.items()}
 
@@ -113,7 +132,7 @@ def as_trained(flat: Mapping[str, Value]) -> dict[str, Value]:
 
 def variables_in(flat: Mapping[str, Value]) -> dict[str, Value]:
     """All that the step reads or writes."""
-    others = _ADAPTED, _CALLBACKS, _REPLACED, _LOOSE, _TASK, _INPUT
+    others = _ADAPTED, _CALLBACKS, _REPLACED, _LOOSE, _TASK, _INPUT, _BASE
     return {key: v for key, v in as_trained(flat).items() if key.partition("/")[0] not in others}
 
 

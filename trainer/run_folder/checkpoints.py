@@ -7,14 +7,14 @@ import contextlib
 import json
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import console, files, wildcards
+from trainer.base import console, files, internals, wildcards
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.run_folder import checkpoint_keys, migration
@@ -26,7 +26,8 @@ from trainer.run_folder.folder import (
     start_at,
 )
 
-_PREFIX, _PROGRESS = "ckpt", "progress"
+_PREFIX, _PROGRESS, _BASE = "ckpt", "progress", "base"
+_SHARD_BYTES = 128 << 20
 _DAMAGE = (tf.errors.OpError, ValueError, KeyError, RuntimeError, IndexError)
 
 
@@ -58,38 +59,60 @@ class Checkpoints:
         return sorted(int(match[1]) for match in names if match)
 
     def save(self, step: int, values: Mapping[str, Any], progress: Mapping[str, Any]) -> None:
-        final = self._path(step)
+        self.begin(step, values, progress)()
+
+    def begin(
+        self, step: int, values: Mapping[str, Any], progress: Mapping[str, Any]
+    ) -> Callable[[], None]:
+        """Hands the values to the operating system. What it returns waits until they are on the
+        disk, and then gives the checkpoint its name. That needs the values no more."""
+        final, text = (
+            self._path(step),
+            files.to_json({"format_version": FORMAT_VERSION, **progress}),
+        )
+        finish = self._written(final, {**values, _PROGRESS: text})
+
+        def name() -> None:
+            finish()
+            # The file by which tf.train.latest_checkpoint finds it.
+            line = f'model_checkpoint_path: "{final.name}/{_PREFIX}"\n'
+            files.write_text(self._root / "checkpoint", line)
+
+        return name
+
+    def save_base(self, values: Mapping[str, Any]) -> None:
+        """The frozen weights, which all of a run's checkpoints share."""
+        if not (self.steps() and (self._root / _BASE).exists()):
+            self._written(self._root / _BASE, values)()
+
+    def _written(self, final: Path, values: Mapping[str, Any]) -> Callable[[], None]:
         partial = final.with_name(final.name + files.PARTIAL)
-        with tf.device(HOST):
-            tensors = {key: tf.convert_to_tensor(value) for key, value in values.items()}
-            tensors[_PROGRESS] = tf.constant(
-                files.to_json({"format_version": FORMAT_VERSION, **progress})
-            )
+
+        @contextlib.contextmanager
+        def removed_on_failure() -> Iterator[None]:
             try:
                 with files.write_errors(final):
-                    shutil.rmtree(partial, ignore_errors=True)
-                    partial.mkdir(parents=True)
-                    tf.raw_ops.SaveV2(
-                        prefix=str(partial / _PREFIX),
-                        tensor_names=list(tensors),
-                        shape_and_slices=[""] * len(tensors),
-                        tensors=list(tensors.values()),
-                    )
-                    for path in (*partial.iterdir(), partial):
-                        files.sync(path)
-                    self._remove(final)
-                    partial.rename(final)
-                    files.sync(self._root)
-            except tf.errors.OpError as error:
-                raise files.cannot_write(
-                    final, re.sub(r" \[Op:.*", "", error.message.rpartition("; ")[2])
-                ) from None
-            finally:
+                    yield
+            except BaseException as error:
                 shutil.rmtree(partial, ignore_errors=True)
-        # The file by which tf.train.latest_checkpoint finds it.
-        files.write_text(
-            self._root / "checkpoint", f'model_checkpoint_path: "{final.name}/{_PREFIX}"\n'
-        )
+                if not isinstance(error, tf.errors.OpError):
+                    raise
+                cause = re.sub(r" \[Op:.*", "", error.message.rpartition("; ")[2])
+                raise files.cannot_write(final, cause) from None
+
+        def finish() -> None:
+            with removed_on_failure():
+                for path in (*partial.iterdir(), partial):
+                    files.sync(path)
+                self._remove(final)
+                partial.rename(final)
+                files.sync(self._root)
+
+        with removed_on_failure():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            _write_bundle(str(partial / _PREFIX), values)
+        return finish
 
     def prune(self, keep: int, best: Collection[int]) -> None:
         with files.write_errors(self._root):
@@ -156,7 +179,7 @@ class Checkpoints:
         """That part alone of the newest checkpoint that has it whole. Empty if there is none."""
         for step in reversed(self.steps()):
             with contextlib.suppress(*_DAMAGE):
-                reader = self._reader(step)
+                reader = self._reader(self._path(step))
                 keys = {key: key for key in sorted(reader.get_variable_to_shape_map())}
                 wanted = checkpoint_keys.adapted_in(keys).items()
                 return {name: np.asarray(reader.get_tensor(key)) for name, key in wanted}
@@ -171,7 +194,7 @@ class Checkpoints:
                 self._path(later).rename(aside)
 
     def _read(self, step: int) -> Checkpoint:
-        reader = self._reader(step)
+        reader = self._reader(self._path(step))
         progress = json.loads(reader.get_tensor(_PROGRESS))
         version, notice = progress.pop("format_version"), ""
         check_version(version, self._path(step))
@@ -180,11 +203,15 @@ class Checkpoints:
             progress, notice = migration.of_progress(progress, start)
         keys = sorted(set(reader.get_variable_to_shape_map()) - {_PROGRESS})
         values = {key: np.asarray(reader.get_tensor(key)) for key in keys}
+        base = checkpoint_keys.of_weights(checkpoint_keys.base_in(values))
+        if base and (self._root / _BASE).exists():
+            shared = self._reader(self._root / _BASE)
+            values |= {key: np.asarray(shared.get_tensor(key)) for key in base}
         return Checkpoint(step, values, progress, notice)
 
-    def _reader(self, step: int) -> Any:
+    def _reader(self, folder: Path) -> Any:
         """It checks every tensor against its checksum."""
-        return tf.train.load_checkpoint(str(wildcards.for_tensorflow(self._path(step)) / _PREFIX))
+        return tf.train.load_checkpoint(str(wildcards.for_tensorflow(folder) / _PREFIX))
 
     def _path(self, step: int) -> Path:
         return self._root / f"step_{step:06d}"
@@ -195,3 +222,25 @@ class Checkpoints:
         with contextlib.suppress(FileNotFoundError):
             path.rename(doomed)
         shutil.rmtree(doomed, ignore_errors=True)
+
+
+def _write_bundle(prefix: str, values: Mapping[str, Any]) -> None:
+    """In shards, as TensorFlow may need a copy of all that it writes at once."""
+    shards, size = [dict[str, Any]()], 0
+    for key, value in values.items():
+        if size >= _SHARD_BYTES:
+            shards, size = [*shards, {}], 0
+        shards[-1][key], size = value, size + np.asarray(value).nbytes
+    prefixes = [f"{prefix}_{number}" for number in range(len(shards))] if shards[1:] else [prefix]
+    with tf.device(HOST):
+        for own, shard in zip(prefixes, shards, strict=True):
+            tf.raw_ops.SaveV2(
+                prefix=own,
+                tensor_names=list(shard),
+                shape_and_slices=[""] * len(shard),
+                tensors=list(map(internals.borrowed, shard.values())),
+            )
+        if shards[1:]:
+            tf.raw_ops.MergeV2Checkpoints(
+                checkpoint_prefixes=prefixes, destination_prefix=prefix, delete_old_dirs=False
+            )

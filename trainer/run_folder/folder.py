@@ -80,7 +80,9 @@ def start_at(description: dict[str, Any], step: int) -> dict[str, Any]:
 
 def new_folder(model: str) -> Path:
     """Makes a folder under runs/ that no other process has."""
-    stem = re.sub(r"\W+", "_", model.rpartition(":")[2]) + time.strftime("-%Y%m%d-%H%M%S")
+    stem = re.sub(
+        r"\W+", "_", Path(model.rpartition(":")[2]).name.partition("@")[0]
+    ) + time.strftime("-%Y%m%d-%H%M%S")
     for number in itertools.count(1):
         path = Path("runs", stem if number == 1 else f"{stem}-{number}")
         with _unwritable_is_refused(path):

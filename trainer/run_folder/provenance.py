@@ -39,7 +39,7 @@ def of_code(config: Config, is_generated: bool = False) -> dict[str, Any]:
         source = user_code.source_file(layers.model_reference(config.model), "model")
     except UsageError:  # a function from a notebook has no file
         source = None
-    is_own = source is not None and config.model not in layers.BUILT_IN_MODELS
+    is_own = source is not None and not layers.is_ours(config.model)
     code = source.read_bytes() if source else _code_in_cell(config)
     return {
         "model_sha256": None if code is None else hashlib.sha256(code).hexdigest(),

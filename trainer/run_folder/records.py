@@ -7,6 +7,7 @@
     layer_gradient_norms          the same by layer, under --norms_by_layer
     layer_update_norms            the norm of each layer's change, under that flag too
     eval, validation              `examples`, `loss` and metrics, on the test and validation data
+    eval_NAME                     the same for each of --eval_sets
     step_ms, examples_per_second  since the record before, less the first call and traced steps
     tokens_per_second             the same, for a corpus
     flops_per_second              the same, of the model's products and convolutions

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,10 @@ from trainer.input import vocabulary
 from trainer.serving import vocabulary_files
 
 _OF_A_SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "debug"}
+_FOR_TRANSFORMERS = re.compile(
+    r"(adapter_)?model[-\w]*\.safetensors(\.index\.json)?|chat_template\.jinja"
+    r"|((adapter_|generation_|tokenizer_)?config|tokenizer|special_tokens_map)\.json"
+)
 
 
 def checked(output: str, overwrite: bool, saved_model: bool = False) -> Path:
@@ -21,7 +26,7 @@ def checked(output: str, overwrite: bool, saved_model: bool = False) -> Path:
     if not path.exists():
         return path
     if path.is_dir() != saved_model:
-        kind = "a folder" if path.is_dir() else "a file, and a SavedModel is a folder"
+        kind = "a folder" if path.is_dir() else "a file, and the export is a folder"
         raise UsageError(f"--output={output} is {kind}. Give another name.")
     if saved_model:
         inside = set(os.listdir(path))
@@ -35,6 +40,20 @@ def checked(output: str, overwrite: bool, saved_model: bool = False) -> Path:
                 f"--output={output} holds files that are no part of a SavedModel, and an export "
                 "would replace the whole folder. Name a new one."
             )
+    if not overwrite:
+        raise UsageError(f"--output={output} exists. Give another name, or add --overwrite.")
+    return path
+
+
+def for_transformers(output: str, overwrite: bool) -> Path:
+    path = Path(output).expanduser().resolve()
+    if not path.is_dir() or not (inside := os.listdir(path)):
+        return checked(output, overwrite, saved_model=True)
+    if not all(map(_FOR_TRANSFORMERS.fullmatch, inside)):
+        raise UsageError(
+            f"--output={output} holds files that are no part of a model, and an export would "
+            "replace the whole folder. Name a new one."
+        )
     if not overwrite:
         raise UsageError(f"--output={output} exists. Give another name, or add --overwrite.")
     return path

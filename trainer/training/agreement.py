@@ -25,6 +25,7 @@ class Opened(NamedTuple):
     description: dict[str, Any] | None = None
     checkpoint: Checkpoint | None = None
     settings: dict[str, str] | None = None  # the flags that a resume keeps
+    parent: dict[str, Any] | None = None  # the description of the run that the checkpoint is of
 
 
 def check(strategy: Strategy, config: Config, own: dict[str, Any]) -> None:
@@ -67,15 +68,15 @@ def from_chief(strategy: Strategy, open_folder: Callable[[], Opened]) -> Opened:
         raise UsageError(message[1:].decode())
     with np.load(io.BytesIO(message)) as archive:
         arrays = dict(archive)
-    path, before, step, progress, settings = json.loads(arrays.pop("head").item())
+    path, before, step, progress, settings, parent = json.loads(arrays.pop("head").item())
     checkpoint = Checkpoint(step, arrays, progress) if step else None
-    return Opened(Path(path), before, checkpoint, settings)
+    return Opened(Path(path), before, checkpoint, settings, parent)
 
 
 def _packed(opened: Opened) -> bytes:
-    path, before, checkpoint, settings = opened
+    path, before, checkpoint, settings, parent = opened
     step, arrays, progress, _ = checkpoint or Checkpoint(0, {}, {})
     buffer = io.BytesIO()
-    head = files.to_json([str(path), before, step, progress, settings])
+    head = files.to_json([str(path), before, step, progress, settings, parent])
     np.savez(buffer, head=head, **arrays)  # type: ignore[arg-type]
     return buffer.getvalue()

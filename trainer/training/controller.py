@@ -94,6 +94,14 @@ class Controller:
                 figures = self._save_at_end(interrupted=not finished)
             return self._finish(figures, interrupted=not finished)
 
+    def begin_after(self, records: Sequence[dict[str, Any]]) -> None:
+        """For a fork: takes over its parent's records, and saves, so as not to need it again."""
+        if self.writer:
+            for record in records:
+                self.writer.records.append(record)
+        self._unsaved = True
+        self._save()
+
     def train_until(self, end: int) -> bool:
         """False if a signal stopped it."""
         try:
@@ -136,6 +144,8 @@ class Controller:
         where = self.watchdog.where
         try:
             self._save()
+            if self.writer:
+                self.writer.wait()
         except Exception as second:
             if str(second) != str(error):
                 console.warn(f"Step {self.model.step:,} could not be saved. {second}")
@@ -248,7 +258,7 @@ class Controller:
 
     def _record(self, evaluate: bool, ends_epoch: bool = False) -> None:
         figures = self._evaluated(self._between_evaluation_batches) if evaluate else {}
-        if figures:
+        if figures.keys() & {"validation", "test"}:
             self.progress.note_evaluation(figures, self.model.step, self.agenda.goals)
         self._publish(figures, ends_epoch)
         self.progress.recorded_step, self._unsaved = self.model.step, True

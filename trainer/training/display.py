@@ -87,12 +87,17 @@ class ProgressDisplay:
         if record.get("skipped_steps"):
             shown += f"  skipped {record['skipped_steps']}"
         self._bar.set_postfix_str(shown, refresh=False)
-        for key, name in (("validation", "validation"), ("eval", "test")):
+        named = [
+            (key, key.removeprefix("eval_"))
+            for key in record
+            if key.startswith("eval_") and isinstance(record[key], dict)
+        ]
+        for key, name in (("validation", "validation"), ("eval", "test"), *named):
             if key in record:
                 scores = {k: v for k, v in record[key].items() if k != "examples"}
                 shown += f"  | {name}: {figures(scores)}"
         is_time = self._every_record or time.monotonic() - self._last_line > _LINE_SECONDS
-        if "eval" in record or "validation" in record or (self._bar.disable and is_time):
+        if named or "eval" in record or "validation" in record or (self._bar.disable and is_time):
             self._last_line = time.monotonic()
             say(f"step {record['step']:>{len(str(self._total))}}/{self._total}  {shown}")
 

@@ -47,7 +47,7 @@ def try_evaluation(experiment: Experiment) -> None:
     """Raises an error that any later evaluation would meet too, and warns of any other."""
     config, strategy, whole = experiment.config, experiment.strategy, experiment.held_out
     is_over = experiment.step == experiment.schedule.steps
-    if not whole or is_over or config.eager or config.model in layers.BUILT_IN_MODELS:
+    if not whole or is_over or config.eager or layers.is_ours(config.model):
         return
     rows = max(
         min(_BATCHES * config.batch_size, _MOST_ROWS),

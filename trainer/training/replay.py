@@ -33,7 +33,7 @@ from trainer.training.watchdog import Watchdog
 
 SECONDS = 120.0  # for the way back to the step, and as long again for the step itself
 _SECONDS_TO_TELL_THE_PACE = 3.0
-_MOST_KEPT = 1 << 28  # numbers of the first state, which no checkpoint holds
+_MOST_KEPT = 1 << 25  # trained numbers, for the first state to be kept beside the present one
 Values = Mapping[str, np.ndarray]
 
 
@@ -49,7 +49,8 @@ class Replay:
     ) -> None:
         self._experiment, self._folder = experiment, folder
         self._watchdog, self._stop = watchdog, stop
-        size = sum(map(math.prod, experiment.state.shapes().values()))
+        network = experiment.network
+        size = sum(math.prod(network.variables[path].shape) for path in network.trainable)
         self._is_spread = bool(experiment.pipelining) and experiment.strategy.workers > 1
         is_kept = not experiment.step and size <= _MOST_KEPT and not self._is_spread
         self._first = _without_zeros(experiment.state.values()) if is_kept else None
@@ -168,6 +169,7 @@ class Replay:
                 values,
                 pixels=first.pixels.rules,
                 callbacks=first.callbacks,
+                offset=first.inputs.plan.offset,
             )
             with contextlib.closing(twin):
                 loose = checkpoint_keys.of_loose(checkpoint_keys.loose_in(values))

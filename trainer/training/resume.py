@@ -98,6 +98,9 @@ def fitted(checkpoint: Checkpoint, here: Mapping[str, tuple[int, ...]]) -> dict[
     """The checkpoint's values, for a state with these shapes."""
     saved = checkpoint_keys.variables_in(checkpoint.values)
     here = {k: v for k, v in here.items() if k in saved or not checkpoint_keys.is_optional(k)}
+    here = checkpoint_keys.without_base(
+        here, checkpoint_keys.base_in(checkpoint.values).keys() - checkpoint.weights.keys()
+    )
     if saved[METRICS].shape != here[METRICS]:  # the task's metrics were edited
         saved[METRICS] = np.zeros(here[METRICS])
     there = {key: value.shape for key, value in saved.items()}

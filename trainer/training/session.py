@@ -22,7 +22,7 @@ from trainer.input.loading import Data
 from trainer.run_folder import folder
 from trainer.run_folder.checkpoints import Checkpoints
 from trainer.run_folder.progress import Goals, Progress, check_metrics
-from trainer.training import agreement, rehearsal, resume, wiring
+from trainer.training import agreement, forks, rehearsal, resume, wiring
 from trainer.training.agreement import Opened
 from trainer.training.callbacks import setup as callback_setup
 from trainer.training.callbacks.runner import Callbacks
@@ -42,13 +42,25 @@ def run(
         runtime.strategy.watch(lambda: watchdog.where)
         stack.enter_context(out_of_memory.explained(runtime.split, runtime.strategy.home))
         now = description.describe(runtime.config, data, runtime.all_devices)
-        runtime, (path, before, checkpoint, _) = _resolved(runtime, now, stack)
+        runtime, opened = _resolved(runtime, now, stack)
+        path, before, checkpoint, _, parent = opened
         config = runtime.config
 
         started = time.perf_counter()
-        saved, pixels = checkpoint.values if checkpoint else None, before and before["pixels"]
+        fork = (before or {}).get(forks.KEY)
+        if parent and checkpoint:
+            fork = now[forks.KEY] = forks.facts(config, data, parent, now, checkpoint.step)
+        earlier = before or parent
+        saved, pixels = checkpoint.values if checkpoint else None, earlier and earlier["pixels"]
         experiment = Experiment(
-            runtime, data, saved, watchdog.building, pixels, callbacks, may_be_eager=True
+            runtime,
+            data,
+            saved,
+            watchdog.building,
+            pixels,
+            callbacks,
+            True,
+            fork["offset"] if fork else 0,
         )
         stack.callback(experiment.close)
         watchdog.building("hashing the data")
@@ -60,9 +72,13 @@ def run(
             description.refuse_another_experiment(before, now, path)
         progress = (
             Progress.restored(checkpoint.progress, wiring.goals_of(experiment))
-            if checkpoint
-            else Progress()
+            if checkpoint and before
+            else Progress(recorded_step=checkpoint.step if checkpoint else 0)
         )
+        if parent and checkpoint:
+            resume.check_steps(checkpoint.step, experiment.schedule.steps, config.stop_after)
+            experiment.restore(forks.values(experiment, checkpoint.values, parent, now))
+            checkpoint = saved = None
         of_callbacks = callback_setup.saved_state(experiment, saved) if saved else None
         if checkpoint:
             resume.check_steps(checkpoint.step, experiment.schedule.steps, config.stop_after)
@@ -75,7 +91,7 @@ def run(
             )
             experiment.restore(resume.fitted(checkpoint, experiment.state.shapes()))
         hook = RecordHook(experiment, saved or {})
-        del checkpoint, saved
+        del checkpoint, saved, opened
         progress.micro_batches = experiment.split.micro_batches
         progress.replicas = experiment.split.replicas
         progress.train_seconds += time.perf_counter() - started
@@ -93,7 +109,9 @@ def run(
             stack.callback(runner.close)
             runner.begin(of_callbacks)
         described = description.with_start(before, now, experiment.step)
-        return _train(experiment, progress, path, described, watchdog, hook, runner)
+        return _train(
+            experiment, progress, path, described, watchdog, hook, runner, fork if parent else None
+        )
 
 
 def _resolved(
@@ -118,18 +136,26 @@ def _train(
     watchdog: Watchdog,
     hook: RecordHook,
     callbacks: Callbacks | None,
+    fork: dict[str, Any] | None,
 ) -> tuple[dict[str, Any], int]:
-    """Runs the controller with all that writes and watches. Nothing is written before this."""
+    """Runs the controller with all that writes and watches. Nothing is written before this.
+
+    `fork` is given at the first start of one.
+    """
     with (
         stop_requests() as stop,
         wiring.open_controller(
             experiment, progress, path, described, watchdog, stop, hook, callbacks=callbacks
         ) as controller,
     ):
+        if fork:
+            controller.begin_after(forks.parent_s_records(fork))
         replay = Replay(experiment, path, watchdog, stop)
         try:
             summary = controller.run()
         except RunError as error:
+            if controller.writer:
+                controller.writer.wait()
             message = replay.explained(error) if isinstance(error, NotFinite) else error
             saved = controller.saved_step
             kept = f" The checkpoint of step {saved} is kept." if saved else ""
@@ -149,7 +175,7 @@ def _open_folder(config: Config, now: dict[str, Any], stack: contextlib.ExitStac
     path = Path(config.run_dir).expanduser() if config.run_dir else folder.new_folder(config.model)
     before = stack.enter_context(folder.claimed(path))
     if before is None:
-        return Opened(path)
+        return _new(config, path)
     checkpoint = Checkpoints(path).newest()
     if (
         checkpoint is None
@@ -161,7 +187,7 @@ def _open_folder(config: Config, now: dict[str, Any], stack: contextlib.ExitStac
             "Use another --run_dir."
         )
     if checkpoint is None:  # nothing was saved, so there is nothing to differ from
-        return Opened(path)
+        return _new(config, path)
     description.refuse_another_experiment(before, now, path)
     description.warn_of_edits(before, now, path)
     description.warn_of_other_draws(before, now)
@@ -169,6 +195,10 @@ def _open_folder(config: Config, now: dict[str, Any], stack: contextlib.ExitStac
     if checkpoint.notice:
         console.say(f"resume   {checkpoint.notice}")
     return Opened(path, before, checkpoint, resume.own_settings(config, path))
+
+
+def _new(config: Config, path: Path) -> Opened:
+    return forks.opened(path, config.fork_from) if config.fork_from else Opened(path)
 
 
 def _warn_of_idle_flags(experiment: Experiment) -> None:
@@ -190,7 +220,10 @@ def _check_metric_flags(experiment: Experiment) -> None:
 
 def _check_evaluation_flags(config: Config, data: Data) -> None:
     if not data.held_out():
-        for name in having(FLAGS, Trait.HELD_OUT):
+        for name in sorted(
+            set(having(FLAGS, Trait.HELD_OUT))
+            - ({"eval_every", "eval_batch_size"} if data.named_sets else set())
+        ):
             rules.refuse_if_given(
                 config,
                 name,

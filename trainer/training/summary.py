@@ -28,13 +28,14 @@ class Summarizer:
     tokens_per_example: int | None = None  # of a corpus
     step_flops: float | None = None
     peak_flops: float | None = None  # a second, of all the run's cards
+    offset: int = 0  # see `InputPlan`
 
     def record(
         self, step: int, metrics: Mapping[str, float], step_ms: float | None, figures: Figures
     ) -> dict[str, Any]:
         found: dict[str, Any] = {"step": step}
         if self.examples:
-            found["epoch"] = round(step * self.batch_size / self.examples, 4)
+            found["epoch"] = round((step * self.batch_size + self.offset) / self.examples, 4)
         found |= {name: value for name, value in metrics.items() if name not in found}
         found |= {name: value for name, value in self.take_norms().items() if name not in found}
         found["learning_rate"] = float(self._most_often().rate.numpy())
@@ -56,6 +57,7 @@ class Summarizer:
             "eval": dict(figures[split]) if split else {},
             "eval_split": split,
             "validation": figures.get("validation"),
+            **{name: dict(own) for name, own in figures.items() if name.startswith("eval_")},
             "target": progress.target,
             "versions": provenance.versions(),
         }

@@ -66,7 +66,16 @@ def open_controller(
             flags, keep = flagfile.without_credentials(flags), config.keep_checkpoints
             model = experiment.network, experiment.step
             writer = opened(
-                RunWriter(path, description, flags, *model, progress, keep, experiment.adapted)
+                RunWriter(
+                    path,
+                    description,
+                    flags,
+                    *model,
+                    progress,
+                    keep,
+                    experiment.adapted,
+                    experiment.base,
+                )
             )
         observers = list(map(opened, _observers(experiment, agenda, path))) if observed else []
         if callbacks and config.eval_every is None:  # the ends of epochs take the default's place
@@ -139,6 +148,7 @@ def _summarizer(experiment: Experiment, progress: Progress) -> Summarizer:
         tokens_per_example=experiment.data.context,
         step_flops=flops.in_a_step(experiment),
         peak_flops=flops.peak(experiment),
+        offset=experiment.inputs.plan.offset,
     )
 
 
@@ -156,11 +166,11 @@ def _observers(experiment: Experiment, agenda: Agenda, path: Path) -> Iterator[O
         yield Tracer(path, config.trace_steps, experiment.step, last, *parts, periods, stages)
     if strategy.worker:
         return
+    if not config.eager:
+        yield Auditor(experiment, path)
+    yield Reporter(path, experiment.pictures, lambda: sampling.for_report(experiment))
     if config.tensorboard:
         network = experiment.network
         weights = {name: network.variables[name] for name in network.trainable}
         flags = flagfile.all_shown(flagfile.applicable(config, experiment.optimization.flags))
         yield TensorBoard(path, flags, weights, agenda.every.evaluate, last)
-    if not config.eager:
-        yield Auditor(experiment, path)
-    yield Reporter(path, experiment.pictures, lambda: sampling.for_report(experiment))

@@ -3,6 +3,7 @@
 import dataclasses
 import zipfile
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,13 @@ from trainer.base.errors import RunError
 from trainer.engine.model.network import Network
 from trainer.run_folder import checkpoint_keys
 from trainer.run_folder import folder as names
+from trainer.run_folder.base_weights import BaseWeights
 from trainer.run_folder.checkpoints import Checkpoints
 from trainer.run_folder.progress import Progress
 from trainer.run_folder.records import RecordLog
+
+_BACKGROUND_BYTES = 32 << 20  # from this size, training goes on while the disk takes a checkpoint
+_NO_BASE = BaseWeights({}, False)
 
 
 class RunWriter:
@@ -29,6 +34,7 @@ class RunWriter:
         progress: Progress,
         keep_checkpoints: int,
         adapted: Mapping[str, np.ndarray],
+        base: BaseWeights = _NO_BASE,
     ) -> None:
         """`flags` is the text of flags.cfg. What was written after `step` is taken back."""
         self._folder, self._network, self._keep = folder, network, keep_checkpoints
@@ -36,6 +42,10 @@ class RunWriter:
         files.write_json(folder / names.DESCRIPTION, description)  # it marks the folder as ours
         files.write_text(folder / names.FLAGS, flags)
         self._checkpoints.set_aside_after(step)
+        self._base = base
+        self._left_out: tuple[str, ...] = () if base.is_kept else tuple(base.checksums)
+        self._background = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
         self.records = RecordLog(folder, progress.recorded_step)
 
     def checkpoint(
@@ -45,8 +55,30 @@ class RunWriter:
         self._refuse_non_finite(values, step)
         self.records.sync()
         values |= {**self._adapted, **of_hooks}
-        self._checkpoints.save(step, values, dataclasses.asdict(progress))
-        self._checkpoints.prune(self._keep, progress.best_steps)
+        self.wait()
+        base = self._base.unchanged_in(values)
+        if base and self._base.is_kept:
+            self._checkpoints.save_base(checkpoint_keys.of_weights(base))
+        checksums = {path: np.int64(self._base.checksums[path]) for path in base}
+        values = checkpoint_keys.without_base(values, base) | checkpoint_keys.of_base(checksums)
+        self._left_out = () if self._base.is_kept else tuple(base)
+        name = self._checkpoints.begin(step, values, dataclasses.asdict(progress))
+        best = tuple(progress.best_steps)
+
+        def finish() -> None:
+            name()
+            self._checkpoints.prune(self._keep, best)
+
+        if sum(np.asarray(value).nbytes for value in values.values()) < _BACKGROUND_BYTES:
+            finish()
+        else:
+            self._pending = self._background.submit(finish)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is on the disk. It raises what went wrong with that."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
 
     def results(self, summary: dict[str, Any]) -> None:
         # Not np.savez, which would take a variable called `file` for its own argument.
@@ -54,15 +86,18 @@ class RunWriter:
             files.replacing(self._folder / names.WEIGHTS) as file,
             zipfile.ZipFile(file, "w") as archive,
         ):
-            for path, weight in self._network.weights.items():
+            for path in [path for path in self._network.weights if path not in self._left_out]:
                 with archive.open(f"{path}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(
-                        member, _portable(np.asarray(weight.numpy())), allow_pickle=False
+                        member, _portable(self._network.view(path)), allow_pickle=False
                     )
+        self.wait()
         files.write_json(self._folder / names.SUMMARY, summary)
 
     def close(self) -> None:
         self.records.close()
+        self._background.shutdown()
+        self.wait()
 
     def _refuse_non_finite(self, values: dict[str, Any], step: int) -> None:
         """A finite gradient can overflow a weight, which must not displace a good checkpoint."""
@@ -71,9 +106,10 @@ class RunWriter:
         for key, value in values.items():
             array = np.asarray(value)
             # State may start at infinity, as a running minimum does.
-            if array.dtype.kind == "f" and (
-                np.isnan(array).any() or (id(value) in trainable and np.isinf(array).any())
-            ):
+            if array.dtype.kind != "f" or not array.size:
+                continue
+            edges = np.array([array.min(), array.max()])  # which need no array of the same size
+            if np.isnan(edges).any() or (id(value) in trainable and np.isinf(edges).any()):
                 raise RunError(
                     f"Step {step}: {key.partition('/')[2]} is not finite. "
                     "Lower --learning_rate, or set --clip_norm."

@@ -22,6 +22,10 @@ _OTHER_FORMAT = re.compile(r"\.(?!(keras|tf|saved_?model|v\d+)$)[a-z]\w*")
 @dataclass(frozen=True)
 class Options(CheckpointOptions):
     output: str | None = flag(None, values.path, "A folder for a SavedModel, or FILE.keras.")
+    format: str = flag(
+        "auto", values.choice("auto", "hf"), "auto: by --output. hf: a folder for `transformers`."
+    )
+    adapter: bool = flag(False, values.boolean, "With --format=hf, only the adapters, for `peft`.")
     overwrite: bool = flag(False, values.boolean, "Replace an earlier export.")
 
 
@@ -29,6 +33,10 @@ def _run(invocation: Invocation) -> int:
     options = invocation.options
     # On the CPU, so that nothing in the export asks for a device that its user may lack.
     run = saved.find(options, invocation.arguments, invocation.flags | {"devices": "CPU:0"})
+    if options.format == "hf":
+        return _for_transformers(run, options, invocation)
+    if options.adapter:
+        raise UsageError("--adapter would have no effect without --format=hf. Add that.")
     suffix = Path(options.output or "").suffix.lower()
     if not options.output or (_OTHER_FORMAT.fullmatch(suffix) and options.output[-1] != "/"):
         raise UsageError(
@@ -77,8 +85,28 @@ def _run(invocation: Invocation) -> int:
     return 0
 
 
+def _for_transformers(run: saved.SavedRun, options: Options, invocation: Invocation) -> int:
+    if not options.output:
+        raise UsageError("--format=hf writes a folder. Name it with --output.")
+    path = destination.for_transformers(options.output, options.overwrite)
+    guarded.refuse_inputs(path, run.path, invocation.flags, is_earlier=True)
+    if run.config.model == f"hf:{path}":
+        raise UsageError(f"--output={options.output} is the run's own model. Name a new folder.")
+    load_tensorflow()
+    from trainer.assembly.trained import open_trained
+    from trainer.serving import hub_folder
+
+    with open_trained(run) as trained, destination.staged(path) as new:
+        hub_folder.write(trained, run.description["data"]["layout"], new, options.adapter)
+    loader = (
+        "peft.AutoPeftModelForCausalLM" if options.adapter else "transformers.AutoModelForCausalLM"
+    )
+    console.say(f"Exported step {trained.step:,} to {options.output}. {loader} loads it.")
+    return 0
+
+
 COMMAND = Command(
-    summary="Write a run's model as a SavedModel or a .keras file that takes raw inputs.",
+    summary="Write a run's model as a SavedModel, a .keras file, or a folder for `transformers`.",
     example="python -m trainer export --run_dir=runs/first --output=first.keras",
     run=_run,
     flags=("model", "model_args", "embeddings", "precision"),

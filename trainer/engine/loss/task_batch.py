@@ -66,7 +66,8 @@ def to_batch(
 
 def build(task: Task, spec: DataSpec, sample: Examples) -> None:
     """Makes the variables of a model that waits for its first input."""
-    if isinstance(task.model, keras.Function | keras.Sequential) and task.model.built:
+    is_plain = isinstance(task.model, keras.Function | keras.Sequential)
+    if task._has_all_weights or (is_plain and task.model.built):
         return
     task.forward(to_batch(task, spec, numbered(sample), seed=0, training=False).batch)
 

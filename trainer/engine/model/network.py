@@ -23,7 +23,7 @@ from trainer.engine.model import (
 )
 from trainer.engine.model.live_optimizer import LiveOptimizer
 from trainer.engine.model.weight_scope import WeightScope
-from trainer.kernels import gelu, keras_attention, matmul, max_pool
+from trainer.kernels import gelu, keras_attention, lora, matmul, max_pool
 from trainer.kernels.choice import PORTABLE, Kernels
 from trainer.randomness import LayerDraws
 from trainer.run_folder.checkpoint_keys import BESIDE_MODEL, OF_OPTIMIZER
@@ -252,6 +252,10 @@ class Network:
     def values(self) -> dict[str, np.ndarray]:
         return {path: variable.numpy() for path, variable in self.weights.items()}
 
+    def view(self, path: str) -> np.ndarray:
+        """A variable's present value, read-only, and with no copy if it is on the host."""
+        return internals.view(internals.storage_of(self.variables[path]))
+
     def assign(self, values: Mapping[str, Any]) -> None:
         for path, value in values.items():
             self.variables[path].assign(value)
@@ -280,6 +284,7 @@ class Network:
         with contextlib.ExitStack() as stack:
             stack.enter_context(kernels.installed())
             stack.enter_context(keras_attention.installed(self.layers.values()))
+            stack.enter_context(lora.installed())
             for cheaper in (max_pool, gelu, matmul) if differentiated else ():
                 stack.enter_context(cheaper.installed())
             stack.enter_context(embeddings.checked(scope, self.tables().values()))

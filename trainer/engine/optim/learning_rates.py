@@ -55,6 +55,9 @@ class RateSchedule:
             share = self.final + (1 - self.final) * 0.5 * (1 + tf.cos(math.pi * progress))
         elif self.kind == "linear":
             share = self.final + (1 - self.final) * (1 - progress)
+        elif self.kind == "wsd":  # warm-up, stable, and then a linear decay
+            left = tf.minimum((self.steps - done) / self.decay_steps, 1)
+            share = self.final + (1 - self.final) * left
         elif self.kind == "step":
             # The half keeps a quotient that XLA rounds down from falling short of a whole number.
             share = tf.constant(self.decay_factor, tf.float64) ** tf.floor(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 
-import numpy as np
 import tensorflow as tf
 
 from trainer.base import device_names, internals
@@ -44,7 +43,7 @@ def place_weights(
     placed: dict[str, Copies] = {}
     for stage in range(len(strategy.stages)):
         own = (path for path in network.variables if path not in single and stage_of(path) == stage)
-        placed |= strategy.place({p: np.asarray(network.variables[p].numpy()) for p in own}, stage)
+        placed |= strategy.place({p: network.view(p) for p in own}, stage)
     for path, copies in placed.items():
         hand_over(network, path, copies)
     pin_weights(network, tables, foreign)

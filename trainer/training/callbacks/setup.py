@@ -62,7 +62,8 @@ def runner_of(experiment: Experiment) -> Callbacks | None:
         EpochMetrics([each.metrics for each in counters], experiment.metrics_of),
         experiment.schedule.steps,
         has_held_out=bool(experiment.held_out),
-        evaluates=bool(experiment.held_out) and experiment.config.eval_every != 0,
+        evaluates=bool(experiment.held_out or experiment.data.named_sets)
+        and experiment.config.eval_every != 0,
         each_step=any(map(has_batch_hook, callbacks)),
         worker=strategy.worker,
         workers=strategy.workers,

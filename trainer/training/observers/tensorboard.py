@@ -15,6 +15,7 @@ import tensorflow as tf
 from trainer.base import files
 from trainer.base.errors import UsageError
 from trainer.config import values
+from trainer.report import figures
 from trainer.run_folder import records
 from trainer.training.observers.observer import Observer
 from trainer.training.pace import due
@@ -82,6 +83,16 @@ class TensorBoard(Observer):
                 summary.value.append(histogram(f"weights/{path}", variable.numpy()))
         with self._write_errors():
             self._write(step, summary=summary)
+            self._file.flush()
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        """Adds the task's figures, which the report has saved by now."""
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        with self._write_errors():
+            for title, _, png in figures.load(self.folder):
+                image = Summary.Value(tag=f"figures/{title}", image={"encoded_image_string": png})
+                self._write(summary["step"], summary=Summary(value=[image]))
             self._file.flush()
 
     def close(self) -> None:

@@ -53,4 +53,6 @@ class Rates:
             return config.lr_decay_factor ** (self.done // self._interval)
         gone = (self.done - self._warmup) / (self._steps - self._warmup)
         left = {"constant": 1, "linear": 1 - gone, "cosine": math.cos(gone * math.pi / 2) ** 2}
+        decay = max(round(config.lr_decay_fraction * self._steps), 1)
+        left["wsd"] = 1 - max(self.done - (self._steps - decay), 0) / decay
         return config.lr_final + (1 - config.lr_final) * left[config.lr_schedule]

@@ -1,0 +1,1 @@
+"""Pretrained language models from the Hugging Face Hub, for `--model=hf:NAME`."""
