@@ -1,5 +1,6 @@
 """Examples as the step takes them: encoded once by the task, and in compact types."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -28,8 +29,21 @@ class Storer:
         self._task = task
         self._float = np.float64 if precision == "float64" else np.float32
         self.encodes = getattr(task.encode, "__func__", None) is not Task.encode
+        self._preprocess = task._preprocess_texts
+
+    def is_costly_for(self, examples: Examples) -> bool:
+        """Whether these are to be stored once, and not at each reading."""
+        return self.encodes or self._are_preprocessed(examples)
+
+    def _are_preprocessed(self, examples: Examples) -> bool:
+        kinds = (array.dtype.kind for array in Examples(examples.inputs).arrays())
+        return self._preprocess is not None and any(kind in "OSU" for kind in kinds)
 
     def __call__(self, examples: Examples) -> Examples:
+        if self._preprocess and self._are_preprocessed(examples):
+            with tf.device(HOST):
+                made = self._preprocess(*map(structures.nested, examples.map(tf.constant)))
+            examples = Examples(*(map_arrays(np.asarray, structures.by_position(e)) for e in made))
         inputs, weights = map_arrays(self._compact, examples.inputs), examples.weights
         # A user's own split is not read ahead of time, so its weights are checked here.
         rows = len(examples.arrays()[0])
@@ -82,11 +96,15 @@ class _Stored(Split):
         self._raw, self._storer = raw, storer
         self._encoded: Split | None = None
 
+    @functools.cached_property
+    def _is_costly(self) -> bool:
+        return self._storer.is_costly_for(self._raw.take(np.arange(1)))
+
     def __len__(self) -> int:
         return len(self._raw)
 
     def take(self, rows: np.ndarray) -> Examples:
-        if self._storer.encodes:
+        if self._is_costly:
             return self.encoded().take(rows)
         return self._storer(self._raw.take(rows))
 
@@ -96,7 +114,7 @@ class _Stored(Split):
     def chunks(self, rows: int = 4096) -> Iterator[Examples]:
         return (
             self.encoded().chunks(rows)
-            if self._storer.encodes
+            if self._is_costly
             else map(self._storer, self._raw.chunks(rows))
         )
 

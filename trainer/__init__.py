@@ -4,6 +4,7 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainer.base import keras_hub_internals as _keras_hub
 from trainer.base.errors import RunError, UsageError
 
 if TYPE_CHECKING:
@@ -60,3 +61,6 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+
+
+_keras_hub.mend_on_import()

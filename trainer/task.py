@@ -189,6 +189,7 @@ class Task:
     integer_labels = False
     export_refusal: str | None = None
     _raw_pixels: Collection[str] = ()  # the inputs whose bytes stay; "" for the only one
+    _preprocess_texts: Callable[..., Any] | None = None  # set if the model has a preprocessor
     _has_all_weights = False  # whether no first call is needed to make any
     _runs_train_step = False  # whether the model's `train_step` is the step
 

@@ -34,7 +34,9 @@ def main() -> None:
 
     forward = torch.compile(loss_of) if job["compiled"] else loss_of
     found: dict[str, list[float]] = {"losses": [], "step_ms": []}
-    for batch in tokens:
+    for step, batch in enumerate(tokens, 1):
+        # Ours is Keras's Adam, which adds epsilon before the correction of the bias.
+        optimizer.param_groups[0]["eps"] = 1e-8 / (1 - 0.999**step) ** 0.5
         started = time.perf_counter()
         loss = forward(batch)
         loss.backward()

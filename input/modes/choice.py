@@ -61,7 +61,7 @@ def open_mode(asked: str, plan: InputPlan, limit: CardLimit) -> tuple[InputMode,
             other = "" if plan.resident_split else ", or --resident_split over several devices"
             raise UsageError(f"The data cannot be resident: {why}. Use --input=stream{other}.")
         name = "resident" if fits else "stream"
-    if name != "resident" and plan.storer.encodes:
+    if name != "resident":
         next(plan.source.chunks(1))  # encode now, once, and not in each reading thread
     if name == "resident" and isinstance(plan.source, Windows):
         return ResidentCorpus(plan), why

@@ -54,6 +54,8 @@ class PixelScale:
                     "the default `prepare` gets no bytes of two or more axes",
                 )
             return chosen
+        if task._preprocess_texts:
+            return cls(task, sample, {ANY_KEY: RAW}, "for the model's preprocessor")
         if model_steps.is_used(task, training=True):
             why = "as `fit` would give them to `train_step`; --pixels=scale divides them by 255"
             return cls(task, sample, {ANY_KEY: RAW}, why)

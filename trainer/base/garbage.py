@@ -1,7 +1,9 @@
-"""Keeps Python's garbage collector from slowing the building of graphs."""
+"""Keeps the garbage of building graphs from costing time or memory."""
 
 import contextlib
+import ctypes
 import gc
+import sys
 from collections.abc import Iterator
 
 
@@ -15,3 +17,9 @@ def rarely_collected() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+def give_back() -> None:
+    """Has glibc return freed memory to the system, of which compiling leaves hundreds of MB."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

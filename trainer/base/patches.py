@@ -118,6 +118,7 @@ ON_TF_VARIABLES = _each(
 )
 KERAS_COND = Patch((backend.ops, "cond"), (backend.ops.core, "cond"))
 VARIABLE_ASSIGN = Patch((backend.Variable, "_direct_assign"))
+FIT = Patch((keras.Model, "fit"))  # beneath that of a KerasHub task
 
 # Losses and metrics
 ADD_LOSS = Patch((keras.Layer, "add_loss"))

@@ -51,6 +51,7 @@ class Loop:
             self.function = function.get_concrete_function(specs or window, count, self.beat(0))
         with internals.placed_graphs() as self.placed:
             self.run(window, 0, 0)
+        garbage.give_back()
 
     def run(self, window: Window, done: int, count: int) -> None:
         """Returns when the steps have finished. Raises RunError if one of them was not finite."""

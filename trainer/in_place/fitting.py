@@ -1,12 +1,14 @@
 """`trainer.fit`: Keras's `Model.fit`, on the devices that the flags name."""
 
 import contextlib
+import contextvars
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 
-from trainer.base import console, fit_internals
+from trainer.base import console, fit_internals, keras_hub_internals, patches
 from trainer.base.errors import UsageError
 from trainer.engine.loss import model_steps
 from trainer.in_place import epochs as epoch_running
@@ -15,6 +17,7 @@ from trainer.in_place.stepper import Stepper
 from trainer.training.callbacks.attributes import Attributes
 
 _STEPPER = "_trainer_stepper"  # on a model: the flags of its last `fit`, and what that has traced
+_PREPROCESSED = contextvars.ContextVar("preprocessed", default=False)
 # These keep their state in files or in nothing, and so are made anew at a resume.
 _NOT_SAVED = ("BackupAndRestore", "CSVLogger", "ProgbarLogger", "TensorBoard")
 
@@ -54,8 +57,11 @@ def fit(
     Raises:
         UsageError: A flag does not apply, or the model overrides `fit`.
     """
+    given = {name: value for name, value in locals().items() if name not in ("model", "flags")}
     if not isinstance(model, keras.Model):
         raise UsageError("trainer.fit takes a Keras model. For a task, use trainer.distribute.")
+    if keras_hub_internals.fit_only_preprocesses(model) and not _PREPROCESSED.get():
+        return _beneath_own_fit(model, given, flags)
     stepper = _stepper_of(model, flags)
     model_steps.check_fit(stepper.task)
     if validation_split and validation_data is None:
@@ -90,7 +96,12 @@ def fit(
             return {}
         held_x, held_y, weights = keras.utils.unpack_x_y_sample_weight(validation_data)
         size = validation_batch_size or batch_size
-        return model.evaluate(
+        evaluate = (
+            functools.partial(keras.Model.evaluate, model)
+            if _PREPROCESSED.get()
+            else model.evaluate
+        )
+        return evaluate(
             held_x, held_y, size, verbose, weights, validation_steps, callbacks, return_dict=True
         )
 
@@ -132,6 +143,22 @@ def fit(
             model.optimizer.finalize_variable_values(model.trainable_weights)
         callbacks.on_train_end(logs=logs)
     return model.history
+
+
+def _beneath_own_fit(
+    model: keras.Model, given: Mapping[str, Any], flags: Mapping[str, Any]
+) -> keras.callbacks.History:
+    """A KerasHub task's `fit` preprocesses the data, and then calls ours in place of Keras's."""
+
+    def ours(model: keras.Model, **kwargs: Any) -> keras.callbacks.History:
+        token = _PREPROCESSED.set(True)
+        try:
+            return fit(model, **{**kwargs, **flags})
+        finally:
+            _PREPROCESSED.reset(token)
+
+    with patches.FIT.replaced(ours):
+        return model.fit(**{name: value for name, value in given.items() if value is not None})
 
 
 def _stepper_of(model: keras.Model, flags: Mapping[str, Any]) -> Stepper:

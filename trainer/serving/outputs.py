@@ -15,7 +15,7 @@ from trainer.base import keras_internals
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec
-from trainer.engine.loss import compile_settings, keras_labels
+from trainer.engine.loss import compile_settings, keras_labels, preprocessing
 from trainer.engine.loss.objective import Objective, Source
 from trainer.engine.loss.task_checks import overrides
 from trainer.randomness import LayerDraws
@@ -45,6 +45,8 @@ def loss_source(trained: Trained) -> Source:
 def of_raw(task: Task, spec: DataSpec, source: Source, raw: Any) -> dict[str, Any]:
     """All that lies between a file's examples and the outputs."""
     stored = _as_stored(raw)
+    if task._preprocess_texts and not preprocessing.is_in_step(task, spec):
+        stored = _as_stored(task._preprocess_texts(structures.nested(stored))[0])
     if overrides(task, "encode"):
         stored = _as_stored(structures.by_position(task.encode(structures.nested(stored))))
     return of_stored(task, spec, source, stored)
@@ -52,6 +54,7 @@ def of_raw(task: Task, spec: DataSpec, source: Source, raw: Any) -> dict[str, An
 
 def of_stored(task: Task, spec: DataSpec, source: Source, stored: Any) -> dict[str, Any]:
     name, inputs = _name_of_output(task, source), task.prepare(structures.nested(stored))
+    inputs = preprocessing.applied(task, spec, inputs)[0]
     given = task.model.predict_step((inputs,)) if _has_own_step(task) else task.predict(inputs)
     outputs = _by_name(given, name)
     if not spec.num_classes:

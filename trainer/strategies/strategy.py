@@ -66,6 +66,10 @@ class Strategy(ABC):
         """The device of each replica of each worker."""
         return list(self.devices)
 
+    def only_home(self, stage: int) -> str | None:
+        """The device on which `place` would put the one copy of every variable, if there is one."""
+        return None
+
     @abstractmethod
     def place(
         self, values: Mapping[str, np.ndarray], stage: int = 0

@@ -19,6 +19,9 @@ class Towers(Strategy):
         self._named = None if self._balanced else options.variable_device
         self.home = self._named or self.home
 
+    def only_home(self, stage: int) -> str | None:
+        return None if self._balanced else self._named or self.stages[stage][0]
+
     def place(
         self, values: Mapping[str, np.ndarray], stage: int = 0
     ) -> dict[str, list[tf.Variable]]:

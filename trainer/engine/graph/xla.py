@@ -196,4 +196,6 @@ def _signature(function: Any) -> Any:
 def _zeros(spec: tf.TensorSpec) -> tf.Tensor:
     shape = [1 if size is None else size for size in spec.shape] if spec.shape else []
     with tf.device(HOST if spec.dtype == tf.string else ""):
+        if spec.dtype == tf.float32:  # whose values are not read, and so need take no memory
+            return tf.raw_ops.Empty(shape=tf.constant(shape, tf.int32), dtype=spec.dtype)
         return tf.zeros(shape, spec.dtype)

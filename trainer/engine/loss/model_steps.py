@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from trainer.base import graph_internals
+from trainer.base import graph_internals, keras_hub_internals
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec
-from trainer.engine.loss import compile_settings, example_weights, keras_labels
+from trainer.engine.loss import compile_settings, example_weights, keras_labels, preprocessing
 from trainer.engine.loss.stateful_metrics import Watch
 from trainer.engine.loss.task_checks import overrides
 from trainer.task import Batch, Task
@@ -43,6 +43,7 @@ class Logs(NamedTuple):
 def adopt(task: Task) -> None:
     """Decides whether the model's `train_step` is the step. A task's own loss takes its place."""
     model = task.model
+    preprocessing.adopt(task)
     if _has_own_loss(task) or not compile_settings.overrides(model, "train_step"):
         return
     if not getattr(model, "compiled", False):
@@ -56,6 +57,8 @@ def adopt(task: Task) -> None:
 
 
 def check_fit(task: Task) -> None:
+    if keras_hub_internals.fit_only_preprocesses(task.model):
+        return
     if compile_settings.overrides(task.model, "fit") and not _has_own_loss(task):
         raise UsageError(
             "The model overrides `fit`, which a run never calls, so what that adds would be left "

@@ -11,7 +11,7 @@ from trainer import augmentation, structures
 from trainer.base.errors import UsageError
 from trainer.batching import Rows
 from trainer.data import DataSpec, Examples
-from trainer.engine.loss import task_checks
+from trainer.engine.loss import preprocessing, task_checks
 from trainer.global_batch import GlobalBatch
 from trainer.randomness import ExampleDraws
 from trainer.task import Batch, Task
@@ -44,15 +44,22 @@ def to_batch(
         return labels if as_given else tf.cast(labels, tf.int64)
 
     labels = structures.nested(tf.nest.map_structure(widened, rows.examples.labels))
-    batch = Batch(
+    inputs, labels, weights = preprocessing.applied(
+        task,
+        spec,
         task.prepare(structures.nested(rows.examples.inputs)),
+        labels,
+        structures.nested(rows.examples.weights),
+    )
+    batch = Batch(
+        inputs,
         labels,
         training,
         rows.ids,
         rows.epochs,
         ExampleDraws(seed, rows.epochs, rows.ids),
         dict(state or {}),
-        structures.nested(rows.examples.weights),
+        weights,
         spec.num_classes,
         whole,
     )

@@ -12,6 +12,7 @@ from trainer.strategies.strategy import Strategy
 
 # Passing a table of this size by value, and summing its dense gradient, costs more than a step.
 LARGE_TABLE_BYTES = 4 << 20
+_LEFT_IN_PLACE_FROM = 1 << 18  # elements
 
 
 def tables_in_place(network: Network, large_ones: bool = True) -> frozenset[str]:
@@ -43,6 +44,10 @@ def place_weights(
     placed: dict[str, Copies] = {}
     for stage in range(len(strategy.stages)):
         own = (path for path in network.variables if path not in single and stage_of(path) == stage)
+        # TensorFlow never gives a host's memory back, so a copy would cost it twice for good.
+        own = (
+            path for path in own if not _is_large_and_on(network, path, strategy.only_home(stage))
+        )
         placed |= strategy.place({p: network.view(p) for p in own}, stage)
     for path, copies in placed.items():
         hand_over(network, path, copies)
@@ -78,6 +83,12 @@ def pin_weights(network: Network, tables: Collection[str], foreign: Collection[s
             )
         if path not in tables:
             _move(network, path, pin)
+
+
+def _is_large_and_on(network: Network, path: str, device: str | None) -> bool:
+    storage = internals.storage_of(network.variables[path])
+    is_large = storage.shape.num_elements() >= _LEFT_IN_PLACE_FROM
+    return is_large and device_names.short(storage.device) == device
 
 
 def _move(network: Network, path: str, device: str) -> None:

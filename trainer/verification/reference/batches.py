@@ -31,15 +31,19 @@ class Batches:
         """The augmented batch, and whether that replaced its labels."""
         examples, ids, epochs = rows.map(tf.convert_to_tensor)
         labels = structures.nested(map_arrays(self._typed, examples.labels))
+        inputs, weights = self._prepared(examples.inputs), structures.nested(examples.weights)
+        if self.task._preprocess_texts and "string" not in tf.nest.flatten(self.spec.input_dtype):
+            made = self.task.model.preprocess_samples(inputs, labels, weights)
+            inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(made)
         batch = Batch(
-            inputs=self._prepared(examples.inputs),
+            inputs=inputs,
             labels=labels,
             training=True,
             ids=ids,
             epochs=epochs,
             random=draws,
             state=dict(row_state),
-            sample_weights=structures.nested(examples.weights),
+            sample_weights=weights,
             num_classes=self.spec.num_classes,
         )
         augmented = self.task.augment(batch)
