@@ -212,6 +212,7 @@ def test_verify_passes(example, teacher_run, capsys):
     flags = [f"--model={EXAMPLES}/{example}.py:build", f"--dataset={teacher_run.parent}/data.npz"]
     own = f"teacher={teacher_run}" if example == "distillation" else "width=4"
     flags += ["--only=resume,mirrored,multi_worker,sharded,pipeline,remat,keras"]
+    flags += ["--precision=float64"] * (example != "distillation")  # which decides in any case
     assert main(["verify", *flags, f"--model_args={own}", "--batch_size=13", "--steps=5"]) == 0
     output = capsys.readouterr().out
     assert re.search(r"OK: the same weights in (\d+) of \1 ways", output), output

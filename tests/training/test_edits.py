@@ -56,6 +56,19 @@ def edit(name, old, new):
     Path(name).write_text(Path(name).read_text().replace(old, new))
 
 
+def test_a_package_that_pip_put_on_the_path_is_a_library_and_a_module_beside_it_is_not(project):
+    for name, text in {
+        "vendor/own_library/__init__.py": "",
+        "vendor/own_library-1.0.dist-info/RECORD": "own_library/__init__.py,,",
+        "vendor/own_notes.py": "",
+        "own_main.py": "import own_library, own_notes",
+    }.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    sys.path.append(str(project / "vendor"))
+    assert list(imports.own_modules(project / "own_main.py", "")) == ["own_notes"]
+
+
 def test_own_modules_are_found_without_running_them_and_libraries_are_left_out(project):
     Path("own_blocks/sizes.py").write_text("raise SystemExit\nfrom .wide import WIDTH")
     found = imports.own_modules(project / "own_model.py", "")

@@ -1,4 +1,4 @@
-"""Every built-in model passes `verify` in every way, workers included."""
+"""Every built-in model passes `verify` under every strategy, workers included."""
 
 import re
 
@@ -18,6 +18,10 @@ SMALL = {
     "text_classifier": {"model_args": "buckets=50,max_words=6,hidden=8"},
 }
 
+# The other ways differ by the kind of data and of gradient, which these share with `mlp`.
+LIKE_MLP = ("cifar_cnn", "cifar_fast", "rbm")
+BY_MODEL = "resume,towers,mirrored,multi_worker,sharded,pipeline,remat,xla,stream,keras"
+
 
 def write_texts(path):
     random, lines = np.random.default_rng(0), ["text,label"]
@@ -33,11 +37,12 @@ def test_it_passes_every_way(verify, tmp_path, model):
     is_text = model == "text_classifier"
     data = write_texts(tmp_path / "texts.csv") if is_text else f"{TOYS}:image_data"
     data = write_texts(tmp_path / "corpus.txt") if model == "gpt" else data
-    code, output = verify(model=model, dataset=data, batch_size=8, steps=2, **SMALL[model])
+    only, ways = ({"only": BY_MODEL}, 10) if model in LIKE_MLP else ({}, 14)
+    code, output = verify(model=model, dataset=data, batch_size=8, steps=2, **SMALL[model], **only)
     print(output)
     skipped = re.findall(r"(?m)^(\w+) .* skipped: ", output)
     assert skipped == ["pipeline", "remat"] * (model == "rbm")  # which is a single layer
-    assert code == 0 and f"OK: the same weights in {14 - len(skipped)} of 14 ways" in output
+    assert code == 0 and f"OK: the same weights in {ways - len(skipped)} of {ways} ways" in output
     assert ("leaves out threshold/log_odds" in output) == is_text
 
 

@@ -3,11 +3,13 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 from tensorboard.util.tensor_util import make_ndarray
 
 import trainer
+from tests import toys
 from tests.support import records, saved_weights, toy
 from trainer.training.observers.tensorboard import histogram
 
@@ -93,3 +95,18 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(trainer.UsageError, match=r"tf-towers\[tensorboard\]"):
         train(tmp_path)
+
+
+def test_a_task_s_figure_is_an_image_at_the_last_step(tmp_path):
+    picture = np.arange(18, dtype="uint8").reshape(2, 3, 3)
+
+    class Drawing(trainer.Task):
+        def figures(self):
+            return {"Six pixels": picture}
+
+    train(tmp_path, model=lambda spec: Drawing(toys.plain(spec)), model_args="")
+    events = reader(tmp_path)
+    (event,) = events.Tensors("figures/Six pixels")
+    assert event.step == 12
+    assert events.SummaryMetadata("figures/Six pixels").plugin_data.plugin_name == "images"
+    np.testing.assert_array_equal(tf.io.decode_png(event.tensor_proto.string_val[-1]), picture)
