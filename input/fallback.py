@@ -1,8 +1,8 @@
 """The bundled sample that stands in for a model's own data, and how long a run on it is."""
 
 import contextlib
-from pathlib import Path
 
+from trainer.base import stores
 from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.config.schema import FLAGS, Config
@@ -29,7 +29,5 @@ def _own_length(config: Config) -> int | None:
     """That of the run in --run_dir, if its schedule depends on it."""
     if config.run_dir:
         with contextlib.suppress(UsageError, ValueError):  # damage is reported when it is opened
-            return int(
-                folder.read_description(Path(config.run_dir).expanduser())["experiment"]["steps"]
-            )
+            return int(folder.read_description(stores.local(config.run_dir))["experiment"]["steps"])
     return None

@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from trainer.base import stores
 from trainer.config import layers, rules
 from trainer.config.schema import Config
 from trainer.data import Dataset, Split
@@ -31,7 +31,7 @@ class Earlier(NamedTuple):
 
 
 def earlier(config: Config) -> Earlier:
-    own = Path(config.run_dir or "").expanduser()
+    own = stores.local(config.run_dir or "")
     has_checkpoint = config.run_dir and any((own / folder.CHECKPOINTS).glob("step_*"))
     if has_checkpoint and (own / folder.DESCRIPTION).is_file():
         data = folder.read_description(own)["data"]
@@ -39,7 +39,7 @@ def earlier(config: Config) -> Earlier:
     if config.fork_from:
         data = folder.read_description(layers.checkpoint_in(config.fork_from)[0])["data"]
         return Earlier(data["layout"], True, data["reading"])
-    other = Path(config.init_from or "").expanduser()
+    other = stores.local(config.init_from or "")
     other = other.parent if other.name == folder.WEIGHTS else other
     if config.init_from and (other / folder.DESCRIPTION).is_file():
         layout = folder.read_description(other)["data"]["layout"]

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer import Batch, DataSpec, Group, UsageError
+from trainer.base import blanks
 
 from ...input import hub
 from ...input.documents import POSITIONS, TOKENS
@@ -44,7 +45,8 @@ def build(spec: DataSpec, pretrained: str, dropout: float | None = None) -> "Fin
         rate = options.fraction("dropout", dropout)
         shape = dataclasses.replace(shape, dropouts=(rate,) * 3 if shape.is_gpt2 else (0, rate, 0))
     _check(spec, shape, pretrained)
-    return FineTuning(CausalModel(shape, Tensors.of(pretrained), pretrained))
+    tensors = Tensors([]) if blanks.are_wanted() else Tensors.of(pretrained)
+    return FineTuning(CausalModel(shape, tensors, pretrained))
 
 
 class Stored(NamedTuple):
@@ -159,15 +161,17 @@ class CausalModel(keras.Model):
 
     def _first_value(
         self, tensors: Tensors, stored: Stored, read: list[Stored], shape: Any, dtype: str
-    ) -> np.ndarray:
+    ) -> tf.Tensor:
+        read.append(stored)
+        if blanks.are_wanted():
+            return blanks.zeros(tuple(shape), dtype)
         found = tensors.shapes.get(self._name_in(tensors, stored))
         if found != (wanted := tuple(shape)[:: -1 if stored.is_transposed else 1]):
             raise UsageError(
                 f"The config.json of {self.pretrained} asks for {stored.name} of shape {wanted}, "
                 f"and its weights have {found or 'none'}. Download it again."
             )
-        read.append(stored)
-        return self._as_here(tensors, stored).astype(dtype, "C", copy=False)
+        return tf.constant(self._as_here(tensors, stored).astype(dtype, "C", copy=False))
 
 
 class _Reading(keras.Initializer):
@@ -175,7 +179,7 @@ class _Reading(keras.Initializer):
         self._read = read
 
     def __call__(self, shape: Any, dtype: Any = None) -> tf.Tensor:
-        return tf.constant(self._read(shape, dtype))
+        return self._read(shape, dtype)
 
 
 class FineTuning(LanguageModel):

@@ -13,9 +13,10 @@ from trainer.serving import destination, vocabulary_files
 @pytest.mark.parametrize(
     "argv",
     [
-        ["--run_dir=gs://bucket/run"],
+        ["--run_dir=ftp://host/run"],
+        ["--run_dir=s3://key:secret@bucket/run"],
         ["sweep", "--run_dir=s3://bucket/sweep"],
-        ["eval", "--run_dir=gs://bucket/run"],
+        ["eval", "--run_dir=hdfs://host/run"],
         *([name, "--output=gs://bucket/out.csv"] for name in ("predict", "export", "compare")),
         *([name, "--output=hdfs://host/out"] for name in ("audit", "tune")),
     ],

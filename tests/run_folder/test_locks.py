@@ -20,7 +20,7 @@ HOLDER = f"""{WITHOUT_FLOCK}
 import pathlib, socket, sys
 from trainer.run_folder import folder
 
-fcntl.flock, locks._LEASE_SECONDS, socket.gethostname = flock, 2.0, lambda: "another-node"
+fcntl.flock, locks.LEASE_SECONDS, socket.gethostname = flock, 2.0, lambda: "another-node"
 with folder.claimed(pathlib.Path(sys.argv[1])):
     print(flush=True)
     sys.stdin.read()
@@ -30,7 +30,7 @@ with folder.claimed(pathlib.Path(sys.argv[1])):
 def test_a_live_run_keeps_its_folder_and_a_killed_one_does_not(tmp_path, monkeypatch):
     exec(WITHOUT_FLOCK, names := {})
     monkeypatch.setattr("fcntl.flock", names["flock"])
-    monkeypatch.setattr(locks, "_LEASE_SECONDS", 2.0)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 2.0)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", HOLDER, tmp_path], **pipes) as holder:
         assert holder.stdout.readline()

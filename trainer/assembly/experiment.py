@@ -25,7 +25,7 @@ from trainer.assembly.pixel_scale import PixelScale
 from trainer.assembly.runtime import Runtime, open_runtime
 from trainer.assembly.scheduling import schedule_of
 from trainer.assembly.variants import OtherShapes
-from trainer.base import garbage
+from trainer.base import blanks, garbage
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.config import layers, rules
@@ -77,9 +77,10 @@ def _base_weights(
     """Once the network has its first weights, or those that were `saved`."""
     if saved is not None:
         return BaseWeights.saved_in(saved)
+    has_base = config.lora and not blanks.are_wanted()
     frozen = (p for p, v in network.weights.items() if not v.trainable and v.dtype != "string")
     is_kept = bool(config.init_from) or not layers.is_pretrained(config.model)
-    return BaseWeights.of({path: network.view(path) for path in frozen if config.lora}, is_kept)
+    return BaseWeights.of({path: network.view(path) for path in frozen if has_base}, is_kept)
 
 
 class Experiment:

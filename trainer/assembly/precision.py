@@ -3,9 +3,9 @@
 import contextlib
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
+from trainer.base import stores
 from trainer.base.errors import UsageError
 from trainer.config.schema import Config
 from trainer.devices import half_precision
@@ -50,7 +50,7 @@ def _common(lists: list[list[str]]) -> list[str]:
 
 def _recorded(config: Config) -> str | None:
     """That of the run which is to be resumed. A damaged folder is reported when it is opened."""
-    if config.run_dir and Checkpoints(path := Path(config.run_dir).expanduser()).steps():
+    if config.run_dir and Checkpoints(path := stores.local(config.run_dir)).steps():
         with contextlib.suppress(UsageError):
             return folder.read_description(path)["experiment"].get("precision")
     return None

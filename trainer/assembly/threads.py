@@ -1,11 +1,10 @@
 """Gives each CPU tower a core of its own, in a process that exists for one run."""
 
 import os
-from pathlib import Path
 
 import tensorflow as tf
 
-from trainer.base import device_names, internals
+from trainer.base import device_names, internals, stores
 from trainer.base.errors import UsageError
 from trainer.config.schema import Config
 from trainer.devices import threads
@@ -36,7 +35,7 @@ def set_default(config: Config, layout: Layout) -> None:
 
 def _had_more(config: Config) -> bool:
     """Whether a run is to be resumed whose ops had more threads, as it keeps their rounding."""
-    if not (config.run_dir and Checkpoints(path := Path(config.run_dir).expanduser()).steps()):
+    if not (config.run_dir and Checkpoints(path := stores.local(config.run_dir)).steps()):
         return False
     try:
         return folder.read_description(path)["starts"][-1][KEY] != 1

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from trainer.assembly import adapted, adapters
-from trainer.base import console, keras_internals
+from trainer.base import console, keras_internals, stores
 from trainer.base.errors import UsageError, cause
 from trainer.data import Split
 from trainer.engine.model.network import Network
@@ -36,7 +36,7 @@ def initialize(
     elif init_from and init_from.lower().endswith((".keras", ".h5")):
         _load_with_keras(network, init_from)
     elif init_from:
-        path = Path(init_from).expanduser()
+        path = stores.local(init_from)
         weights, with_adapters = adapters.merged(network, _read(path, network), path)
         fresh = _take_over(network, weights, init_from)
         if with_adapters:
@@ -128,6 +128,7 @@ def _read(path: Path, network: Network) -> dict[str, np.ndarray]:
         checkpoint = Checkpoints(run).open("latest")  # as weights.npz may have only the adapters
         base = base_weights.left_to_the_model(checkpoint.values, network.variables, network.view)
         return checkpoint.weights | {each: network.view(each) for each in base}
+    stores.fetch(path / WEIGHTS)
     if path.is_dir() and not (path / WEIGHTS).exists():
         read_description(path)
         return Checkpoints(path).open("latest").weights

@@ -9,9 +9,9 @@ from typing import Any
 from trainer.assembly.experiment import Experiment
 from trainer.assembly.runtime import open_runtime
 from trainer.audit import kernels
-from trainer.base import device_names
+from trainer.base import blanks, device_names
 from trainer.base.errors import UsageError
-from trainer.config import rules
+from trainer.config import layers, rules
 from trainer.config.schema import Config
 from trainer.data import Split
 from trainer.devices import layout as layouts
@@ -60,7 +60,10 @@ def with_input_for(config: Config, data: Data, card: int | None) -> Config:
 
 @contextlib.contextmanager
 def imagined(config: Config, data: Data, spec: CardSpec | None = None) -> Iterator[Experiment]:
-    """It takes the host's memory for the variables and the data, and none for a step."""
+    """It takes the host's memory for the variables and the data, and none for a step.
+
+    A pretrained language model's weights are not read, and its variables take none either.
+    """
     # Setting one memory flag takes back a preset's others.
     config = config.replace(devices=_towers(config), gpu_memory_growth=False)
     named = layouts.named_devices(config)
@@ -82,8 +85,10 @@ def imagined(config: Config, data: Data, spec: CardSpec | None = None) -> Iterat
         stands_for={cpu: gpu for gpu, cpu in stand_in.items()},
         card=spec,
     )
+    is_blank = layers.is_pretrained(config.model)
     with (
-        open_runtime(config, layout) as runtime,
+        blanks.in_place_of_values() if is_blank else contextlib.nullcontext(),
+        open_runtime(config.replace(init_from=None) if is_blank else config, layout) as runtime,
         contextlib.closing(Experiment(runtime, data)) as experiment,
     ):
         yield experiment

@@ -7,6 +7,8 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from trainer.base import stores
+
 muted = False  # on every worker but the chief
 
 
@@ -29,7 +31,7 @@ def note(text: str) -> None:
 def _write(text: str, stream: TextIO) -> None:
     # A closed pipe or a lost terminal must not end a run.
     with contextlib.suppress(OSError):
-        tqdm.write(text, file=stream)
+        tqdm.write(stores.with_urls(text), file=stream)
         stream.flush()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import filelock
 
 LEASE = ".lease"  # ends the name of the file that stands in for a lock
-_LEASE_SECONDS = 20.0
+LEASE_SECONDS = 20.0
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -22,6 +22,6 @@ def acquired(path: Path, timeout: float = -1) -> filelock.BaseFileLock:
     except OSError as error:
         if error.errno not in _NO_LOCKS:
             raise
-        lock = filelock.SoftFileLease(f"{path}{LEASE}", lease_duration=_LEASE_SECONDS)
-        lock.acquire(timeout if timeout < 0 else timeout + 1.5 * _LEASE_SECONDS)
+        lock = filelock.SoftFileLease(f"{path}{LEASE}", lease_duration=LEASE_SECONDS)
+        lock.acquire(timeout if timeout < 0 else timeout + 1.5 * LEASE_SECONDS)
     return lock

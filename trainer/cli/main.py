@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from absl import flags
 
 import trainer
+from trainer.base import stores
 from trainer.base.errors import Interrupted, RunError, UsageError, suggest
 from trainer.cli import commands
 from trainer.cli import help as help_text
@@ -26,7 +27,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         return _dispatch(list(argv))
     except (UsageError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(stores.with_urls(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except MemoryError as error:
         line = traceback.extract_tb(error.__traceback__)[-1]

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.base import user_code, wildcards
+from trainer.base import stores, user_code, wildcards
 from trainer.base.encoding import encoding_of
 from trainer.base.errors import UsageError, suggest
 from trainer.config import stored
@@ -114,7 +114,7 @@ def model_reference(model: str) -> str:
 def checkpoint_in(fork_from: str) -> tuple[Path, str]:
     """The run folder, and the step or the word after its @, if there is one."""
     run, step = re.fullmatch(r"(.*?)(?:@(\d+|best|latest))?", fork_from).groups("")  # type: ignore[union-attr]
-    return Path(run).expanduser(), step
+    return stores.local(run), step
 
 
 def _flags_of(fork_from: str) -> Path:
@@ -126,7 +126,7 @@ def _flags_of(fork_from: str) -> Path:
 
 
 def preset_path(name: str) -> Path:
-    own, shipped = Path(name).expanduser(), PRESETS / f"{name.removesuffix('.cfg')}.cfg"
+    own, shipped = stores.local(name), PRESETS / f"{name.removesuffix('.cfg')}.cfg"
     for path in (own, shipped, own / "flags.cfg"):
         if path.is_file():
             return path

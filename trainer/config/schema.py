@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.base import device_names
+from trainer.base import device_names, stores
 from trainer.config import layers, rules
 from trainer.config import values as v
 from trainer.config.flag import Condition, flag, flags_of
@@ -42,6 +42,8 @@ _model.valid = (*_named_model.valid, "hf:NAME", "FOLDER")  # type: ignore[attr-d
 
 
 def _checkpoint(value: Any) -> str:
+    if stores.is_url(value):
+        return v.text(value)
     run, step = layers.checkpoint_in(v.text(value))
     return f"{run.absolute()}{f'@{step}' if step else ''}"
 
@@ -365,8 +367,9 @@ class Config:
 
     config: str | None = flag(None, v.text,
         "A preset's name or a flagfile's path.", RUN, traits=T.ONE_START)
-    run_dir: str | None = flag(None, v.path,
-        "The run folder; one that exists is resumed. Default: a new one under runs/.", RUN,
+    run_dir: str | None = flag(None, v.run_folder,
+        "The run folder, or its s3://, gs:// or az:// URL; one that exists is resumed. Default: a "
+        "new one under runs/.", RUN,
         traits=T.ONE_START)
     stop_after: int | None = flag(None, _COUNT,
         "Stop at this step as if interrupted.", RUN, traits=T.ONE_START | T.AGREED)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
+from trainer.base import stores
 from trainer.base.errors import suggest
 
 Parser = Callable[[Any], Any]
@@ -26,10 +27,14 @@ def path(value: Any) -> str:
     """Of a file or a folder to write. A `Path` has only one slash left after a URL's scheme."""
     if re.match(r"[A-Za-z][\w+.-]+:/" + "/" * isinstance(value, str), text(value)):
         raise ValueError(
-            "it is a URL, and only a file system is written to. Name a local folder and copy it "
-            "afterwards, or mount the bucket."
+            "it is a URL, and only a run's own folder may be one: a string that begins with s3://, "
+            "gs:// or az://, and has no password. Name a local path, or mount the bucket."
         )
     return text(value)
+
+
+def run_folder(value: Any) -> str:
+    return text(value) if stores.is_url(value) else path(value)
 
 
 def boolean(value: Any) -> bool:

@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from trainer.assembly import description
+from trainer.base import stores
 from trainer.base.errors import UsageError
 from trainer.config import flagfile, rules
 from trainer.data import Dataset, Generated
@@ -33,7 +33,7 @@ class RunFolder:
 
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, self._stack = stepper, contextlib.ExitStack()
-        self._path = Path(stepper.runtime.config.run_dir or "").expanduser()
+        self._path = stores.local(stepper.runtime.config.run_dir or "")
         self._writer: RunWriter | None = None
         self._tracer: Tracer | None = None
         self._progress, self._is_begun = Progress(), False

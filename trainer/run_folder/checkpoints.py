@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import console, files, internals, wildcards
+from trainer.base import console, files, internals, stores, wildcards
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.run_folder import checkpoint_keys, migration
@@ -211,6 +211,7 @@ class Checkpoints:
 
     def _reader(self, folder: Path) -> Any:
         """It checks every tensor against its checksum."""
+        stores.fetch(folder)
         return tf.train.load_checkpoint(str(wildcards.for_tensorflow(folder) / _PREFIX))
 
     def _path(self, step: int) -> Path:

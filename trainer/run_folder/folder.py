@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainer.base import locks
+from trainer.base import locks, stores
 from trainer.base.errors import UsageError
 from trainer.base.files import PARTIAL
 from trainer.run_folder import json_files, migration, shapes
@@ -99,6 +99,12 @@ def claimed(path: Path) -> Iterator[dict[str, Any] | None]:
 
     The lock ends with the process, however that ends.
     """
+    with stores.leased(path), _locked(path) as description:
+        yield description
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[dict[str, Any] | None]:
     if path.exists() and not path.is_dir():
         raise UsageError(f"--run_dir={path} is a file. Name a folder.")
     if (path / DESCRIPTION).exists():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.base import console
+from trainer.base import console, stores
 from trainer.base.errors import UsageError
 from trainer.config import layers, stored, values
 from trainer.config.flag import Trait, flag, having, parse_all
@@ -17,7 +17,9 @@ from trainer.run_folder import folder, shapes
 class CheckpointOptions:
     """The flags of every command that opens a run's model."""
 
-    run_dir: str | None = flag(None, values.path, "The run folder. It may also be given bare.")
+    run_dir: str | None = flag(
+        None, values.run_folder, "The run folder. It may also be given bare."
+    )
     checkpoint: str = flag("latest", values.text, "latest, best, or a step.")
     live_weights: bool = flag(
         False, values.boolean, "Use the live weights of a run that has a moving average."
@@ -37,7 +39,7 @@ def named_folder(arguments: Sequence[str], run_dir: str | None) -> Path:
     named = [*arguments, *filter(None, [run_dir])]
     if len(named) != 1:
         raise UsageError("Name one run folder, as in --run_dir=runs/mlp-20260101-120000.")
-    return Path(named[0]).expanduser()
+    return stores.local(named[0])
 
 
 def find(

@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
-from trainer.base import user_code
+from trainer.base import stores, user_code
 from trainer.base.errors import UsageError
 from trainer.config import layers, stored
 from trainer.config.flag import parse_all
@@ -44,7 +43,7 @@ def load(
     Raises:
         UsageError: The run, the checkpoint or the function is missing, or they do not fit.
     """
-    path = Path(run_dir).expanduser()
+    path = stores.local(run_dir)
     folder.read_description(path)
     load_tensorflow()
     from trainer.assembly import trained

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 
-from trainer.base import console, files
+from trainer.base import console, files, stores
 from trainer.base.spreadsheets import inert
 from trainer.run_folder.folder import FORMAT_VERSION
 from trainer.sweeps import findings
@@ -72,7 +72,11 @@ def as_json(comparison: Comparison) -> str:
                 if (found := row.estimate(name))
             },
             "runs": [
-                {"run_dir": str(run.path), "seed": int(run.seed), "status": run.status}
+                {
+                    "run_dir": stores.with_urls(str(run.path)),
+                    "seed": int(run.seed),
+                    "status": run.status,
+                }
                 | (figures_of(run, *criterion) if run.done else {"error": run.error or None})
                 for run in row.group.runs
             ],

@@ -10,7 +10,7 @@ from typing import Any
 from trainer.assembly import description, out_of_memory, overview
 from trainer.assembly.experiment import Experiment
 from trainer.assembly.runtime import Runtime, open_runtime
-from trainer.base import console
+from trainer.base import console, stores
 from trainer.base.errors import RunError, UsageError
 from trainer.base.signals import stop_requests
 from trainer.config import no_effect, rules
@@ -168,11 +168,11 @@ def _train(
                 )
             raise
         signal = stop.signal if summary["status"] == "interrupted" else 0
-        return summary | {"run_dir": str(path)}, signal
+        return summary | {"run_dir": stores.with_urls(str(path))}, signal
 
 
 def _open_folder(config: Config, now: dict[str, Any], stack: contextlib.ExitStack) -> Opened:
-    path = Path(config.run_dir).expanduser() if config.run_dir else folder.new_folder(config.model)
+    path = stores.local(config.run_dir) if config.run_dir else folder.new_folder(config.model)
     before = stack.enter_context(folder.claimed(path))
     if before is None:
         return _new(config, path)

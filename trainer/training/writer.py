@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.base import files
+from trainer.base import files, stores
 from trainer.base.errors import RunError
 from trainer.engine.model.network import Network
 from trainer.run_folder import checkpoint_keys
@@ -68,8 +68,10 @@ class RunWriter:
         def finish() -> None:
             name()
             self._checkpoints.prune(self._keep, best)
+            stores.send(self._folder)
 
-        if sum(np.asarray(value).nbytes for value in values.values()) < _BACKGROUND_BYTES:
+        size = sum(np.asarray(value).nbytes for value in values.values())
+        if size < _BACKGROUND_BYTES and not stores.is_copy(self._folder):
             finish()
         else:
             self._pending = self._background.submit(finish)
@@ -93,6 +95,7 @@ class RunWriter:
                     )
         self.wait()
         files.write_json(self._folder / names.SUMMARY, summary)
+        stores.send(self._folder)
 
     def close(self) -> None:
         self.records.close()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.base import console
+from trainer.base import console, stores
 from trainer.base.errors import UsageError
 from trainer.cli.command import Command, Invocation
 from trainer.config import values
@@ -25,7 +25,7 @@ def _run(invocation: Invocation) -> int:
     if not invocation.arguments:
         raise UsageError("Name the folders of some runs or sweeps, as in `compare runs/*`.")
     outputs.check(map(Path, invocation.options.output))
-    runs = results.load([Path(name).expanduser() for name in invocation.arguments])
+    runs = results.load(list(map(stores.local, invocation.arguments)))
     comparison = compare(runs, invocation.options)
     console.say(formats.as_text(comparison))
     if names := invocation.options.output:

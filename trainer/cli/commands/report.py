@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trainer.base import console
+from trainer.base import console, stores
 from trainer.cli.command import Command, Invocation
 from trainer.config import values
 from trainer.config.flag import flag
@@ -11,14 +11,17 @@ from trainer.run_folder import saved
 
 @dataclass(frozen=True)
 class Options:
-    run_dir: str | None = flag(None, values.path, "The run folder. It may also be given bare.")
+    run_dir: str | None = flag(
+        None, values.run_folder, "The run folder. It may also be given bare."
+    )
 
 
 def _run(invocation: Invocation) -> int:
     from trainer.report import page
 
     run = saved.named_folder(invocation.arguments, invocation.options.run_dir)
-    console.say(f"Wrote {page.write(run)}")
+    stores.send(written := page.write(run))
+    console.say(f"Wrote {written}")
     return 0
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import keras
 import tensorflow as tf
 
+from trainer.base import blanks
 from trainer.base.gradients import Gradient
 from trainer.engine.state import Copies, new_variable
 
@@ -122,6 +123,6 @@ class Adam:
 def zero_slots(names: Sequence[str], copies: Copies) -> dict[str, Copies]:
     def beside(copy: tf.Variable, name: str) -> tf.Variable:
         with tf.device(copy.device):
-            return new_variable(tf.zeros(copy.shape, copy.dtype), copy.device, name)
+            return new_variable(blanks.zeros(tuple(copy.shape), copy.dtype), copy.device, name)
 
     return {name: [beside(copy, name) for copy in copies] for name in names}
