@@ -31,8 +31,8 @@ def pinned(model: str, earlier: str | None) -> str:
 def file(model: str, name: str) -> Path:
     if not (found := optional(model, name)):
         raise UsageError(
-            f"{model} has no {name}. Give a model with config.json, tokenizer.json and safetensors "
-            "weights; `transformers` writes those with save_pretrained."
+            f"{model} has no {name}. Check its name, and that it has config.json, tokenizer.json "
+            "and safetensors weights; `transformers` writes those with save_pretrained."
         )
     return found
 
@@ -68,9 +68,12 @@ def optional(model: str, name: str) -> Path | None:
         )
     try:
         return Path(hub.hf_hub_download(repository, name, revision=revision or None))
-    except hub.errors.RemoteEntryNotFoundError:
-        return None
     except Exception as error:  # the HTTP client's errors come through as they are
+        # A mirror of the Hub may answer 404 and not say what it lacks.
+        why = error.__cause__
+        is_404 = type(why) is hub.errors.HfHubHTTPError and why.response.status_code == 404
+        if is_404 or isinstance(error, hub.errors.RemoteEntryNotFoundError):
+            return None
         raise UsageError(
             f"{name} of {wanted} could not be downloaded ({type(error).__name__}). Check the name "
             "and the network, set HF_TOKEN for a gated model, or give a folder with those files."

@@ -1,10 +1,13 @@
 """Pretrained language models, against their arithmetic in NumPy."""
 
+import contextlib
 import json
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 from safetensors.numpy import load_file
@@ -12,6 +15,7 @@ from scipy.special import log_softmax
 from trainer.input import hub
 from trainer.models.hub import causal, token_loss
 
+from tests import support
 from tests.models import tiny_hub
 from tests.support import largest_difference, records, saved_weights, trained_weights
 from trainer import Config, DataSpec, UsageError, train
@@ -212,6 +216,29 @@ def test_a_plain_text_is_read_with_the_model_s_tokenizer_and_keras_agrees():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("towers", [1, 2])
+def test_an_audit_needs_neither_the_weights_nor_their_memory(towers):
+    made("llama")
+    Path("tiny/model.safetensors").unlink()
+    wide, config = 10**7, json.loads(Path("tiny/config.json").read_text())
+    config |= {"intermediate_size": wide, "hidden_size": 8, "num_hidden_layers": 2}
+    Path("tiny/config.json").write_text(json.dumps(config))
+    flags = ["--model=tiny", "--dataset=chats.jsonl", "--context=24", "--batch_size=2"]
+    flags += ["--towers=2", "--strategy=sharded"] * (towers > 1)
+    process = support.start("audit", *flags, "--target=GPU", "--strict")
+    watched, most = psutil.Process(process.pid), 0
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while process.poll() is None:
+            most = max(most, watched.memory_info().rss)
+            time.sleep(0.02)
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    devices = json.loads(Path("audit.json").read_text())["devices"]
+    state = sum(each["variable_bytes"] for each in devices)
+    assert state == pytest.approx(3 * 4 * (2 * 3 * 8 * wide), 0.01) and 0 < most < state / 3
+
+
 def test_a_run_keeps_to_its_revision_when_the_hub_moves_on(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     repository, first, second = tmp_path / "models--own--tiny", "a" * 40, "b" * 40
@@ -236,6 +263,7 @@ def test_a_real_model_knows_english(monkeypatch):
         pytest.skip(f"The Hub cannot be reached: {error}")
     from trainer.input.vocabulary import Tokenizer
 
+    assert hub.optional(name, "chat_template.jinja") is None
     known = Tokenizer(hub.file(name, "tokenizer.json"))
     tokens = known.encode("Monday, Tuesday, Wednesday, Thursday,", "")[None].astype("int64")
     shape = tokens.shape[1:]

@@ -12,7 +12,7 @@ from trainer.assembly.placing import Placement
 from trainer.assembly.runtime import Runtime
 from trainer.assembly.stepping import Stepping
 from trainer.assembly.updates import TracedUpdate
-from trainer.base import garbage
+from trainer.base import blanks, garbage
 from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.config.schema import Config
@@ -82,7 +82,8 @@ class StepBuilder:
         tables = placement.tables_in_place(network, large_ones=self._runtime.config.xla != "on")
         tables = frozenset() if self._is_own else tables  # its optimizers take whole gradients
         if not runtime.runs_in_blocks:
-            placement.place_tables(network, tables, runtime.strategy.home)
+            with blanks.new_variables():
+                placement.place_tables(network, tables, runtime.strategy.home)
         traced = updates.trace(
             runtime,
             network,
@@ -97,7 +98,8 @@ class StepBuilder:
         self._first = self._first or traced
 
         self._on_stage("placing the weights and the optimizer's state")
-        placed, state = self._shared = self._shared or self._place(traced, tables, row_state)
+        with blanks.new_variables():
+            placed, state = self._shared = self._shared or self._place(traced, tables, row_state)
         hook, sharded = None, placed.in_shards(traced)
         if overrides(network.task, "after_update"):
             stages = placed.pipelining.stages if placed.pipelining else None

@@ -4,8 +4,6 @@ import collections
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from trainer.engine.graph.cut import Cut
 from trainer.engine.model.network import Network
 from trainer.engine.optim.groups import Rule
@@ -46,7 +44,7 @@ class Pipelining:
         shards = {**WeightReader.of_copies(weights, network.scope_of).shards}
         shards |= _shared_out(network, strategy, cut, single, rules)
         for path in (path for path in network.variables if path not in single):
-            value = np.asarray(network.variables[path].numpy())
+            value = network.view(path)
             for shard in (each for each in shards[path] if each.worker in (None, strategy.worker)):
                 weights[shard.name] = [new_variable(shard.part_of(value), shard.device, path)]
             if path in weights:

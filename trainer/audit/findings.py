@@ -149,7 +149,7 @@ def _float64(step: PlacedStep) -> Iterator[Finding]:
         # Keras casts outside a layer's scope, and the step's own sums are in later phases.
         in_model = op.origin.phase in _OF_THE_MODEL and op.type not in ("Cast", "ReadVariableOp")
         in_model = in_model and not scopes.bucket_in(op.name) and not op.origin.variable
-        return in_model and any(s.dtype == tf.float64 and s.shape != () for s in op.outputs)
+        return in_model and any(s.dtype == tf.float64 and s.bytes != 8 for s in op.outputs)
 
     def is_ours(op: Op) -> bool:  # a synchronised batch norm's moments, or a sum of their gradients
         is_sum = op.type == "AddN" and any(is_ours(tensor.source().op) for tensor in op.inputs)

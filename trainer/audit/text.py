@@ -56,7 +56,8 @@ def _devices(devices: Sequence[Mapping[str, Any]]) -> str:
     rows: list[Sequence[str]] = [("device", "ops", "variables", "of which weights", "data")]
     for device in devices:
         roles = device["variable_bytes_by_role"]
-        sizes = map(size, (device["variable_bytes"], roles.get("weights", 0), roles.get("data", 0)))
+        weights = roles.get("weights", 0) + roles.get("state", 0)
+        sizes = map(size, (device["variable_bytes"], weights, roles.get("data", 0)))
         rows.append((device["name"], f"{device['ops']:,}", *sizes))
     return table(rows)
 

@@ -23,13 +23,16 @@ def are_wanted() -> bool:
 
 @contextlib.contextmanager
 def in_place_of_values() -> Iterator[None]:
-    """Inside, every large variable of floats that is made is all zeros."""
     token = _wanted.set(True)
     try:
-        with tf.variable_creator_scope(_blank):
-            yield
+        yield
     finally:
         _wanted.reset(token)
+
+
+def new_variables() -> contextlib.AbstractContextManager[None]:
+    """Inside this and `in_place_of_values`, every large variable of floats starts as `zeros`."""
+    return tf.variable_creator_scope(_blank) if are_wanted() else contextlib.nullcontext()
 
 
 def zeros(shape: Sequence[int], dtype: Any) -> tf.Tensor:

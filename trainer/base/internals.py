@@ -194,6 +194,7 @@ def borrowed(value: Any) -> tf.Tensor:
     """A tensor that shares an array's memory where it can, unlike those of `tf.constant`."""
     if not isinstance(value, np.ndarray):
         return tf.convert_to_tensor(value)
+    context.ensure_initialized()
     return framework_ops.EagerTensor(value, context.context().device_name)
 
 

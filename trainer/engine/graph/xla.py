@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from trainer.base import internals
+from trainer.base import blanks, internals
 from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.engine.graph import partition
@@ -196,6 +196,6 @@ def _signature(function: Any) -> Any:
 def _zeros(spec: tf.TensorSpec) -> tf.Tensor:
     shape = [1 if size is None else size for size in spec.shape] if spec.shape else []
     with tf.device(HOST if spec.dtype == tf.string else ""):
-        if spec.dtype == tf.float32:  # whose values are not read, and so need take no memory
+        if spec.dtype == tf.float32 and not blanks.are_wanted():  # whose values are not read
             return tf.raw_ops.Empty(shape=tf.constant(shape, tf.int32), dtype=spec.dtype)
-        return tf.zeros(shape, spec.dtype)
+        return (blanks.zeros if spec.dtype.is_floating else tf.zeros)(shape, spec.dtype)

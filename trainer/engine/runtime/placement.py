@@ -94,4 +94,4 @@ def _is_large_and_on(network: Network, path: str, device: str | None) -> bool:
 def _move(network: Network, path: str, device: str) -> None:
     variable = network.variables[path]
     if device_names.short(variable.value.device) != device:
-        hand_over(network, path, [new_variable(variable.numpy(), device, path)])
+        hand_over(network, path, [new_variable(network.view(path), device, path)])
