@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import os
 import random
 import re
 import subprocess
@@ -87,7 +86,6 @@ def _workers(
             started[index] = subprocess.Popen(
                 [*command, f"--worker_index={index}"],
                 cwd=ROOT,
-                env=os.environ | {"no_grpc_proxy": "127.0.0.1"},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,

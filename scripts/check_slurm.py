@@ -51,7 +51,7 @@ def check_example(folder: Path) -> None:
     """The job meets its time limit, saves, is requeued, resumes and ends."""
     flags = folder / "flags.cfg"
     flags.write_text(_FLAGS)
-    submit = ["sbatch", "--parsable", "--time=60", f"--chdir={folder}"]
+    submit = ["sbatch", "--parsable", "--time=60", "--cpus-per-task=2", f"--chdir={folder}"]
     job = command(*submit, str(ROOT / "examples" / "slurm.sh"), f"--config={flags}")
     run, log = folder / "runs" / f"slurm_{job}", folder / f"slurm-{job}.out"
 
@@ -99,7 +99,6 @@ def main() -> int:
         "PYTHONPATH": str(ROOT),
         "TRAINER_OFFLINE": "1",
         "NO_GCE_CHECK": "true",
-        "no_grpc_proxy": ",".join(NODES),
     }
     load_tensorflow()
     with tempfile.TemporaryDirectory() as name:

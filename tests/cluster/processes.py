@@ -15,7 +15,7 @@ from trainer.cluster import discovery, local
 def workers(*argvs, count=None, module="trainer"):
     """A process for each command line, in a cluster of `count`, and the cluster's addresses."""
     addresses = local.free_addresses(count or len(argvs))
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "no_grpc_proxy": "127.0.0.1"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     processes = [
         subprocess.Popen(
             [sys.executable, "-m", module, *argv],

@@ -1,5 +1,6 @@
 """A worker that does what each line of its input says, with the real strategy and no model."""
 
+import random
 import sys
 import time
 
@@ -12,7 +13,7 @@ load_tensorflow()
 import tensorflow as tf  # noqa: E402
 
 from trainer import Config  # noqa: E402
-from trainer.cluster import discovery, health  # noqa: E402
+from trainer.cluster import discovery, health, messages  # noqa: E402
 from trainer.devices import setup  # noqa: E402
 from trainer.strategies.multi_worker import MultiWorker  # noqa: E402
 from trainer.strategies.strategy import Options  # noqa: E402
@@ -51,7 +52,15 @@ def rows(strategy, *counts):
     return [[part.numpy().tolist() for part in result] for result in results]
 
 
+def pieces(strategy, *sizes):
+    """Whether each worker's random bytes arrive, in collectives of 100 bytes."""
+    messages._PIECE = 100
+    sent = [random.Random(size).randbytes(int(size)) for size in sizes]
+    return strategy.exchange(sent[strategy.worker]) == sent
+
+
 ACTIONS = {
+    "pieces": pieces,
     "steps": steps,
     "rows": rows,
     "exchange": lambda strategy, size: [len(m) for m in strategy.exchange(b"x" * int(size))],

@@ -2,6 +2,8 @@
 
 import ast
 import contextlib
+import select
+import socket
 
 import pytest
 
@@ -43,6 +45,8 @@ def test_sizes_may_vary_threads_do_not_grow_and_a_peer_that_sends_no_message_is_
     with pair() as (both, addresses):
         assert ask(both, "exchange 0", "exchange 25") == [[0, 25]] * 2
         assert ask(both, "exchange 5000", "exchange 3") == [[5000, 3]] * 2
+        for sizes in ("1001 0", "50 333", "0 200"):
+            assert ask(both, f"pieces {sizes}") == [True, True]
         ids = [[0, 1, 100], [100, 101, 102], [], [*range(9), 100]]
         assert ask(both, "rows 2 0 0 9", "rows 1 3 0 1") == [[[each, each] for each in ids]] * 2
 
@@ -56,6 +60,17 @@ def test_sizes_may_vary_threads_do_not_grow_and_a_peer_that_sends_no_message_is_
 
         tell(both[0], "exchange 1")
         assert_chief_names_idle_peer(both[0], addresses)
+
+
+@pytest.mark.slow
+def test_workers_do_not_go_through_a_proxy(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        for name in ("no_proxy", "no_grpc_proxy", "grpc_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        with pair() as (both, _):
+            assert ask(both, "exchange 1") == [[1, 1]] * 2
+        assert not select.select([proxy], [], [], 0)[0]
 
 
 @pytest.mark.slow

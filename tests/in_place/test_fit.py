@@ -156,9 +156,8 @@ def test_a_run_that_was_cut_resumes_with_its_callbacks_and_can_be_reported(tmp_p
     assert_close(fit("cut", 4), fit("whole", 4, seed=1))
     assert main(["report", str(tmp_path / "cut")]) == 0
     assert main(["compare", str(tmp_path / "cut"), str(tmp_path / "whole")]) == 0
-    assert "--model=<from Python>\n--dataset=<from Python>\n" in (
-        (tmp_path / "cut" / "flags.cfg").read_text().replace('"', "")
-    )
+    lines = (tmp_path / "cut" / "flags.cfg").read_text().replace('"', "").splitlines()
+    assert {"--model=<from Python>", "--dataset=<from Python>"} <= set(lines)
     assert main(["eval", str(tmp_path / "cut")]) == 2
     assert "stay with your program" in capsys.readouterr().err
 

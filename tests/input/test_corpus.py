@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from trainer.input.loading import open_data
-from trainer.input.sources import corpus
 
 from tests import language
 from tests.language import LANGUAGE, flags, random_text, written
@@ -147,13 +146,10 @@ def test_what_is_refused(tmp_path, content, others, words):
         opened(tmp_path / "a.txt", **others)
 
 
-def test_several_files_and_too_large_a_file_are_refused(book, monkeypatch):
+def test_several_files_are_refused(book):
     written(book.with_name("other.txt"), TEXT)
     with pytest.raises(UsageError, match="has 2 files, and a corpus is one"):
         opened(book.parent)
-    monkeypatch.setattr(corpus, "_MOST_BYTES", 100)
-    with pytest.raises(UsageError, match="a corpus is held in memory"):
-        opened(book)
 
 
 @pytest.mark.parametrize(

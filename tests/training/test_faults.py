@@ -91,12 +91,12 @@ def test_with_all_checkpoints_damaged_or_gone_nothing_is_overwritten(stopped):
 
 
 def test_a_disk_that_fills_in_a_save_leaves_earlier_checkpoints_whole(stopped, runs, monkeypatch):
-    save, limits = Checkpoints.save, resource.getrlimit(resource.RLIMIT_FSIZE)
+    save, limits = Checkpoints.begin, resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def on_a_full_disk(*arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))  # TensorFlow's own writes fail
         try:
-            save(*arguments)
+            return save(*arguments)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -105,7 +105,7 @@ def test_a_disk_that_fills_in_a_save_leaves_earlier_checkpoints_whole(stopped, r
         monkeypatch.context() as patch,
         pytest.raises(RunError, match=r"Cannot write .*step_000009.*step 6 is kept"),
     ):
-        patch.setattr(Checkpoints, "save", on_a_full_disk)
+        patch.setattr(Checkpoints, "begin", on_a_full_disk)
         train(Config(**FLAGS, run_dir=stopped))
     assert contents(stopped / "checkpoints") == before
     assert_ends_as_unbroken(stopped, runs)

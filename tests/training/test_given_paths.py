@@ -83,16 +83,16 @@ def test_every_command_works_in_a_folder_with_wildcards(in_tmp, monkeypatch, cap
 
 def test_init_from_takes_the_newest_weights_of_a_run_that_went_on_and_was_killed(run, capsys):
     stale, checkpoints = saved_weights(run), Checkpoints(run)
-    assert largest_difference(warm_start._read(run), stale) == 0
+    assert largest_difference(warm_start._read(run, None), stale) == 0
     last = checkpoints.newest()
     checkpoints.save(6, {key: value + 1 for key, value in last.values.items()}, last.progress)
-    assert largest_difference(warm_start._read(run), checkpoints.newest().weights) == 0
+    assert largest_difference(warm_start._read(run, None), checkpoints.newest().weights) == 0
     assert "step 6" in capsys.readouterr().out
-    assert largest_difference(warm_start._read(run / "weights.npz"), stale) == 0
+    assert largest_difference(warm_start._read(run / "weights.npz", None), stale) == 0
     assert "older than the run's newest checkpoint" in capsys.readouterr().err
     for step in (4, 6):  # an older checkpoint does not take the place of weights.npz
         (run / f"checkpoints/step_{step:06d}/ckpt.index").unlink()
-    assert largest_difference(warm_start._read(run), stale) == 0
+    assert largest_difference(warm_start._read(run, None), stale) == 0
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".json", ".md", ".html"])

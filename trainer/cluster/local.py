@@ -81,15 +81,7 @@ def _wait(workers: Sequence[subprocess.Popen[bytes]]) -> int:
 
 
 def _environment(cluster: Cluster) -> dict[str, str]:
-    return (
-        os.environ
-        | path_to_checkout()
-        | {
-            "TF_CONFIG": cluster.tf_config(),
-            LAUNCHED: "1",
-            "no_grpc_proxy": "127.0.0.1",
-        }
-    )
+    return os.environ | path_to_checkout() | {"TF_CONFIG": cluster.tf_config(), LAUNCHED: "1"}
 
 
 def path_to_checkout() -> dict[str, str]:

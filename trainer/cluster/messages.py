@@ -12,6 +12,7 @@ from trainer.cluster.padding import SIZES
 _GROUP = 1 << 20  # not that of the step's collectives, which may be on other devices
 _WORD = 8  # bytes
 _SHORT = 24  # bytes that travel with their length, in one collective
+_PIECE = 64 << 20  # bytes in one collective. TensorFlow's ring carries at most 2 GB a worker.
 
 
 class Messages:
@@ -26,11 +27,19 @@ class Messages:
         heads = self._gather(head, [_WORD + _SHORT] * self._workers)
         lengths = [int.from_bytes(head[:_WORD], "little") for head in heads]
         if max(lengths) > _SHORT:
-            messages = self._gather(message, lengths)
+            messages = self._in_pieces(message, lengths)
         else:
             messages = [head[_WORD:][:length] for head, length in zip(heads, lengths, strict=True)]
         self.marks += 1
         return messages
+
+    def _in_pieces(self, own: bytes, lengths: list[int]) -> list[bytes]:
+        share, pieces = _PIECE // np.count_nonzero(lengths), []
+        for start in range(0, max(lengths), share):
+            sizes = np.clip(np.subtract(lengths, start), 0, share).tolist()
+            pieces.append(self._gather(own[start : start + share], sizes))
+            self.marks += 2  # so that the peers see progress
+        return [b"".join(each) for each in zip(*pieces, strict=True)]
 
     def _gather(self, own: bytes, lengths: list[int]) -> list[bytes]:
         """A gather, as the sum of buffers that are zero outside each worker's own part."""

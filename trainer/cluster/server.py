@@ -9,6 +9,7 @@ from trainer.base.errors import UsageError
 from trainer.cluster import listening
 from trainer.cluster.discovery import Cluster
 
+_NO_PROXY = "no_grpc_proxy"
 _started_early: list[Cluster] = []
 
 
@@ -33,6 +34,10 @@ def start(cluster: Cluster) -> None:
     is_local = bool(interface and interface.is_loopback)
     if interface and is_local:  # NCCL has ports of its own
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface.name)
+    # gRPC would reach the peers through `https_proxy`. It reads `no_proxy` only without this.
+    exempt = os.environ.get(_NO_PROXY, os.environ.get("no_proxy", ""))
+    hosts = (address.rpartition(":")[0].strip("[]") for address in cluster.addresses)
+    os.environ[_NO_PROXY] = ",".join(filter(None, [exempt, *hosts]))
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": list(cluster.addresses)}),
         task_type="worker",

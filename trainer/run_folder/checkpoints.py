@@ -225,13 +225,19 @@ class Checkpoints:
         shutil.rmtree(doomed, ignore_errors=True)
 
 
-def _write_bundle(prefix: str, values: Mapping[str, Any]) -> None:
-    """In shards, as TensorFlow may need a copy of all that it writes at once."""
+def in_shards(values: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """In parts that are small enough to be copied."""
     shards, size = [dict[str, Any]()], 0
     for key, value in values.items():
         if size >= _SHARD_BYTES:
             shards, size = [*shards, {}], 0
         shards[-1][key], size = value, size + np.asarray(value).nbytes
+    return shards
+
+
+def _write_bundle(prefix: str, values: Mapping[str, Any]) -> None:
+    """In shards, as TensorFlow may need a copy of all that it writes at once."""
+    shards = in_shards(values)
     prefixes = [f"{prefix}_{number}" for number in range(len(shards))] if shards[1:] else [prefix]
     with tf.device(HOST):
         for own, shard in zip(prefixes, shards, strict=True):

@@ -14,6 +14,7 @@ from trainer.base.errors import UsageError
 from trainer.config import values
 from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
+from trainer.run_folder import checkpoints
 from trainer.run_folder.checkpoints import Checkpoint
 from trainer.strategies.strategy import Strategy
 
@@ -57,26 +58,27 @@ def from_chief(strategy: Strategy, open_folder: Callable[[], Opened]) -> Opened:
     """The chief opens the run folder and tells the others, who need not be able to see it."""
     if strategy.workers == 1:
         return open_folder()
-    message = b""
+    message, parts = b"", []
     if strategy.worker == 0:
         try:
-            message = _packed(open_folder())
+            opened = open_folder()
         except UsageError as error:
             message = b"!" + str(error).encode()
+        else:
+            step, arrays, progress, _ = opened.checkpoint or Checkpoint(0, {}, {})
+            parts = checkpoints.in_shards(arrays)
+            head = str(opened.path), opened.description, opened.settings, opened.parent
+            message = files.to_json([*head, step, progress, len(parts)]).encode()
     message = strategy.exchange(message)[0]
     if message.startswith(b"!"):
         raise UsageError(message[1:].decode())
-    with np.load(io.BytesIO(message)) as archive:
-        arrays = dict(archive)
-    path, before, step, progress, settings, parent = json.loads(arrays.pop("head").item())
+    path, before, settings, parent, step, progress, count = json.loads(message)
+    arrays = {}
+    for number in range(count):  # one at a time, so that no worker holds the checkpoint twice
+        buffer = io.BytesIO()
+        if parts:
+            np.savez(buffer, **parts[number])
+        received = strategy.exchange(buffer.getvalue())[0]
+        arrays |= parts[number] if parts else dict(np.load(io.BytesIO(received)))
     checkpoint = Checkpoint(step, arrays, progress) if step else None
     return Opened(Path(path), before, checkpoint, settings, parent)
-
-
-def _packed(opened: Opened) -> bytes:
-    path, before, checkpoint, settings, parent = opened
-    step, arrays, progress, _ = checkpoint or Checkpoint(0, {}, {})
-    buffer = io.BytesIO()
-    head = files.to_json([str(path), before, step, progress, settings, parent])
-    np.savez(buffer, head=head, **arrays)  # type: ignore[arg-type]
-    return buffer.getvalue()

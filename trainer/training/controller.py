@@ -81,7 +81,7 @@ class Controller:
     def __post_init__(self) -> None:
         self._last, self._every = self.agenda.last, self.agenda.every
         self._pace = CallTimer(self.agenda.steps_per_loop)
-        self.saved_step, self._saved_at = self.model.step, time.monotonic()
+        self._saved_step, self._saved_at = self.model.step, time.monotonic()
         self._unsaved = self._mid_step = False
         self._figures: Figures | None = None  # of the weights as they are now
 
@@ -93,6 +93,14 @@ class Controller:
                 whole.enter_context(self.model.gathered())
                 figures = self._save_at_end(interrupted=not finished)
             return self._finish(figures, interrupted=not finished)
+
+    def kept_step(self) -> int:
+        """After a failure: that of the last whole checkpoint, once any save has ended."""
+        if not self.writer:
+            return self._saved_step
+        with contextlib.suppress(RunError):
+            self.writer.wait()
+        return self.writer.saved_step
 
     def begin_after(self, records: Sequence[dict[str, Any]]) -> None:
         """For a fork: takes over its parent's records, and saves, so as not to need it again."""
@@ -300,13 +308,15 @@ class Controller:
         self.progress.step_ms = self._pace.steady_ms() or self.progress.step_ms
         if (self.writer or self.agenda.saves_together) and self._as_on_the_chief(self._unsaved):
             self.watchdog.at(f"saving step {self.model.step}")
+            if self.writer:
+                self.writer.wait()  # or the host would hold two checkpoints
             values = self.model.values()
             if self.writer:
                 of_callbacks = self.callbacks.values() if self.callbacks else {}
                 self.writer.checkpoint(
                     values, self.progress, of_callbacks | self.on_record.values()
                 )
-        self.saved_step, self._saved_at = self.model.step, time.monotonic()
+        self._saved_step, self._saved_at = self.model.step, time.monotonic()
         self._unsaved = False
 
     def _after_callbacks(self, figures: Figures) -> Figures:

@@ -154,14 +154,12 @@ def _train(
         try:
             summary = controller.run()
         except RunError as error:
-            if controller.writer:
-                controller.writer.wait()
             message = replay.explained(error) if isinstance(error, NotFinite) else error
-            saved = controller.saved_step
+            saved = controller.kept_step()
             kept = f" The checkpoint of step {saved} is kept." if saved else ""
             raise RunError(f"{message}{kept}") from None
         except (Exception, SystemExit):
-            if saved := controller.saved_step:
+            if saved := controller.kept_step():
                 console.warn(
                     f"The run has failed, and its checkpoint of step {saved} is kept. Once the "
                     f"cause is mended, it resumes with --run_dir={shlex.quote(str(path))}."

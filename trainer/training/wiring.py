@@ -75,6 +75,7 @@ def open_controller(
                     keep,
                     experiment.adapted,
                     experiment.base,
+                    all(map(experiment.runtime.is_gpu, experiment.layout.devices)),
                 )
             )
         observers = list(map(opened, _observers(experiment, agenda, path))) if observed else []

@@ -1,8 +1,10 @@
 """Writes an experiment's state and results to its run folder. Only the chief has one."""
 
+import copy
 import dataclasses
+import functools
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -35,8 +37,14 @@ class RunWriter:
         keep_checkpoints: int,
         adapted: Mapping[str, np.ndarray],
         base: BaseWeights = _NO_BASE,
+        is_on_gpus: bool = False,
     ) -> None:
-        """`flags` is the text of flags.cfg. What was written after `step` is taken back."""
+        """`flags` is the text of flags.cfg. What was written after `step` is taken back.
+
+        The values of a state that `is_on_gpus` are copies, which can be written as training goes
+        on. Others are the state itself, which the next step would have to copy.
+        """
+        self._is_on_gpus, self.saved_step = is_on_gpus, step  # that of the last whole checkpoint
         self._folder, self._network, self._keep = folder, network, keep_checkpoints
         self._checkpoints, self._adapted = Checkpoints(folder), checkpoint_keys.of_adapted(adapted)
         files.write_json(folder / names.DESCRIPTION, description)  # it marks the folder as ours
@@ -54,7 +62,7 @@ class RunWriter:
         step = int(values[checkpoint_keys.STEP])
         self._refuse_non_finite(values, step)
         self.records.sync()
-        values |= {**self._adapted, **of_hooks}
+        values |= {**self._adapted, **copy.deepcopy(dict(of_hooks))}
         self.wait()
         base = self._base.unchanged_in(values)
         if base and self._base.is_kept:
@@ -62,19 +70,22 @@ class RunWriter:
         checksums = {path: np.int64(self._base.checksums[path]) for path in base}
         values = checkpoint_keys.without_base(values, base) | checkpoint_keys.of_base(checksums)
         self._left_out = () if self._base.is_kept else tuple(base)
-        name = self._checkpoints.begin(step, values, dataclasses.asdict(progress))
-        best = tuple(progress.best_steps)
-
-        def finish() -> None:
-            name()
-            self._checkpoints.prune(self._keep, best)
-            stores.send(self._folder)
-
         size = sum(np.asarray(value).nbytes for value in values.values())
-        if size < _BACKGROUND_BYTES and not stores.is_copy(self._folder):
-            finish()
+        arguments, best = (step, values, dataclasses.asdict(progress)), tuple(progress.best_steps)
+        if self._is_on_gpus:
+            finish: Callable[[], None] = functools.partial(self._checkpoints.save, *arguments)
         else:
-            self._pending = self._background.submit(finish)
+            finish = self._checkpoints.begin(*arguments)
+        if size < _BACKGROUND_BYTES and not stores.is_copy(self._folder):
+            self._complete(finish, step, best)
+        else:
+            self._pending = self._background.submit(self._complete, finish, step, best)
+
+    def _complete(self, finish: Callable[[], None], step: int, best: tuple[int, ...]) -> None:
+        finish()
+        self._checkpoints.prune(self._keep, best)
+        stores.send(self._folder)
+        self.saved_step = step
 
     def wait(self) -> None:
         """Until the last checkpoint is on the disk. It raises what went wrong with that."""

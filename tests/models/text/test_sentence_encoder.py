@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-import types
 
 import numpy as np
 import pytest
@@ -85,21 +84,24 @@ def test_a_model_that_would_be_misread_is_refused(encoder, tmp_path, name, chang
 def test_a_name_is_downloaded_once_and_never_offline(encoder, monkeypatch):
     here = []
 
-    def hf_hub_download(repository, name, revision, local_files_only):
-        if (repository, revision) != ("org/tiny", "v1") or (local_files_only and name not in here):
-            raise FileNotFoundError(name)
-        here.extend([] if local_files_only else [name])
+    def cached(repository, name, revision):
+        return str(encoder / name) if repository == "org/tiny" and name in here else None
+
+    def download(repository, name, revision):
+        if (repository, revision) != ("org/tiny", "v1"):
+            raise ConnectionError(name)
+        here.append(name)
         return str(encoder / name)
 
-    stand_in = types.SimpleNamespace(hf_hub_download=hf_hub_download)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", stand_in)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", cached)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     with pytest.raises(UsageError, match="TRAINER_OFFLINE"):
         build(SPEC, "hf:org/tiny@v1")
     monkeypatch.delenv("TRAINER_OFFLINE")
     for _ in range(2):
         assert "Use `predict`" in build(SPEC, "hf:org/tiny@v1").export_refusal
     assert here.count("model.safetensors") == 1
-    with pytest.raises(UsageError, match=r"modules\.json could not be downloaded"):
+    with pytest.raises(UsageError, match=r"modules\.json of org/other could not be downloaded"):
         build(SPEC, "hf:org/other")
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(UsageError, match=r"tf-towers\[hf\]"):
