@@ -169,7 +169,7 @@ def test_towers_share_batches_whose_length_is_left_open(name, monkeypatch):
         hidden = SEQUENCE_LAYERS[name](layers.Embedding(3, 4, mask_zero=True)(ids))
         return compiled(seeded(keras.Model(ids, layers.Dense(3)(hidden))), keras.optimizers.SGD)
 
-    monkeypatch.setattr(batches, "MOST_TRACES", 1)
+    monkeypatch.setattr(variants, "MOST_TRACES", 1)
     model, plain, random = build(), build(), np.random.default_rng(0)
     plain.run_eagerly, trained = True, trainer.distribute(model, towers=2, xla="off")
     steps = []
