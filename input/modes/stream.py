@@ -11,6 +11,7 @@ import tensorflow as tf
 from trainer.base.device_names import HOST
 from trainer.batching import Rows
 
+from ..iterators import elements
 from .feed import Feed
 from .reading import Block
 
@@ -57,7 +58,7 @@ class Stream(Feed):
             real = tf.autograph.experimental.do_not_convert(
                 lambda steps, *_: tf.reshape(steps, []) > 0
             )
-            iterator = iter(pipeline.take_while(real).prefetch(1))
+            iterator = elements(iter(pipeline.take_while(real).prefetch(1)))
         try:
             for steps, *tensors in iterator:
                 fill = iter(tensors)

@@ -21,6 +21,7 @@ from trainer.base.errors import RunError, UsageError
 from trainer.data import Examples
 from trainer.devices.startup import no_stderr
 
+from ..iterators import elements
 from ..sources.given_arrays import examples_of
 from . import seeding
 from .stages import Stages
@@ -170,7 +171,7 @@ class Pipeline:
                 data_internals.restore(iterator, state)
         if marker:
             marker.take(iterator, place)
-        for count, element in iterator:
+        for count, element in elements(iterator):
             examples = self._examples(element)
             blocks, rows, number, of_pass = place
             number, of_pass = (number, of_pass) if int(count) else (number + 1, 0)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
-from trainer.input import generators
+from trainer.input import generators, iterators
 from trainer.input.loading import open_data
 from trainer.input.pipelines import reading, seeding
 from trainer.input.sources import ragged
@@ -557,3 +557,11 @@ def test_a_variable_that_it_reads_may_not_be_set():
         strength.assign(0.1)
         with pytest.raises(UsageError, match="'strength:0' has changed"):
             experiment.advance(1)
+
+
+def test_the_end_of_an_iterator_is_found_with_no_op_that_fails(monkeypatch):
+    """Its error would now and then reach the thread that trains."""
+    iterator = iter(tf.data.Dataset.range(3).map(lambda n: (n, None, tf.ragged.range(n))))
+    monkeypatch.setattr(type(iterator), "_next_internal", lambda self: pytest.fail("it may fail"))
+    found = [(int(n), none, rows.to_list()) for n, none, rows in iterators.elements(iterator)]
+    assert found == [(0, None, [[]]), (1, None, [[0]]), (2, None, [[0, 1]])]
