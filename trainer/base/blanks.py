@@ -23,6 +23,7 @@ def are_wanted() -> bool:
 
 @contextlib.contextmanager
 def in_place_of_values() -> Iterator[None]:
+    """Inside, `zeros` and `new_variables` take no memory, and a Hub model reads no weights."""
     token = _wanted.set(True)
     try:
         yield

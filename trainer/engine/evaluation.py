@@ -87,11 +87,11 @@ class Evaluator:
         return [self._programs(split).function_for(split)]
 
     def _programs(self, split: Split) -> "_Programs":
-        types = repr(task_batch.specs_of(split.take(np.arange(1)), 1))
         if isinstance(split, Batched):
             if (key := str(id(split))) not in self._by_types:
                 self._by_types[key] = _BatchPrograms.of(self, split)
             return self._by_types[key]
+        types = repr(task_batch.specs_of(split.take(np.arange(1)), 1))
         fresh = _Programs(self.function, self.strategy, self.room, self.batch_rows)
         return self._by_types.setdefault(types, fresh)
 
