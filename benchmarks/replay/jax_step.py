@@ -15,15 +15,24 @@ from .bundle import FED, Bundle, Program, Weights
 jax.config.update("jax_enable_x64", True)  # the counters are int64, and the schedule is float64
 
 
+def compiled(text: str, device: Any) -> Any:
+    with mlir.make_ir_context():
+        return device.client.compile_and_load(
+            ir.Module.parse(text),
+            executable_devices=xla_client.DeviceList((device,)),
+            compile_options=backend.get_compile_options(1, 1, [[device.id]]),
+        )
+
+
+def execute(executable: Any, arguments: list[jax.Array]) -> list[jax.Array]:
+    outputs = executable.execute_sharded(arguments).disassemble_into_single_device_arrays()
+    return [output for (output,) in outputs]
+
+
 class JaxStep:
     def __init__(self, bundle: Bundle, program: Program, device: Any, exact: bool) -> None:
         self._bundle, self._program, self._device = bundle, program, device
-        with mlir.make_ir_context():
-            self._executable = device.client.compile_and_load(
-                ir.Module.parse(stablehlo.for_jax(program.text, exact)),
-                executable_devices=xla_client.DeviceList((device,)),
-                compile_options=backend.get_compile_options(1, 1, [[device.id]]),
-            )
+        self._executable = compiled(stablehlo.for_jax(program.text, exact), device)
         window_tensors = len(stablehlo.arguments(program.text)) - len(program.state)
         self._replaced = [number - window_tensors for number in stablehlo.replaced(program.text)]
         self._state = self._put(program.state)
@@ -42,9 +51,8 @@ class JaxStep:
         for first in range(0, steps, length):
             window = self._resident.get(first) or self._window(first)
             for _ in range(min(length, steps - first)):
-                results = self._executable.execute_sharded(window + state)
-                outputs = results.disassemble_into_single_device_arrays()
-                for place, (output,) in zip(self._replaced, outputs, strict=True):
+                outputs = execute(self._executable, window + state)
+                for place, output in zip(self._replaced, outputs, strict=True):
                     state[place] = output
         jax.block_until_ready(state)
 

@@ -152,6 +152,12 @@ def test_a_kernel_that_is_off_is_found_and_dropped(kernels, monkeypatch, capsys,
     np.testing.assert_allclose(np.float64(result), wanted, atol=0.03)
 
 
+def test_a_single_query_is_checked_too(kernels):
+    query, key = tf.ones([2, 1, 2, 8], tf.bfloat16), tf.ones([2, 6, 2, 8], tf.bfloat16)
+    kernels.checked(lambda: traced(kernels, lambda q, k: trainer.attention(q, k, k), query, key))
+    assert [case.query for case in kernels.fused.cases] == [(2, 1, 2, 8)]
+
+
 def custom_calls(text):
     """Each call's target, types and layouts, and its settings."""
     pattern = r'custom_call @"?(__cudnn[$\w]+)"?\((.*?)\) (\{.*?\]\s*\}) : (\(.*?\) -> \(.*?\))'

@@ -66,6 +66,8 @@ def in_blocks(
 ) -> tf.Tensor:
     """As `at_once`, but it holds one block's scores, and the gradient makes them again."""
     length = query.shape[1]
+    if length <= BLOCK:
+        return at_once(query, key, value, scale, pattern, dropout)
     count = -(-length // BLOCK)
 
     def cut(x: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
