@@ -159,7 +159,7 @@ def open_data(
     A pipeline's batches may set its batch size too. `devices_first` takes `before_first_op`.
     With `repeats`, a pipeline is to give the same batches each time that it is read.
     """
-    earlier = _for_training(table_runs.earlier(config))
+    earlier = table_runs.earlier(config)
     if layers.is_pretrained(config.model):
         config = config.replace(model=hub.pinned(config.model, earlier.layout.get("pretrained")))
     if repeats:
@@ -187,15 +187,6 @@ def _named_set(config: Config, name: str, data: Data) -> Split:
     if data.spec.label_shape is not None and split.take(np.arange(1)).labels is None:
         raise UsageError(f"--eval_sets: {name} has no labels like the training set's. Add them.")
     return table_features.as_in_training(split, data.layout)
-
-
-def _for_training(earlier: table_runs.Earlier) -> table_runs.Earlier:
-    """Only a flag, and no stored reading, may put files that are named as held out in training."""
-    stored = earlier.reading.get("dataset_args", {})
-    if "splits" not in stored:
-        return earlier
-    arguments = {key: value for key, value in stored.items() if key != "splits"}
-    return earlier._replace(reading={**earlier.reading, "dataset_args": arguments})
 
 
 def reopen_data(config: Config, layout: dict[str, Any]) -> Data:

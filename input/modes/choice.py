@@ -36,13 +36,7 @@ class CardLimit(NamedTuple):
 def open_mode(asked: str, plan: InputPlan, limit: CardLimit) -> tuple[InputMode, str]:
     """The mode for --input, and why it was chosen."""
     if isinstance(plan.source, Generated):
-        if asked == "resident" or plan.resident_split:
-            raise UsageError("A generator's batches cannot be resident. Use --input=feed.")
-        generators.check_workers(plan.source, plan.feed_workers)
-        mode, is_piped = Feed(plan), isinstance(plan.source, generators.Piped)
-        # The batches come in order from one source, which a second pipeline would not speed up.
-        mode.name = (Stream.name if is_piped else Feed.name) if asked == "auto" else asked
-        return mode, "the pipeline runs as it was written" if is_piped else "the data is generated"
+        return _in_order(asked, plan, plan.source)
 
     name, why = asked, "as asked"
     if plan.crops:
@@ -66,6 +60,23 @@ def open_mode(asked: str, plan: InputPlan, limit: CardLimit) -> tuple[InputMode,
     if name == "resident" and isinstance(plan.source, Windows):
         return ResidentCorpus(plan), why
     return (Resident if name == "resident" else Stream if name == "stream" else Feed)(plan), why
+
+
+def _in_order(asked: str, plan: InputPlan, source: Generated) -> tuple[InputMode, str]:
+    """Batches that come one after another have one mode: tf.data streams them, and Python feeds."""
+    if asked == "resident" or plan.resident_split:
+        raise UsageError("A generator's batches cannot be resident. Use --input=feed.")
+    is_piped = isinstance(source, generators.Piped)
+    name = Stream.name if is_piped else Feed.name
+    why = "the pipeline runs as it was written" if is_piped else "the data is generated"
+    if asked not in ("auto", name):
+        raise UsageError(
+            f"--input={asked} would have no effect: {why}, which is `{name}`. Drop it."
+        )
+    generators.check_workers(source, plan.feed_workers)
+    mode = Feed(plan)
+    mode.name = name
+    return mode, why
 
 
 def would_be_resident(data_bytes: float, card_bytes: int) -> bool:

@@ -278,9 +278,35 @@ def test_a_pipeline_trains_alike_in_any_place_and_across_a_resume(tmp_path):
     expected = trained_weights(**flags, dataset=augmented, grad_accum=2)
     flags |= {"towers": 2, "run_dir": tmp_path}
     tf.random.set_seed(None)
-    train(Config(**flags, dataset=augmented, stop_after=5, input="feed"))
+    with pytest.raises(UsageError, match="--input=feed would have no effect.*`stream`"):
+        train(Config(**flags, dataset=augmented, input="feed"))
+    train(Config(**flags, dataset=augmented, stop_after=5, input="stream"))
     assert train(Config(**flags, dataset=augmented, strategy="mirrored"))["step"] == 8
     assert largest_difference(saved_weights(tmp_path), expected) < 1e-6
+
+
+def drawn_in_fives():
+    return augmented().batch(5)
+
+
+RECUT = QUICK | {"model": f"{__file__}:linear", "dataset": f"{__file__}:drawn_in_fives"}
+RECUT |= {"steps": 6, "rebatch": True, "deterministic_input": True}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "way",
+    [
+        {"strategy": "replicated", "towers": 2},
+        {"strategy": "mirrored", "towers": 2},
+        {"strategy": "sharded", "towers": 2},
+        {"strategy": "multi_worker", "local_workers": 2},
+    ],
+)
+def test_batches_that_are_cut_anew_and_drawn_in_turn_are_the_same_everywhere(way, tmp_path):
+    process = start(*as_argv(RECUT | way | {"run_dir": tmp_path}))
+    assert process.wait() == 0, process.stdout.read()
+    assert largest_difference(saved_weights(tmp_path), trained_weights(**RECUT)) < 1e-6
 
 
 def test_ids_and_epochs_count_passes_and_a_task_initializes_from_a_whole_one():

@@ -202,3 +202,18 @@ def test_one_that_trained_on_its_test_folder_opens_and_does_not_go_on(copied, ca
     recorded = json.loads((run / "summary.json").read_text())["eval"]
     assert json.loads(capsys.readouterr().out)["eval"] == pytest.approx(recorded, rel=1e-5)
     assert resume(run) == 2
+
+
+def test_a_run_of_today_is_also_evaluated_by_the_loss_that_it_had(in_tmp, capsys):
+    source = (
+        "import keras\ndef build(spec):\n    model = keras.Sequential([keras.layers.Dense(3)])\n"
+    )
+    Path("own.py").write_text(f"{source}    return model\n")
+    np.savez("data.npz", x=np.random.default_rng(0).normal(size=(30, 4)), y=np.arange(30) % 3)
+    flags = ["--model=own.py:build", "--dataset=data.npz", "--test_split=0.2", "--batch_size=4"]
+    assert main([*flags, "--steps=2", "--xla=off", "--run_dir=run"]) == 0
+    Path("own.py").write_text(f"{source}    model.compile(loss='hinge')\n    return model\n")
+    capsys.readouterr()
+    assert main(["eval", "run", "--json"]) == 0
+    recorded = json.loads(Path("run/summary.json").read_text())["eval"]
+    assert json.loads(capsys.readouterr().out)["eval"] == pytest.approx(recorded, rel=1e-5)

@@ -126,6 +126,14 @@ def test_a_change_that_cannot_be_followed_is_refused():
         trained([Thaw()], frozen)
 
 
+@pytest.mark.parametrize("steps", [3, 4])
+def test_what_is_added_to_the_logs_is_recorded_also_in_an_epoch_that_is_cut_short(steps):
+    number = stock.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(number=epoch))
+    config = Config(model=build, dataset=sets, steps=steps, run_dir="run", xla="off")
+    train(config, callbacks=[number])
+    assert [(r["step"], r["number"]) for r in records("run")] == [(2, 0), (steps, 1)]
+
+
 def test_checkpoints_boards_testing_hooks_and_added_logs():
     class Watcher(stock.Callback):
         def on_train_begin(self, logs=None):

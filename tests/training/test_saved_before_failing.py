@@ -132,11 +132,10 @@ def test_a_hook_that_fails_later_loses_no_step(hook, capsys):
     assert_same_run("run", "whole")
 
 
-@pytest.mark.parametrize("mode", ["feed", pytest.param("stream", marks=pytest.mark.slow)])
-def test_a_generator_that_fails_loses_no_step(mode):
+def test_a_generator_that_fails_loses_no_step():
     def flags(fail_at):
         data = Dataset(Generated(lambda steps: toys.counted_batches(13, 0, steps, fail_at)))
-        return FLAGS | {"model": toys.two_classes, "dataset": data, "input": mode}
+        return FLAGS | {"model": toys.two_classes, "dataset": data}
 
     with pytest.raises(LookupError, match="the simulator broke"):
         train(Config(**flags(8), run_dir="run"))

@@ -25,7 +25,12 @@ from trainer.run_folder.json_files import ANY_KEY
 from trainer.task import Task
 
 SCALE, RAW = "scale", "raw"
-_UNLESS_RESCALED, _UNLESS_EXPECTED = "scale_unless_rescaled", "scale_unless_expected"
+# Until the model is asked, a rule is `scale unless` and some of these words.
+_EXCEPTIONS = {
+    "rescaled": (pixels.is_rescaled, "as the model rescales them itself"),
+    "expected": (pixels.reaches_layer_for_bytes, "as a layer of the model expects that"),
+}
+_FOR_PICTURES = " ".join([SCALE, "unless", *_EXCEPTIONS])
 
 
 class PixelScale:
@@ -61,7 +66,7 @@ class PixelScale:
             return cls(task, sample, {ANY_KEY: RAW}, why)
         decoded = {name for name, how in layout.get("pictures", {}).items() if "is_mask" not in how}
         found = {
-            name: _UNLESS_EXPECTED if name in decoded or byte_arrays.are_pictures(array) else RAW
+            name: _FOR_PICTURES if name in decoded or byte_arrays.are_pictures(array) else RAW
             for name, array in _byte_inputs(sample).items()
         }
         chosen = cls(task, sample, found, "as they are pictures; --pixels=raw keeps them")
@@ -80,14 +85,11 @@ class PixelScale:
             return any(test(view, spec, self._sample, name) for view in phases.views_of(network))
 
         for name, rule in self.rules.items():
-            if rule in (SCALE, RAW):
-                continue
-            if holds(pixels.is_rescaled, name):
-                self.rules[name], self._reasons[name] = RAW, "as the model rescales them itself"
-            elif rule == _UNLESS_EXPECTED and holds(pixels.reaches_layer_for_bytes, name):
-                self.rules[name], self._reasons[name] = RAW, "as a layer of the model expects that"
-            else:
-                self.rules[name] = SCALE
+            self.rules[name], *words = rule.split()
+            for test, why in (_EXCEPTIONS[word] for word in words if word in _EXCEPTIONS):
+                if holds(test, name):
+                    self.rules[name], self._reasons[name] = RAW, why
+                    break
         pixels.leave_raw(self._task, self.raw)
 
     @property

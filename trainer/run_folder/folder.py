@@ -21,6 +21,7 @@ from typing import Any
 from trainer.base import locks, stores
 from trainer.base.errors import UsageError
 from trainer.base.files import PARTIAL
+from trainer.config import layers
 from trainer.run_folder import json_files, migration, shapes
 
 OF_CALLER = "the caller's batches"  # the data's name, in a run of `fit` or `distribute`
@@ -70,6 +71,12 @@ def read_json(path: Path) -> dict[str, Any]:
     if path.name == DESCRIPTION:
         return json_files.checked(migration.of_description(found, path), shape, path)
     return json_files.checked(migration.of_results(found), shape, path)
+
+
+def read_flags(path: Path) -> dict[str, Any]:
+    """What flags.cfg says, for opening the run's model."""
+    held, found = layers.read_flagfile(path / FLAGS), json_files.read(path / DESCRIPTION, {})
+    return migration.of_flags(held, found) if found["format_version"] == 1 else held
 
 
 def start_at(description: dict[str, Any], step: int) -> dict[str, Any]:

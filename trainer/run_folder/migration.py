@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.config import flagfile
+from trainer.config import flagfile, values
 from trainer.run_folder import json_files, shapes
 
 Json = dict[str, Any]
@@ -35,12 +35,27 @@ def of_description(found: Json, path: Path) -> Json:
     new = found | {"format_version": 2}
     new["starts"] = [_start(each) for each in found.get("starts") or [found | {"step": 0}]]
     # The first dialect divided every array of bytes, and the second spared some models.
-    new["pixels"] = {json_files.ANY_KEY: "scale" if began_in_first else "scale_unless_rescaled"}
+    new["pixels"] = {json_files.ANY_KEY: "scale" if began_in_first else "scale unless rescaled"}
     if "experiment" in found:
         new["experiment"] = flagfile.all_shown(found["experiment"])
     if "data" in found:
         new["data"] = _data(found, path, began_in_first)
     return new
+
+
+def of_flags(held: Json, found: Json) -> Json:
+    """flags.cfg, to open the model of the run that `found` describes, as run.json has it.
+
+    The first dialect knew fewer names for held-out files, and so may have trained on some. Its
+    figures are of the data as it read it. A resume reads by today's rules, and finds other data.
+    """
+    kind = found["data"]["layout"].get("format")
+    is_unsplit = kind in ("images", "table", "tfrecord") and not _had_own_splits(found)
+    if "optimizer" in found or not is_unsplit:
+        return held
+    return held | {
+        "dataset_args": {"splits": "none", **values.keywords(held.get("dataset_args", ""))}
+    }
 
 
 def of_results(found: Json) -> Json:
@@ -115,8 +130,6 @@ def _first_reading(found: Json) -> Json:
         arguments["labels"] = _LABELS[layout["labels"]]
     if kind == "images" or ["picture", []] in layout.get("features", {}).values():
         arguments["bits"] = 16
-    if kind in ("images", "table", "tfrecord") and not _had_own_splits(found):
-        arguments["splits"] = "none"  # it knew fewer names for them
     return reading | {"dataset_args": arguments}
 
 

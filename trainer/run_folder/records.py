@@ -30,6 +30,7 @@ summary.json has the last evaluation, the median speeds, the memory, and these:
 import contextlib
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +54,18 @@ class RecordLog:
     def __init__(self, folder: Path, through_step: int) -> None:
         """Drops the records after `through_step`, which the run is about to make again."""
         self._path = folder / METRICS
-        kept = [record for record in read(folder) if record["step"] <= through_step]
+        self._begin([record for record in read(folder) if record["step"] <= through_step])
+
+    def _begin(self, kept: list[dict[str, Any]]) -> None:
         files.write_text(self._path, "".join(files.to_json(record) + "\n" for record in kept))
         self._file = self._path.open("ab", buffering=0)
+
+    def add_to_last(self, entries: Mapping[str, float]) -> None:
+        """Those that it does not have yet."""
+        *kept, last = read(self._path.parent)
+        if entries.keys() - last.keys():
+            self.close()
+            self._begin([*kept, last | {n: v for n, v in entries.items() if n not in last}])
 
     def append(self, record: dict[str, Any]) -> None:
         line = (files.to_json(record) + "\n").encode()

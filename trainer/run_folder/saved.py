@@ -48,7 +48,7 @@ def find(
     path = named_folder(arguments, options.run_dir)
     description = folder.read_description(path)
     shapes.check_layout(description["data"], path / folder.DESCRIPTION)
-    held = layers.read_flagfile(path / folder.FLAGS)
+    held = folder.read_flags(path)
     if absent := {"model", "dataset"} - held.keys():
         raise UsageError(f"{path / folder.FLAGS} has no --{min(absent)}. Restore it from a copy.")
     if description["data"]["name"] == folder.OF_CALLER:
@@ -58,7 +58,8 @@ def find(
             f"{folder.WEIGHTS}. Here, `report` and `compare` read this folder."
         )
     kept = {name: held[name] for name in having(FLAGS, Trait.REOPENS) if name in held}
-    if layers.absolute(FLAGS["dataset"], flags.get("dataset", kept["dataset"])) != kept["dataset"]:
+    named = kept["dataset"], flags.get("dataset", kept["dataset"])
+    if len({layers.absolute(FLAGS["dataset"], each) for each in named}) > 1:
         kept = layers.for_other_data(FLAGS, kept)
     if flags.get("strategy") == "multi_worker":
         raise UsageError(

@@ -334,6 +334,8 @@ class Controller:
         self._save()
         if self.model.step > self.progress.recorded_step:
             self._publish(recorded)  # after the save, so that a resume takes it back
+        if self.callbacks and self.writer and self.callbacks.added_at == self.model.step:
+            self.writer.records.add_to_last(self.callbacks.added)  # of an epoch that was cut short
         return figures
 
     def _finish(self, figures: Figures, interrupted: bool) -> dict[str, Any]:

@@ -208,9 +208,9 @@ class Space:
             yield from ({"pack_bytes": size} for size in _PACK_BYTES)
 
     def _input(self, setting: Setting) -> Iterator[Changes]:
-        if self._config.resident_split or self._config.feed_workers or self._facts.is_pipeline:
+        if self._config.resident_split or self._facts.is_generated or self._facts.is_pipeline:
             return
-        for mode in ["resident"] * (not self._facts.is_generated) + ["stream", "feed"]:
+        for mode in ("resident", "stream", "feed"):
             yield {"input": self.original.input if mode == self._facts.input else mode}
 
     def _xla(self, setting: Setting) -> Iterator[Changes]:

@@ -10,6 +10,7 @@ from trainer.assembly.runtime import open_runtime
 from trainer.base import device_names
 from trainer.base.errors import RunError, UsageError
 from trainer.config.schema import Config
+from trainer.data import Generated
 from trainer.devices import setup
 from trainer.devices.layout import Layout
 from trainer.input.loading import Data
@@ -44,7 +45,8 @@ class Verifier:
             tf32="off",  # whose rounding would hide faults
         )
         self._data = data
-        self.ways = ways(config, data.examples is None)
+        is_generated = isinstance(data.dataset.train, Generated)
+        self.ways = ways(config, is_generated)
         self.no_float64 = ""  # why float64 could not decide, if it could not
         self._done_first = self._run_before_taking_gpus(only or self.ways)
         widest = self._config.replace(**self.ways.get("towers", {}))
@@ -56,7 +58,7 @@ class Verifier:
         try:
             steps, self.facts = runs.first(self.baseline_config(config.precision), data, evaluate)
         except UsageError:  # as a synchronised batch norm cannot accumulate. Any other comes again.
-            self.ways = ways(config, data.examples is None, accumulates=False)
+            self.ways = ways(config, is_generated, accumulates=False)
             steps, self.facts = runs.first(self.baseline_config(config.precision), data, evaluate)
         self._baselines = {config.precision: steps}
 

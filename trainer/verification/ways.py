@@ -48,6 +48,6 @@ def ways(config: Config, generated: bool, accumulates: bool = True) -> dict[str,
     }
     if config.reduce == "ordered":  # which is the one reduction of every strategy
         del found["ring"], found["add_n"]["reduce"]
-    if generated:  # the baseline is fed
-        del found["feed"]
+    if generated:  # which has one mode
+        del found["feed"], found["stream"]
     return found

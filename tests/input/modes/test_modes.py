@@ -104,12 +104,9 @@ def generated(**flags):
 
 
 @pytest.mark.slow
-def test_a_generator_gives_one_result_in_any_mode_and_across_a_resume(tmp_path):
+def test_a_generator_gives_one_result_in_any_windows_and_across_a_resume(tmp_path):
     expected, others = trained_weights(**generated()), multiprocessing.active_children()
-    assert (
-        largest_difference(trained_weights(**generated(input="stream", steps_per_loop=3)), expected)
-        == 0
-    )
+    assert largest_difference(trained_weights(**generated(steps_per_loop=3)), expected) == 0
     train(Config(**generated(run_dir=tmp_path, stop_after=3)))
     train(Config(**generated(run_dir=tmp_path, feed_workers=2)))
     assert largest_difference(saved_weights(tmp_path), expected) == 0
@@ -126,10 +123,14 @@ def test_a_generator_that_takes_no_steps_is_replayed_on_resume(tmp_path):
         train(Config(**flags | {"steps": 12}))
 
 
-@pytest.mark.parametrize("mode", ["feed", "stream"])
-def test_a_generator_s_exception_ends_the_run_with_its_traceback(mode):
+def test_a_generator_is_not_streamed():
+    with pytest.raises(UsageError, match="--input=stream would have no effect.*`feed`"):
+        trained_weights(**generated(input="stream"))
+
+
+def test_a_generator_s_exception_ends_the_run_with_its_traceback():
     with open_experiment(
-        Config(**generated(input=mode, dataset_args="fail_at=5", steps_per_loop=3))
+        Config(**generated(dataset_args="fail_at=5", steps_per_loop=3))
     ) as experiment:
         with pytest.raises(LookupError, match="the simulator broke") as caught:
             experiment.advance(10)

@@ -59,6 +59,7 @@ class Callbacks:
         self._begins_epochs = any(has_hook(each, "on_epoch_begin") for each in self.callbacks)
         self._has_stepped = False
         self.added: dict[str, float] = {}  # to the last epoch's logs, by the callbacks
+        self.added_at: int | None = None  # the step with which that ended
         self._was_cut = False  # whether a hook failed, and what it had done was not taken back
 
     @property
@@ -212,6 +213,7 @@ class Callbacks:
             monitors.check(callback, self._logs)  # now, as an earlier callback may add to them
             callback.on_epoch_end(self.epochs.ended_by(done - 1), self._logs)
         self.added = numbers_in({name: v for name, v in self._logs.items() if name not in own})
+        self.added_at = done
 
     def _remake_if(self, is_wanted: bool) -> None:
         """As the chief decides."""
