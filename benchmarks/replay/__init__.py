@@ -2,8 +2,8 @@
 
 On one GPU, a step is one XLA program: gather, augmentation, forward, backward and update. `export`
 writes that program, and `run` compiles it with JAX's XLA and times it beside the same step in
-PyTorch. The figures leave out TensorFlow's loop and its wait after each call. Only `export` may
-import TensorFlow or `trainer`. docs/gpu-benchmark.md has the commands, and these try it on a CPU:
+PyTorch. The figures leave out TensorFlow's loop and its wait after each call. Only `export`
+imports TensorFlow. docs/gpu-benchmark.md has the commands, and these try it on a CPU:
 
     python -m benchmarks.replay.export runs/tiny.npz --dataset fashion_sample \\
         --widths 8 --batch_size 64 --images 256 --steps 4

@@ -22,7 +22,9 @@ import jax
 import torch
 from torch.nn import functional
 
-from . import jax_step, stablehlo
+from trainer.spmd.mesh import Mesh
+from trainer.spmd.stablehlo import Module
+
 from .attention_cases import Case
 
 _CALLS, _ROUNDS = 5, 9
@@ -62,10 +64,11 @@ def both_passes(form: Callable[..., torch.Tensor], case: Case, given: Tensors) -
 
 
 def exported(text: str, given: Tensors) -> Callable[[], list[jax.Array]]:
-    executable = jax_step.compiled(stablehlo.for_jax(text, exact=False), jax.devices()[0])
+    mesh = Mesh(jax.devices()[:1], {})
+    executable = mesh.compiled(Module(text), [()] * len(given))
     torch.cuda.synchronize()
     arrays = [jax.dlpack.from_dlpack(x) for x in given]
-    return lambda: jax_step.execute(executable, arrays)
+    return lambda: mesh.run(executable, arrays)
 
 
 def error(found: Tensors, right: Tensors) -> float:

@@ -15,8 +15,8 @@ import numpy as np
 
 from trainer import Config, UsageError
 from trainer.devices.startup import load_tensorflow
+from trainer.spmd.stablehlo import Module
 
-from . import stablehlo
 from .bundle import FED, FLOAT32, MIXED, RESIDENT, Bundle, Program, Weights, thinned
 from .check import CHECK_STEPS
 
@@ -123,7 +123,7 @@ def _rates(experiment: Experiment) -> np.ndarray:
 
 def program_of(experiment: Experiment) -> Program:
     text = hlo.stablehlo(experiment)
-    if calls := [name for name in stablehlo.custom_calls(text) if "cudnn$fmha" not in name]:
+    if calls := [name for name in Module(text).custom_calls if "cudnn$fmha" not in name]:
         raise UsageError(
             f"The step calls {', '.join(calls)} outside XLA, which a GPU host may not have. "
             "Write that part of the model with other ops."
@@ -132,7 +132,7 @@ def program_of(experiment: Experiment) -> Program:
     window = window._replace(position=None)
     with tf.device(experiment.strategy.home):
         handles = experiment.loop.step_function.get_concrete_function(window, None).captured_inputs
-    arguments = stablehlo.arguments(text)[len(tf.nest.flatten([window.first, window.replicas])) :]
+    arguments = Module(text).arguments[len(tf.nest.flatten([window.first, window.replicas])) :]
     state = [
         np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
         for handle, (_, dtype) in zip(handles, arguments, strict=True)

@@ -1,6 +1,7 @@
 """Chooses the input mode, by whether the data fits."""
 
 import collections
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ class CardLimit(NamedTuple):
 
     megabytes: int | None = None
     fraction: float | None = None
+    of_mesh: Callable[[int], int | None] | None = None  # `Mesh.room`, if the run is on one
 
 
 def open_mode(asked: str, plan: InputPlan, limit: CardLimit) -> tuple[InputMode, str]:
@@ -102,6 +104,8 @@ def _tightest(plan: InputPlan, examples: int, limit: CardLimit) -> tuple[str, fl
     copy = plan.sample.bytes_per_example() * examples
     if isinstance(plan.source, Windows):
         copy = plan.source.tokens.nbytes
+    if limit.of_mesh:
+        return "each device of the mesh", copy, limit.of_mesh(free_bytes("the host", limit) or 0)
     devices = list(plan.devices.values())
     if plan.resident_split:
         copy /= plan.split.replicas

@@ -34,7 +34,7 @@ class Feed(InputMode):
     def __init__(self, plan: InputPlan) -> None:
         super().__init__(plan)
         self.reader = Reader(plan)
-        self.clock = self.reader.clock
+        self.clock, self.own_rows = self.reader.clock, plan.own_rows
         self._queue: queue.Queue[_Steps | BaseException] = queue.Queue(_QUEUED_WINDOWS)
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -119,7 +119,7 @@ class Feed(InputMode):
 
     def _on_devices(self, block: Block, done: int) -> Window:
         def part(replica: int, device: str) -> Rows:
-            rows = self.plan.split.rows_of(replica)
+            rows = self.own_rows or self.plan.split.rows_of(replica)
             start = rows.start - self.reader.columns.start
 
             def copy(array: tf.Tensor) -> tf.Tensor:

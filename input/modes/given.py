@@ -14,6 +14,7 @@ class Given(InputMode):
     """The caller sets each `current` window."""
 
     name = "feed"
+    rows_axis = 0
     current: Window
 
     def __init__(self, plan: InputPlan) -> None:

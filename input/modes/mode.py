@@ -33,6 +33,7 @@ class InputPlan:
     length_buckets: LengthBuckets | None = None
     crops: RandomCrops | None = None  # read in place of `source`, and still raw
     offset: int = 0  # of a fork: the examples read, less the steps done times the batch size
+    own_rows: range | None = None  # all that this worker needs, if workers share one replica
 
     def batches_read(self, done: int) -> int:
         return done + self.offset // self.split.batch_size
@@ -41,6 +42,8 @@ class InputPlan:
 class InputMode(ABC):
     name: str
     clock: ReadClock | None = None  # of a mode that reads on the host
+    rows_axis: int | None = 1  # of the batch in a window's tensors, if all of them have one
+    own_rows: range | None = None  # those of a replica's that a window has, if it has not all
     compiled = False  # whether `rows` is traced into an XLA program
 
     def __init__(self, plan: InputPlan) -> None:

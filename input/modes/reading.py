@@ -31,6 +31,7 @@ class Reader:
         self.clock = ReadClock()
         first, last = min(plan.devices), max(plan.devices)
         self.columns = range(plan.split.rows_of(first).start, plan.split.rows_of(last).stop)
+        self.columns = plan.own_rows or self.columns
         step_bytes = plan.sample.bytes_per_example() * len(self.columns)
         step_seconds = max(plan.seconds_per_example * len(self.columns), 1e-9)
         most = min(_WINDOW_BYTES / step_bytes, _WINDOW_STEPS)

@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.base import graph_internals, spans
+from trainer.kernels import choice
 from trainer.kernels.plain_attention import wide
 
 MOST_LOGITS = 1 << 25  # at a time
@@ -16,7 +17,9 @@ def token_losses(states: tf.Tensor, table: tf.Tensor, labels: tf.Tensor, trains:
     with spans.declared(spans.Kind.PER_EXAMPLE, "token_loss") as span:
         flat, wanted = tf.reshape(states, [-1, width]), tf.reshape(labels, [-1])
         size = max(MOST_LOGITS // table.shape[0], 1)
-        if rows is None or length is None or rows * length <= size:
+        if choice.current().is_partitioned:
+            losses = _in_shares(states, table, labels)
+        elif rows is None or length is None or rows * length <= size:
             losses = _at_once(flat, table, wanted)
         else:
             losses = _in_blocks(flat, table, wanted, -(-rows * length // size), trains)
@@ -27,6 +30,14 @@ def token_losses(states: tf.Tensor, table: tf.Tensor, labels: tf.Tensor, trains:
 def _at_once(states: tf.Tensor, table: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     logits = wide(tf.matmul(states, table, transpose_b=True))
     return tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(features=logits, labels=labels)[0]
+
+
+def _in_shares(states: tf.Tensor, table: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """On a mesh, each device has a share of the logits, by rows, positions and tokens alike."""
+    logits = wide(tf.einsum("btw,vw->btv", states, table))
+    is_label = tf.range(table.shape[0], dtype=labels.dtype) == labels[..., None]
+    of_labels = tf.reduce_sum(tf.where(is_label, logits, tf.zeros((), logits.dtype)), -1)
+    return tf.reduce_logsumexp(logits, -1) - of_labels
 
 
 def _in_blocks(

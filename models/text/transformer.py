@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer import attention
-from trainer.kernels import matmul
+from trainer.kernels import choice, matmul
 
 _EPSILON = 1e-5
 
@@ -76,22 +76,34 @@ class Block(_SameShape):
         def turned(values: tf.Tensor) -> tf.Tensor:
             return tf.transpose(values, [1, 0, *range(2, values.shape.rank)]) if rate else values
 
+        is_flat = not choice.current().is_partitioned  # which would split each of the two axes
+
+        def as_rows(values: tf.Tensor) -> tf.Tensor:
+            if is_flat:
+                return tf.reshape(turned(values), [-1, width])
+            return tf.reshape(values, [-1, length, width])
+
+        def by_example(rows: tf.Tensor, *last: int) -> tf.Tensor:
+            if is_flat:
+                return turned(tf.reshape(rows, [*axes, *last]))
+            return tf.reshape(rows, [-1, length, *last])
+
         def drop(rows: tf.Tensor) -> tf.Tensor:
             if not rate or self.dropout is None:
                 return rows
-            by_token = tf.reshape(rows, [*axes, width])  # so that a mask follows its example
-            return tf.reshape(self.dropout(by_token, training=True), [-1, width])
+            # By token, so that a mask follows its example.
+            by_token = tf.reshape(rows, [*axes, width]) if is_flat else turned(rows)
+            dropped = self.dropout(by_token, training=True)
+            return tf.reshape(dropped, [-1, width]) if is_flat else turned(dropped)
 
-        x = tf.reshape(turned(x), [-1, width])
+        x = as_rows(x)
         # A gain scales the rows of the next matrix, which is smaller than the activations.
         kernels = tf.split(self.attention_gain[:, None] * self.qkv, 3, 1)
         qkv = matmul.each_with(_standardized(x), kernels)
-        qkv = [turned(tf.reshape(rows, [*axes, self.heads, width // self.heads])) for rows in qkv]
-        mixed = tf.reshape(turned(attention(*qkv, causal=True, dropout=rate)), [-1, width])
-        x += drop(tf.matmul(mixed, self.projection))
+        qkv = [by_example(rows, self.heads, width // self.heads) for rows in qkv]
+        x += drop(tf.matmul(as_rows(attention(*qkv, causal=True, dropout=rate)), self.projection))
         hidden = _gelu(tf.matmul(_standardized(x), self.mlp_gain[:, None] * self.up))
-        x += drop(tf.matmul(hidden, self.down))
-        return turned(tf.reshape(x, [*axes, width]))
+        return by_example(x + drop(tf.matmul(hidden, self.down)), width)
 
     def as_keras(self, x: Any) -> Any:
         width = x.shape[-1]

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 from trainer.input.modes import reading
 
-from benchmarks.replay import check, export, run, stablehlo, timing
+from benchmarks.replay import check, export, run, timing
 from benchmarks.replay.bundle import FLOAT32, MIXED, Bundle
 from tests.benchmarks.peers import run_in_peers, skip_without
 from tests.language import random_text, written
@@ -21,7 +21,7 @@ from trainer.assembly.experiment import open_experiment
 TINY = ["--dataset=fashion_sample", "--images=100", "--batch_size=64", "--widths=8", "--steps=3"]
 # The runner's host has neither of these.
 WITHOUT_TENSORFLOW = (
-    "import runpy, sys; sys.modules.update(tensorflow=None, trainer=None);"
+    "import runpy, sys; sys.modules.update(tensorflow=None, keras=None);"
     "runpy.run_module('benchmarks.replay.run', run_name='__main__')"
 )
 
@@ -121,20 +121,6 @@ def test_a_custom_call_is_refused():
     config = Config(**toy(data="plain_data", xla="on") | {"model": model})
     with open_experiment(config) as experiment, pytest.raises(UsageError, match="calls Eigh"):
         export.program_of(experiment)
-
-
-def test_the_text_is_respelled_for_jax():
-    text = (
-        "module @f attributes {mhlo.input_output_alias = [{alias = {parameter_number = 1 : i64}, "
-        "output_index = array<i64: 0>}]} {\n"
-        'func.func @main(%arg0: tensor<2x3xui8> loc("a"), %arg1: tensor<f64> loc("b")) -> ('
-        "%0 = stablehlo.dot %a, %b, precision = [DEFAULT, DEFAULT]\n%1 = mhlo.copy %0"
-    )
-    assert stablehlo.arguments(text) == [((2, 3), "uint8"), ((), "float64")]
-    rounded, exact = (stablehlo.for_jax(text, exact) for exact in (False, True))
-    assert 'ui8> loc("a"), %arg1: tensor<f64> {tf.aliasing_output = 0 : i32} loc' in rounded
-    assert "mhlo" not in rounded
-    assert exact == rounded.replace("DEFAULT", "HIGHEST") != rounded
 
 
 def test_an_error_is_measured_against_the_move():

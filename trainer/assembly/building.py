@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.assembly import lengths, placing, programs, updates
+from trainer.assembly import lengths, on_mesh, placing, programs, updates
 from trainer.assembly.initial_state import initial_state
 from trainer.assembly.norms import NormReader
 from trainer.assembly.placing import Placement
@@ -15,7 +15,6 @@ from trainer.assembly.updates import TracedUpdate
 from trainer.base import blanks, garbage
 from trainer.base.errors import UsageError
 from trainer.config import rules
-from trainer.config.schema import Config
 from trainer.data import DataSpec, Split
 from trainer.engine.after_update import AfterUpdate
 from trainer.engine.graph import xla
@@ -74,13 +73,15 @@ class StepBuilder:
         self, runtime: Runtime, input_plan: InputPlan, inputs: InputMode | None = None
     ) -> BuiltStep:
         """`runtime` has this step's batch. Without `inputs`, the flags choose the input mode."""
+        runtime = runtime.for_engine()
         config, network, kernels = runtime.config, self._network, self._kernels
         row_state = _row_state(network, config.batch_size)
 
         self._on_stage("tracing the model's forward and backward passes")
         # --xla=on asks for the most that XLA can have, which includes tables that are not pinned.
         tables = placement.tables_in_place(network, large_ones=self._runtime.config.xla != "on")
-        tables = frozenset() if self._is_own else tables  # its optimizers take whole gradients
+        if self._is_own or runtime.strategy.store:  # whose updates take whole gradients
+            tables = frozenset()
         if not runtime.runs_in_blocks:
             with blanks.new_variables():
                 placement.place_tables(network, tables, runtime.strategy.home)
@@ -98,8 +99,11 @@ class StepBuilder:
         self._first = self._first or traced
 
         self._on_stage("placing the weights and the optimizer's state")
-        with blanks.new_variables():
-            placed, state = self._shared = self._shared or self._place(traced, tables, row_state)
+        if not self._shared:
+            with runtime.new_variables(), blanks.new_variables():
+                self._shared = self._place(traced, tables, row_state)
+            on_mesh.lay_out(runtime, network, self._shared[1])
+        placed, state = self._shared
         hook, sharded = None, placed.in_shards(traced)
         if overrides(network.task, "after_update"):
             stages = placed.pipelining.stages if placed.pipelining else None
@@ -117,7 +121,7 @@ class StepBuilder:
             hook.follow(plan, placed.divide_forward)
 
         self._on_stage("loading the data")
-        inputs, input_reason = (inputs, "") if inputs else _input_mode(config, input_plan)
+        inputs, input_reason = (inputs, "") if inputs else _input_mode(runtime, input_plan)
         inputs.compiled = plan.step_in_xla
         phases, strategy = [each.update for each in sharded], runtime.strategy
         norms = self._norms = self._norms or NormReader.of(
@@ -135,6 +139,8 @@ class StepBuilder:
                 config.ema,
                 norms.by_phase,
                 gpus if strategy.ordered else frozenset(),
+                inputs.rows_axis,
+                inputs.own_rows,
             ).loop(sharded, state, hook, functions, length)
             for length in traced[0].traces.by_length
         }
@@ -185,12 +191,14 @@ class StepBuilder:
         return pipelining.network_of_shards(self._network) if pipelining else self._network
 
 
-def _input_mode(config: Config, plan: InputPlan) -> tuple[InputMode, str]:
+def _input_mode(runtime: Runtime, plan: InputPlan) -> tuple[InputMode, str]:
+    config, store = runtime.config, runtime.strategy.store
     if config.feed_workers and isinstance(plan.source, Split):
         rules.refuse_if_given(
             config, "feed_workers", "it is for a generator. --input=stream reads files in parallel"
         )
     limit = choice.CardLimit(config.gpu_memory_mb, config.gpu_memory_fraction)
+    limit = limit._replace(of_mesh=store.mesh.room if store else None)
     return choice.open_mode(config.input, plan, limit)
 
 

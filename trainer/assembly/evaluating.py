@@ -47,7 +47,7 @@ def evaluator_of(
     kernels: Kernels | None = None,
 ) -> Evaluator | PhaseEvaluator:
     """`kernels` are training's, and so is `cut` if that ran block by block."""
-    config, strategy, task = runtime.config, runtime.strategy, network.task
+    config, strategy, task = runtime.config, runtime.for_engine().strategy, network.task
     rows = config.batch_size // (strategy.replicas * config.grad_accum)
     # Only GPUs gain enough from compiling to earn back its time.
     compiled = runtime.xla != "off" and all(map(runtime.is_gpu, strategy.devices))
@@ -55,7 +55,7 @@ def evaluator_of(
     chosen = kernels or runtime.kernels(network)
 
     stages = strategy.stages if runtime.runs_in_blocks else None
-    is_tight = runtime.runs_in_blocks or bool(config.remat)
+    is_tight = runtime.runs_in_blocks or bool(config.remat or strategy.store)
 
     def evaluator(own: Network) -> Evaluator:
         function = BatchFunction(

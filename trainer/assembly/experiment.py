@@ -63,10 +63,11 @@ def open_experiment(config: Config) -> Iterator["Experiment"]:
 def _eager_unless_refused(config: Config) -> Config:
     if rules.stated(config, "eager"):
         return config
-    if config.trace_steps or (config.xla == "on" and rules.given(config, "xla")):
+    is_compiled = config.strategy == "spmd" or (config.xla == "on" and rules.given(config, "xla"))
+    if config.trace_steps or is_compiled:
         raise UsageError(
-            "The model is compiled with run_eagerly=True, and --trace_steps and --xla=on need a "
-            "traced step. Drop that flag, or give --noeager."
+            "The model is compiled with run_eagerly=True, and --trace_steps, --xla=on and "
+            "--strategy=spmd need a traced step. Drop that flag, or give --noeager."
         )
     return rules.with_values(config, eager=True)
 
@@ -80,7 +81,7 @@ def _base_weights(
     has_base = config.lora and not blanks.are_wanted()
     frozen = (p for p, v in network.weights.items() if not v.trainable and v.dtype != "string")
     is_kept = bool(config.init_from) or not layers.is_pretrained(config.model)
-    return BaseWeights.of({path: network.view(path) for path in frozen if has_base}, is_kept)
+    return BaseWeights.of(frozen if has_base else (), network.view, is_kept)
 
 
 class Experiment:
@@ -111,7 +112,7 @@ class Experiment:
         self._piped = data.dataset.train.batches if isinstance(data.dataset.train, Piped) else None
 
         on_stage("building the model")
-        with lengths.open_length_checked(config, data):
+        with lengths.open_length_checked(config, data), runtime.new_variables():
             self.task = model_loading.load_task(config, data.spec)
         if config.length_buckets and (why := getattr(self.task, "length_buckets_refusal", None)):
             raise UsageError(f"--length_buckets would have no effect: {why}. Drop the flag.")
@@ -140,7 +141,7 @@ class Experiment:
         else:
             self.pixels = PixelScale.recorded(self.task, sample, pixels)
         with tf.device(HOST):
-            with adapted.stand_ins(self.task.model):
+            with adapted.stand_ins(self.task.model), runtime.new_variables():
                 optimizers = phases.build(self.task, data.spec, sample, config)
             self.network = Network(self.task, config.place, config.remat)
             layer_checks.check_layers(self.network.layers.values(), self.split.micro_batches)
@@ -170,6 +171,9 @@ class Experiment:
             self.length_buckets,
             crops=data.crops,
             offset=offset,
+            own_rows=store.mesh.own_rows(config.batch_size)
+            if (store := self.strategy.store)
+            else None,
         )
         self.kernels = runtime.kernels(self.network)
         builder = building.StepBuilder(
@@ -349,7 +353,7 @@ class Experiment:
             else {}
         )
         others = checkpoint_keys.of_loose(self.loose.changed()) | checkpoint_keys.of_input(place)
-        return self.state.values() | others
+        return self.state.values(in_pieces=True) | others
 
     def evaluate(
         self, on_batch: Callable[[], None] = lambda: None, hooks: BatchHooks | None = None
@@ -375,6 +379,11 @@ class Experiment:
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
         """Inside, the model holds the moving average of its weights, if there is one."""
+        if store := self.strategy.store:
+            weights, kept = self.state.weights, self.state.average.items()
+            with store.standing_in({store.adopt(weights[p][0]): store.adopt(v) for p, v in kept}):
+                yield
+            return
         with self.gathered():
             averages = self.state.averages()
             live = {path: self.network.variables[path].numpy() for path in averages}

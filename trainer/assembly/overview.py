@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from trainer.assembly import lengths, meetings, memory_savers, threads
+from trainer.assembly import lengths, meetings, memory_savers, on_mesh, threads
 from trainer.assembly.experiment import Experiment
 from trainer.base import console, device_names
 from trainer.base.console import plural, say
@@ -39,7 +39,14 @@ def show(experiment: Experiment, folder: Path) -> None:
     if experiment.length_buckets:
         say(f"lengths  {lengths.in_words(experiment.length_buckets, config.length_buckets)}")
     say(f"input    {experiment.inputs.name}: {experiment.input_reason}")
-    say(f"devices  {workers}{', '.join(experiment.layout.devices)} ({experiment.layout.note})")
+    if store := strategy.store:
+        kind = store.mesh.devices[0].device_kind if store.mesh.is_on_gpus else "logical CPU"
+        among = f" among {strategy.workers} workers" * (strategy.workers > 1)
+        say(f"mesh     {store.mesh}: {plural(len(store.mesh.devices), kind)}{among}")
+        for line in on_mesh.lines(store, network, experiment.state):
+            say(f"         {line}")
+    else:
+        say(f"devices  {workers}{', '.join(experiment.layout.devices)} ({experiment.layout.note})")
     if threads.within_an_op() == 1 and not config.intra_op_threads:
         say("         each op has one thread; --intra_op_threads changes that")
     say(f"strategy {config.strategy}, summed by {strategy.reduce}; XLA: {xla}")
@@ -54,7 +61,7 @@ def show(experiment: Experiment, folder: Path) -> None:
     say(
         f"run      {folder}" + (f", resumed at step {experiment.step:,}" if experiment.step else "")
     )
-    on_cpu = device_names.kind(strategy.devices[0]) == "CPU"
+    on_cpu = device_names.kind(experiment.all_devices[0]) == "CPU"
     if on_cpu and half_precision.is_emulated_on_cpu(config.precision):
         remedy = "A new run" if experiment.step else "The run"
         console.warn(

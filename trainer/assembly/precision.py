@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from trainer.base import stores
 from trainer.base.errors import UsageError
@@ -12,6 +12,9 @@ from trainer.devices import half_precision
 from trainer.devices.layout import Layout
 from trainer.run_folder import folder
 from trainer.run_folder.checkpoints import Checkpoints
+
+if TYPE_CHECKING:
+    from trainer.spmd.store import Store
 
 AUTO = "auto"
 
@@ -22,12 +25,17 @@ class Precision(NamedTuple):
 
 
 def choose(
-    config: Config, layout: Layout, exchange: Callable[[bytes], list[bytes]] = lambda own: [own]
+    config: Config,
+    layout: Layout,
+    exchange: Callable[[bytes], list[bytes]] = lambda own: [own],
+    store: "Store | None" = None,
 ) -> Precision:
     """Every worker calls it, whatever its flags, and all that ask for `auto` get the same."""
     offer: dict[str, object] = {"recorded": None, "faster": [config.precision]}
     if config.precision == AUTO:
         each = [half_precision.faster_on(device, layout) for device in layout.devices]
+        if store:  # XLA's kernels for a CPU gain from no half precision
+            each = [half_precision.faster_with(store.mesh.capability)]
         offer = {"recorded": _recorded(config), "faster": _common(each)}
     offers = [json.loads(message) for message in exchange(json.dumps(offer).encode())]
     if config.precision != AUTO:

@@ -52,7 +52,7 @@ def choose(
         why_divided = "in parts, around pins, global sums and variables that are read in place"
     case = xla.Circumstances(
         "eager" if config.eager else runtime.xla,
-        on_cpus=not any(map(runtime.is_gpu, used)),
+        on_cpus=not any(map(runtime.is_gpu, used)) and not runtime.is_on_mesh_of_gpus,
         one_device=one_device,
         ordered=strategy.ordered,
         accumulates=split.grad_accum > 1,
@@ -77,7 +77,8 @@ def choose(
     }
     traced = {(*key, n): f for key, traces in every.items() for n, f in traces.by_rows.items()}
     with tf.device(strategy.devices[0]):
-        plan, functions = xla.choose(case, traced, lambda key: every[key[:2]].for_xla(key[2]))
+        chosen = xla.as_one_program if strategy.store else xla.choose
+        plan, functions = chosen(case, traced, lambda key: every[key[:2]].for_xla(key[2]))
     if runtime.why_no_xla and config.xla == "auto" and not config.eager:
         plan = dataclasses.replace(plan, reason=runtime.why_no_xla)
     return plan, functions

@@ -9,13 +9,13 @@ import tensorflow as tf
 from trainer import strategies
 from trainer.assembly import model_loading, precision
 from trainer.assembly.precision import Precision
-from trainer.base import device_names, internals
+from trainer.base import device_names, graph_internals, internals
 from trainer.base.errors import UsageError
 from trainer.batching import BatchSplit
 from trainer.cluster import discovery
 from trainer.config import rules
 from trainer.config.schema import Config
-from trainer.devices import cards, half_precision, setup
+from trainer.devices import cards, driver, half_precision, setup
 from trainer.devices import layout as layouts
 from trainer.devices.layout import Layout
 from trainer.engine.model import recurrent
@@ -23,6 +23,7 @@ from trainer.engine.model.network import Network
 from trainer.kernels import cudnn_attention
 from trainer.kernels.choice import TOWERS, Kernels
 from trainer.kernels.cudnn_attention import FusedAttention
+from trainer.strategies.alone import Alone
 from trainer.strategies.strategy import Options, Strategy
 
 _FIRST_WITH_TF32 = (8, 0)  # by compute capability
@@ -50,6 +51,20 @@ class Runtime(NamedTuple):
         cards = filter(self.is_gpu, set(self.strategy.devices))
         return self.strategy.workers > 1 or len(list(cards)) > 1
 
+    @property
+    def is_on_mesh_of_gpus(self) -> bool:
+        return bool(self.strategy.store and self.strategy.store.mesh.is_on_gpus)
+
+    def for_engine(self) -> "Runtime":
+        """On a mesh, all workers trace and run the one replica, as if each were alone."""
+        is_shared = self.strategy.store and self.strategy.workers > 1
+        return self._replace(strategy=Alone(self.strategy)) if is_shared else self
+
+    def new_variables(self) -> contextlib.AbstractContextManager[None]:
+        """It surrounds the making of a model or of its state."""
+        store = self.strategy.store
+        return store.taking_large_variables() if store else contextlib.nullcontext()
+
     def is_gpu(self, device: str) -> bool:
         return device_names.kind(self.layout.stands_for.get(device, device)) == "GPU"
 
@@ -60,6 +75,9 @@ class Runtime(NamedTuple):
 
     def kernels(self, network: Network) -> Kernels:
         towers, xla = self.layout.devices, self.xla
+        if store := self.strategy.store:
+            cheaper = frozenset([TOWERS] if self.is_on_mesh_of_gpus else [])
+            return Kernels(xla_gpus=cheaper, is_partitioned=len(store.mesh.devices) > 1)
         gpus = set(filter(self.is_gpu, {*towers, *network.layer_pins.values()}))
         # cuDNN's recurrent op needs a GPU, and XLA lacks it.
         recurrent_layers = [] if xla == "on" else network.layers_on(gpus, towers)
@@ -81,6 +99,7 @@ class Runtime(NamedTuple):
             setup.tf32_as(self.config.tf32),
             recurrent.cudnn_only_for(()),
             internals.deterministic_kernels() if deterministic else contextlib.nullcontext(),
+            graph_internals.large_fills_kept() if self.strategy.store else contextlib.nullcontext(),
         ):
             yield
 
@@ -89,6 +108,7 @@ class Runtime(NamedTuple):
         """Whether a card multiplies float32 as TensorFloat-32."""
         gpus = filter(self.is_gpu, self.layout.devices)
         can = any(cards.capability(gpu, self.layout) >= _FIRST_WITH_TF32 for gpu in gpus)
+        can |= bool(self.strategy.store and self.strategy.store.mesh.capability >= _FIRST_WITH_TF32)
         return can and tf.config.experimental.tensor_float_32_execution_enabled()
 
 
@@ -112,11 +132,14 @@ def started(config: Config, layout: Layout | None = None) -> Iterator[Runtime]:
         config.variable_device,
         config.worker_timeout,
         discovery.find(config) if discovery.is_wanted(config) and not layout.stands_for else None,
+        config.mesh,
     )
+    if options.cluster and config.strategy == "spmd":
+        options = options._replace(card_share=discovery.card_sharers(config, driver.cards()))
     name = config.strategy
     if name == "sharded" and options.cluster:
         name = "sharded_workers"
-    elif name == "sharded" and not discovery.is_wanted(config):
+    elif name in ("sharded", "spmd") and not discovery.is_wanted(config):
         rules.refuse_if_given(config, "worker_timeout", "it is for a cluster, and there is none")
         if config.reduce in ("ring", "nccl"):
             raise UsageError(
@@ -130,6 +153,6 @@ def started(config: Config, layout: Layout | None = None) -> Iterator[Runtime]:
     if (why_no_xla := next(filter(None, reasons), "")) and config.xla == "on":
         raise UsageError(f"--xla=on cannot be had on this card: {why_no_xla}. Use --xla=auto.")
     with strategy.running():
-        chosen = precision.choose(config, layout, strategy.exchange)
+        chosen = precision.choose(config, layout, strategy.exchange, strategy.store)
         settled = precision.settled(config, chosen)
         yield Runtime(settled, layout, strategy, strategy.all_devices(), chosen, why_no_xla)

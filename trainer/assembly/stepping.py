@@ -1,6 +1,7 @@
 """Puts the step's loop together: for each update, its buckets, executor and update programs."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -53,6 +54,8 @@ class Stepping:
     ema: float
     norms: Mapping[str, PhaseNorms]  # by the phase's name
     deterministic_gpus: frozenset[str]
+    rows_axis: int | None  # as the input mode has these two
+    own_rows: range | None
 
     def loop(
         self,
@@ -77,11 +80,19 @@ class Stepping:
             faults.append(guard.Faults(own.counters.fault, judged, checks, name))
             buckets += travelling
         as_written = self.strategy.ordered or any(each.traces.facts.foreign for each in updates)
-        whole, kind = (
-            Phases(phases, state.counters.step, hook),
-            EagerLoop if self.plan.eager else Loop,
-        )
-        return kind(whole, self.strategy.home, self.plan, faults, as_written), buckets
+        whole = Phases(phases, state.counters.step, hook)
+        return self._kind_of_loop()(
+            whole, self.strategy.home, self.plan, faults, as_written
+        ), buckets
+
+    def _kind_of_loop(self) -> Callable[..., Loop]:
+        if not self.strategy.store:
+            return EagerLoop if self.plan.eager else Loop
+        from trainer.engine.mesh_loop import MeshLoop  # which needs JAX
+        from trainer.spmd import program
+
+        rows = program.Rows(self.rows_axis, self.split.batch_size, self.own_rows)
+        return functools.partial(MeshLoop, self.strategy.store, rows)
 
     def _step(
         self,

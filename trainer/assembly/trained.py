@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from trainer.assembly import adapted, description, model_loading, phases
+from trainer.assembly import adapted, description, model_loading, on_mesh, phases
 from trainer.assembly.loose import LooseVariables
 from trainer.assembly.pixel_scale import PixelScale
 from trainer.assembly.runtime import Runtime, open_runtime
@@ -41,11 +41,13 @@ class Trained(NamedTuple):
 def open_trained(run: SavedRun) -> Iterator[Trained]:
     config, spec = run.config, description.spec_in(run.description)
     with open_runtime(config) as runtime, recomputation.skipped():
-        network, storer, scale, step, is_own = _rebuilt(run, spec, HOST, as_trained=True)
+        with runtime.new_variables():
+            network, storer, scale, step, is_own = _rebuilt(run, spec, HOST, as_trained=True)
         scale.settle(network, spec)
         recurrent.drop_unused_state(network.layers.values())
         if not runtime.runs_in_blocks:  # which are fetched from the host as they run
             placement.place_weights(network, runtime.strategy)
+        on_mesh.lay_out(runtime, network)
         yield Trained(
             network, spec, storer, runtime, step, _open_length(run.description, spec), is_own
         )
@@ -73,7 +75,8 @@ def _rebuilt(
 
     `as_trained` gives the model the loss that the run had.
     """
-    config, checkpoint = run.config, Checkpoints(run.path).open(run.options.checkpoint)
+    config = run.config
+    checkpoint = Checkpoints(run.path, config.strategy == "spmd").open(run.options.checkpoint)
     description.warn_of_edits(run.description, provenance.of_code(config), run.path)
     task = model_loading.load_task(config, spec, device)
     if as_trained and not folder.start_at(run.description, checkpoint.step)["follows_compile"]:

@@ -13,7 +13,7 @@ from trainer.audit import storage
 from trainer.audit.ops import Op
 from trainer.audit.program import Program
 from trainer.base.device_names import HOST
-from trainer.devices import cards
+from trainer.devices import card_specs, cards
 from trainer.engine.graph import costs
 from trainer.engine.model import recomputation
 from trainer.kernels import cudnn_attention, plain_attention
@@ -53,6 +53,10 @@ def peak(experiment: Experiment) -> float | None:
     runtime, layout = experiment.runtime, experiment.layout
     kind = experiment.config.precision.removeprefix("mixed_")
     kind = "tf32" if kind == "float32" and runtime.uses_tf32 else kind
+    if (store := experiment.strategy.store) and store.mesh.is_on_gpus:
+        found = (card_specs.of_product(card.device_kind) for card in store.mesh.devices)
+        rates = [spec.peak_flops.get(kind, 0) if spec else 0 for spec in found]
+        return sum(rates) if all(rates) else None
     if not all(map(runtime.is_gpu, layout.devices)):
         return None
     specs = {cards.identity(gpu): cards.spec(gpu, layout) for gpu in layout.devices}

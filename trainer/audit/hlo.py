@@ -1,5 +1,7 @@
 """The compiled step as StableHLO."""
 
+from typing import Any
+
 import tensorflow as tf
 
 from trainer.assembly.experiment import Experiment
@@ -25,6 +27,10 @@ def stablehlo(experiment: Experiment) -> str:
 
     The module's `mhlo.input_output_alias` says which output replaces which variable.
     """
+    if experiment.strategy.store:
+        experiment.compile()
+        loop: Any = getattr(experiment.loop, "longest", experiment.loop)
+        return loop.module.text
     check_compiled(experiment)
     window = experiment.inputs.window(experiment.step)[0]._replace(position=None)
     with tf.device(experiment.strategy.home):

@@ -31,6 +31,7 @@ compiled             null unless the step was compiled for a card
   devices            name, programs, ops_outside_xla, and the four figures above
   programs           device, name, runs in a step, problem, scratch_bytes, and the three counts
   kernels            the costliest: layer, phase, op, share of the least time, and the three counts
+mesh                 only under `spmd`; see on_mesh.py
 """
 
 import collections
@@ -39,7 +40,7 @@ from typing import Any
 
 from trainer.assembly import meetings
 from trainer.assembly.experiment import Experiment
-from trainer.audit import findings, fit, kernels, memory, needs, retracing, traffic
+from trainer.audit import findings, fit, kernels, memory, needs, on_mesh, retracing, traffic
 from trainer.audit.compiler import report
 from trainer.audit.ops import CALLBACKS, Op
 from trainer.audit.step import PlacedStep
@@ -62,6 +63,17 @@ def audit(
 
     `card` is the bytes of each GPU, in place of what the real ones have.
     """
+    about = {
+        "format_version": FORMAT_VERSION,
+        "model": experiment.config.model,
+        "strategy": experiment.config.strategy,
+        "input": experiment.inputs.name,
+        "xla": experiment.xla.level,
+        "xla_reason": experiment.xla.reason,
+        **_length_buckets(experiment),
+    }
+    if experiment.strategy.store:
+        return about | on_mesh.entries(experiment, card)
     watched, watch = watch is not None, watch or retracing.Watch(experiment)
     step = PlacedStep(experiment)
     if not watched:
@@ -69,18 +81,12 @@ def audit(
     transfers, layout = traffic.transfers(step), experiment.layout
     found = findings.find(step, transfers, [*watch.retraced(), *retracing.in_graph(step.program)])
     return {
-        "format_version": FORMAT_VERSION,
         "target": "GPU" if step.predicted else None,
         "predicted": step.predicted,
-        "model": experiment.config.model,
-        "strategy": experiment.config.strategy,
+        **about,
         "towers": step.towers,
         "stages": [layout.stands_for.get(d, d) for d in layout.devices if layout.stages > 1],
-        "input": experiment.inputs.name,
-        "xla": experiment.xla.level,
-        "xla_reason": experiment.xla.reason,
         "phases": _phases(experiment, transfers),
-        **_length_buckets(experiment),
         "devices": _devices(step, transfers),
         **_memory(step, card),
         "transfers": [_transfer(transfer) for transfer in transfers if transfer.each_step],

@@ -14,8 +14,8 @@ from trainer.base.errors import UsageError
 from trainer.config import layers, rules
 from trainer.config.schema import Config
 from trainer.data import Split
+from trainer.devices import card_specs, setup
 from trainer.devices import layout as layouts
-from trainer.devices import setup
 from trainer.devices.card_specs import CardSpec
 from trainer.input.loading import Data
 from trainer.input.modes import choice
@@ -36,7 +36,10 @@ def open_for_gpus(
         )
     for name in ("gpu_memory_growth", "gpu_memory_mb", "gpu_memory_fraction"):
         rules.refuse_if_given(config, name, "a prediction takes no GPU memory")
-    with imagined(with_input_for(config, data, card), data, spec) as experiment:
+    on_mesh = config.strategy == "spmd"
+    with (_on_mesh if on_mesh else imagined)(
+        with_input_for(config, data, card), data, spec
+    ) as experiment:
         notes = []
         if config.input == "auto" and isinstance(data.dataset.train, Split) and not card:
             notes.append(
@@ -85,6 +88,19 @@ def imagined(config: Config, data: Data, spec: CardSpec | None = None) -> Iterat
         stands_for={cpu: gpu for gpu, cpu in stand_in.items()},
         card=spec,
     )
+    with _opened(config, data, layout) as experiment:
+        yield experiment
+
+
+def _on_mesh(
+    config: Config, data: Data, spec: CardSpec | None
+) -> contextlib.AbstractContextManager[Experiment]:
+    layout = dataclasses.replace(setup.configure(config), card=spec or card_specs.usual())
+    return _opened(config, data, layout)
+
+
+@contextlib.contextmanager
+def _opened(config: Config, data: Data, layout: layouts.Layout) -> Iterator[Experiment]:
     is_blank = layers.is_pretrained(config.model)
     with (
         blanks.in_place_of_values() if is_blank else contextlib.nullcontext(),

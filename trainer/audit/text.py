@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer.audit import fit
+from trainer.audit import fit, on_mesh
 from trainer.audit.compiler import report
 from trainer.base.console import plural, size, table
 from trainer.engine.graph.xla import in_words
@@ -15,6 +15,8 @@ _WIDTH = 100
 
 
 def describe(audit: Mapping[str, Any]) -> str:
+    if "mesh" in audit:
+        return on_mesh.describe(audit)
     how = "PREDICTED for" if audit["predicted"] else "as TensorFlow placed it on"
     xla = in_words(audit["xla"], audit["xla_reason"])
     opening = [

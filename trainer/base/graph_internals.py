@@ -32,6 +32,8 @@ _RECOMPUTING = [c for c in tf.recompute_grad.__code__.co_consts if isinstance(c,
 CustomGradientCall = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _IN_A_GRAPH, _EAGERLY = custom_gradient._graph_mode_decorator, custom_gradient._eager_mode_decorator
 
+_FILLS, _LARGEST_FOLDED = ("Fill", "ZerosLike", "OnesLike", "BroadcastTo", "Tile"), 1 << 22
+
 
 def with_custom_gradient(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return (_EAGERLY if tf.executing_eagerly() else _IN_A_GRAPH)(function, args, kwargs)
@@ -192,3 +194,18 @@ def batch_products_replaced(
         return stock(x, y, adj_x, adj_y, **more) if made is None else made
 
     return patches.BATCH_PRODUCT.wrapped(call)
+
+
+def large_fills_kept() -> contextlib.AbstractContextManager[None]:
+    """Inside, a traced op that fills a large tensor is one that TensorFlow will not fold.
+
+    On its way to XLA it would make each on the host, in the size of the global batch, and drop it.
+    """
+
+    def create(stock: Any, graph: tf.Graph, kind: str, *arguments: Any, **options: Any) -> Any:
+        op = stock(graph, kind, *arguments, **options)
+        if kind in _FILLS and (op.outputs[0].shape.num_elements() or 0) > _LARGEST_FOLDED:
+            op._set_attr("_scoped_allocator", tf.compat.v1.AttrValue(list={}))  # which rules it out
+        return op
+
+    return patches.CREATE_OP.wrapped(create)

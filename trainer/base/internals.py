@@ -185,7 +185,11 @@ def storage_of(variable: keras.Variable) -> tf.Variable:
 
 def view(variable: tf.Variable) -> np.ndarray:
     """Its present value, read-only. TensorFlow copies a buffer that is in use before it writes."""
-    array = np.asarray(variable.read_value()._numpy())
+    return view_of(variable.read_value())
+
+
+def view_of(tensor: tf.Tensor) -> np.ndarray:
+    array = np.asarray(tensor._numpy())
     array.flags.writeable = False
     return array
 

@@ -103,6 +103,11 @@ def behind_barrier(*tensors: tf.Tensor) -> list[tf.Tensor]:
     return xla.optimization_barrier(*tensors)
 
 
+def marked(tensor: tf.Tensor, target: str) -> tf.Tensor:
+    """The same value, through a custom call that is to be replaced before the program runs."""
+    return xla.custom_call_v2(target, [tensor], [tf.TensorSpec(tensor.shape, tensor.dtype)])[0]
+
+
 def call_for_cuda(
     module: str, operands: Sequence[tf.Tensor], results: Sequence[tf.TensorSpec]
 ) -> list[tf.Tensor]:

@@ -1,10 +1,11 @@
-"""Finds the cluster: from flags, then TF_CONFIG, then Slurm's environment."""
+"""Finds the cluster: from flags, then TF_CONFIG, then the variables of a launcher or of Slurm."""
 
 import json
 import os
 from typing import NamedTuple
 
 from trainer.base.errors import UsageError
+from trainer.cluster import launchers
 from trainer.config import values
 from trainer.config.schema import Config
 
@@ -26,9 +27,10 @@ class Cluster(NamedTuple):
 
 
 def is_wanted(config: Config) -> bool:
-    """`sharded` joins a cluster if it is given one, and else runs alone."""
+    """`sharded` and `spmd` join a cluster if they are given one, and else run alone."""
     named = config.workers or config.local_workers or os.environ.get("TF_CONFIG") or _under_srun()
-    return config.strategy == "multi_worker" or (config.strategy == "sharded" and bool(named))
+    may_join = config.strategy in ("sharded", "spmd") and bool(named or launchers.rank())
+    return config.strategy == "multi_worker" or may_join
 
 
 def find(config: Config) -> Cluster:
@@ -45,13 +47,16 @@ def _members(config: Config) -> Cluster:
         )
     if os.environ.get("TF_CONFIG"):
         return _from_tf_config(os.environ["TF_CONFIG"])
+    if rank := launchers.rank():  # which may itself have been started by srun
+        return Cluster(launchers.addresses(rank, config.listen, config.worker_timeout), rank.own)
     if _under_srun():
         from trainer.cluster import slurm  # which loads TensorFlow
 
         return Cluster(*slurm.addresses())
     raise UsageError(
         "--strategy=multi_worker finds no cluster. Give --workers=HOST:PORT,... "
-        "with --worker_index, set TF_CONFIG, start it with srun, or try --local_workers=2."
+        "with --worker_index, set TF_CONFIG, start it with srun, torchrun or mpirun, or try "
+        "--local_workers=2."
     )
 
 
@@ -63,6 +68,8 @@ def card_sharers(config: Config, visible: int) -> tuple[int, int]:
     if config.local_workers:
         return find(config).own, config.local_workers
     by_hand = config.workers or os.environ.get("TF_CONFIG")
+    if is_wanted(config) and (rank := launchers.rank()) and not by_hand:
+        return rank.on_host, rank.of_host
     if is_wanted(config) and _under_srun() and not by_hand:
         from trainer.cluster import slurm
 

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import tensorflow as tf
 
 from trainer.base import internals
-from trainer.base.errors import RunError
+from trainer.base.errors import RunError, cause
 from trainer.cluster.discovery import Cluster
 
 # Gives a count that grows by one before each collective and by one after it.
@@ -54,8 +54,11 @@ class Health:
             time.sleep(_RETRY_SECONDS)
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Inside, a lost peer raises RunError, or ends the process if it leaves it waiting."""
+    def watching(self, broken: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+        """Inside, a lost peer raises RunError, or ends the process if it leaves it waiting.
+
+        `broken` is what another runtime than TensorFlow's raises on losing a peer.
+        """
         watchers = [
             threading.Thread(target=watch, name="peer watch", daemon=True)
             for watch in (self._watch_for_silence, self._watch_for_idleness)
@@ -72,6 +75,11 @@ class Health:
                 error.add_note(self._last_words(silent))
                 raise
             raise RunError(f"{self._last_words(silent)}\n{_cause(error)}") from error
+        except broken as error:
+            self._done.set()
+            if not (silent := self._silent_peers()):
+                raise
+            raise RunError(f"{self._last_words(silent)}\n{cause(error)}") from error
         finally:
             self._done.set()
             for watcher in watchers:
@@ -120,9 +128,9 @@ class Health:
         addresses = self._cluster.addresses
         named = ", ".join(f"worker {peer} ({addresses[peer]})" for peer in silent or self._peers)
         idle = f"all answer, but {'one of ' * several}{named} did not take part"
-        cause = f"no answer from {named}" if silent else idle
+        why = f"no answer from {named}" if silent else idle
         return (
-            f"Worker {self._cluster.own} gave up while {where}: {cause}. Start all workers again "
+            f"Worker {self._cluster.own} gave up while {where}: {why}. Start all workers again "
             f"to resume. If one is only slow, raise --worker_timeout={self._timeout:g}."
         )
 

@@ -72,6 +72,41 @@ def confine(port: int, interface: Interface) -> None:
                 connection.shutdown(socket.SHUT_RDWR)
 
 
+@contextlib.contextmanager
+def new_ports_confined(cluster: Cluster) -> Iterator[str]:
+    """For a library that opens ports of its own inside. Gives the address that it is to use."""
+
+    def open_ports() -> set[int]:
+        own = psutil.Process().net_connections("tcp")
+        return {each.laddr.port for each in own if each.laddr and each.status == "LISTEN"}
+
+    interface, before = interface_of(cluster), open_ports()
+    yield str(_own_address(cluster) or socket.gethostname())
+    for port in open_ports() - before:
+        if interface:
+            confine(port, interface)
+
+
+def server_at(host: str, port: int, listen: str) -> socket.socket:
+    """A listening socket under the same rules as a worker's port."""
+    alone = Cluster((f"{host}:{port}",), 0, listen)
+    interface, address = interface_of(alone), _own_address(alone)
+    family = socket.AF_INET6 if address and address.version == 6 else socket.AF_INET
+    server = socket.socket(family)
+    server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if interface:
+        _tie(server, interface)
+    server.bind((str(address or host), port))
+    server.listen(socket.SOMAXCONN)
+    return server
+
+
+def free_port(host: str) -> int:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, 0), family=family) as server:
+        return server.getsockname()[1]
+
+
 def in_words(port: int, interface: Interface | None) -> str:
     """Who can reach the port."""
     if interface and interface.is_loopback:

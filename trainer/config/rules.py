@@ -20,6 +20,16 @@ _REDUCTIONS = {
     "multi_worker": ("ring", "nccl"),
     "sharded": ("ring", "nccl"),  # between workers
 }
+_BY_THE_MESH = "--mesh and --layout say where everything runs"
+_OF_TENSORFLOW = "it is for TensorFlow's runtime, and JAX's runs the step"
+_NOT_ON_A_MESH = {
+    **dict.fromkeys(("towers", "devices", "pipeline", "pipeline_cuts", "place"), _BY_THE_MESH),
+    **dict.fromkeys(("gpu_memory_growth", "gpu_memory_mb", "gpu_memory_fraction"), _OF_TENSORFLOW),
+    **dict.fromkeys(("intra_op_threads", "inter_op_threads"), _OF_TENSORFLOW),
+    "reduce": "XLA chooses how sums are taken",
+    "resident_split": "its order is that of replicas, and there are none",
+    "eager": "it runs only a compiled step",
+}
 
 
 class Unsuited(UsageError):
@@ -93,6 +103,8 @@ def towers(config: "Config") -> int:
 
 
 def check(config: "Config", declared: Mapping[str, Flag]) -> None:
+    if config.strategy == "spmd":
+        _fit_to_mesh(config, declared)
     for group in alternatives(declared):
         both = [f"--{name}" for name in group if getattr(config, name)]
         if len(both) > 1 and group != ("towers", "devices"):
@@ -108,7 +120,7 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
             "--strategy=mirrored cannot use a device twice. "
             "Name each once, or use --strategy=replicated."
         )
-    valid = _REDUCTIONS[config.strategy]
+    valid = _REDUCTIONS.get(config.strategy, ())
     if config.reduce not in ("auto", "ordered", *valid):
         others = [name for name, has in _REDUCTIONS.items() if config.reduce in has]
         raise Unsuited(
@@ -124,9 +136,8 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
             "to prevent. Drop one of them."
         )
     per_worker = towers(config) * config.grad_accum
-    check_micro_batches(
-        config.batch_size, per_worker * (len(config.workers) or config.local_workers or 1)
-    )
+    workers = 1 if config.strategy == "spmd" else len(config.workers) or config.local_workers or 1
+    check_micro_batches(config.batch_size, per_worker * workers)
     if config.validation_split + config.test_split >= 1:
         raise UsageError(
             "--validation_split and --test_split leave nothing to train on. Lower them."
@@ -146,6 +157,22 @@ def check(config: "Config", declared: Mapping[str, Flag]) -> None:
     if config.patience and config.eval_every == 0:
         raise UsageError(
             "--patience counts evaluations, and --eval_every=0 makes none. Set an interval."
+        )
+
+
+def _fit_to_mesh(config: "Config", declared: Mapping[str, Flag]) -> None:
+    """Refuses what was typed and has no meaning under `spmd`, and drops a preset's values."""
+    for name, why in _NOT_ON_A_MESH.items():
+        if getattr(config, name) not in (declared[name].default, 1 if name == "towers" else None):
+            refuse_if_given(config, name, f"under --strategy=spmd, {why}")
+            vars(config)[name] = declared[name].default
+    if config.xla == "off":
+        refuse_if_given(config, "xla", "--strategy=spmd runs only a compiled step")
+        vars(config)["xla"] = "auto"
+    if config.optimizer == "lazy_adam":
+        raise Unsuited(
+            "--optimizer=lazy_adam needs the op Unique, whose size XLA's partitioner cannot know. "
+            "Use --optimizer=adam, or another strategy."
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainer.base import device_names, stores
 from trainer.config import layers, rules
+from trainer.config import mesh as meshes
 from trainer.config import values as v
 from trainer.config.flag import Condition, flag, flags_of
 from trainer.config.flag import Trait as T
@@ -62,7 +63,7 @@ def _lengths(value: Any) -> tuple[int, ...]:
     return lengths
 
 
-_CLUSTER = _when("strategy", "multi_worker", "sharded")
+_CLUSTER = _when("strategy", "multi_worker", "sharded", "spmd")
 _HOLD_OUT = Condition(
     lambda c: c.validation_split or c.test_split, "--validation_split or --test_split"
 )
@@ -204,10 +205,18 @@ class Config:
         traits=T.AGREED)
 
     strategy: str = flag(
-        "towers", v.choice("towers", "replicated", "mirrored", "multi_worker", "sharded"),
+        "towers", v.choice("towers", "replicated", "mirrored", "multi_worker", "sharded", "spmd"),
         "Where variables live and how sums are taken. sharded: each variable and its optimizer "
-        "state have one owner among all replicas of all workers.", PLACEMENT,
-        needs_replicas=lambda name: name == "sharded")
+        "state have one owner among all replicas of all workers. spmd: XLA's partitioner splits "
+        "the step over a --mesh.", PLACEMENT, needs_replicas=lambda name: name == "sharded")
+    mesh: Mapping[str, int] = flag(_NOTHING, meshes.shape,
+        "AXIS=DEVICES,... over all workers. data splits the batch; fsdp, the weights and the "
+        "optimizer's state too; model, each layer's arithmetic; sequence, the positions. Default: "
+        "every card along data.", PLACEMENT, _when("strategy", "spmd"), traits=T.AGREED)
+    layout: tuple[str, ...] = flag((), meshes.rules,
+        "PATTERN=AXES,... says which of the mesh's axes split each axis of some weights, as in "
+        "up/kernel=fsdp:model or table=model:-. The first match wins.", PLACEMENT,
+        _when("strategy", "spmd"), traits=T.AGREED)
     towers: int | None = flag(None, v.integer(1, 64),
         "Replicas in this process. Default: 1, or one for each of --devices.", PLACEMENT,
         sets="replicas")
@@ -260,8 +269,8 @@ class Config:
         "The same, as a share of the card.", RUNTIME, sets="GPU memory")
 
     workers: tuple[str, ...] = flag((), v.listed(v.address),
-        "HOST:PORT,... of all workers. Default: TF_CONFIG, then Slurm.", WORKERS, _CLUSTER,
-        traits=T.ONE_START, sets="cluster")
+        "HOST:PORT,... of all workers. Default: TF_CONFIG, then torchrun, MPI or Slurm.", WORKERS,
+        _CLUSTER, traits=T.ONE_START, sets="cluster")
     worker_index: int | None = flag(None, v.integer(0),
         "This process's place in --workers. 0 is the chief.", WORKERS, _CLUSTER, traits=T.ONE_START)
     local_workers: int | None = flag(None, v.integer(1, 64),

@@ -26,6 +26,12 @@ def driver() -> Driver | None:
     return Driver(f"{version.value // 1000}.{version.value % 1000 // 10}", cards.value, error)
 
 
+def cards() -> int:
+    """Those that it lists, whether or not TensorFlow has the libraries to use them."""
+    found = driver()
+    return found.cards if found else 0
+
+
 def uuid(ordinal: int, of_slice: bool = True) -> str | None:
     """Of the device with this CUDA ordinal, or, unless `of_slice`, of a MIG slice's whole card."""
     if (library := _library()) is None:

@@ -30,7 +30,10 @@ def faster_on(device: str, layout: Layout) -> list[str]:
         # Of all that CPUs offer, TensorFlow's kernels gain from x86's bfloat16 alone.
         has_it = "avx512_bf16" in (cpu_features() or ()) and not is_emulated_on_cpu(BFLOAT16)
         return [BFLOAT16] * has_it
-    capability = cards.capability(device, layout)
+    return faster_with(cards.capability(device, layout))
+
+
+def faster_with(capability: tuple[int, ...]) -> list[str]:
     return [name for name, first in _FIRST_CARDS.items() if capability >= first]
 
 

@@ -11,7 +11,7 @@ from trainer.base import device_names, internals
 from trainer.base.errors import UsageError
 from trainer.config import rules
 from trainer.config.schema import Config
-from trainer.devices import cards, nvml
+from trainer.devices import cards, driver, nvml
 from trainer.devices import layout as layouts
 from trainer.devices.layout import Layout
 
@@ -54,12 +54,15 @@ def check_tf32(config: Config, layout: Layout) -> None:
         return
     if config.precision == "float64":
         rules.refuse_if_given(config, "tf32", "--precision=float64 multiplies no float32")
-    if "GPU" not in map(device_names.kind, layout.devices):
+    on_mesh = config.strategy == "spmd" and driver.cards()
+    if not on_mesh and "GPU" not in map(device_names.kind, layout.devices):
         rules.refuse_if_given(config, "tf32", "only a GPU has it, and no tower is on one")
 
 
 def plan(config: Config) -> Layout:
     """The layout that a run would get. It starts no runtime."""
+    if config.strategy == "spmd":  # whose devices are JAX's
+        return Layout((device_names.HOST,), 1, (), "")
     found = [nvml.card(ordinal) for ordinal in cards.visible()]
     return layouts.plan(config, [card.total_mb if card else None for card in found])
 
@@ -80,6 +83,10 @@ def tf32_as(asked: str) -> Iterator[None]:
 def configure(config: Config, layout: Layout | None = None) -> Layout:
     """Has TensorFlow make the devices. `layout` is given if they are planned already."""
     gpus, layout = tf.config.get_visible_devices("GPU"), layout or plan(config)
+    if config.strategy == "spmd":
+        gpus = []
+        if not internals.runtime_started():  # or TensorFlow would take the memory that JAX needs
+            tf.config.set_visible_devices([], "GPU")
     tf.config.set_soft_device_placement(config.soft_placement)
     tf.debugging.set_log_device_placement(config.log_device_placement)
     try:

@@ -153,9 +153,13 @@ class _Programs:
         if (rows, denominators) not in self._calls:
             with tf.device(self.strategy.devices[0]):
                 measure = self.function.callable(self._traced(like, rows, denominators))
-                work = functools.partial(self._on_devices, measure, rows)
+                work: Any = functools.partial(self._on_devices, measure, rows)
                 if not self.function.eager:
                     work = tf.function(work, autograph=False).get_concrete_function(*arguments)
+            if store := self.strategy.store:
+                from trainer.spmd import program  # which needs JAX
+
+                work = program.Program(store, work, program.Rows(0, rows))
             self._calls[rows, denominators] = work
         return self._calls[rows, denominators]
 
@@ -251,7 +255,10 @@ class _Programs:
     def _on_devices(
         self, measure: Any, rows: int, batch: Rows, mean_weights: tf.Tensor | None
     ) -> dict[str, tf.Tensor]:
-        parts = self.strategy.run(lambda n: measure(n, batch.part(n * rows, rows), mean_weights))
+        strategy = self.strategy
+        parts = strategy.run(
+            lambda n: measure(n, strategy.spread(batch.part(n * rows, rows)), mean_weights)
+        )
         return {name: tf.concat([part[name] for part in parts], 0) for name in parts[0]}
 
 

@@ -1,7 +1,7 @@
 """Runs each step in the loop that was traced for its length."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,16 +20,16 @@ class LengthLoops:
         self, loops: Mapping[int, Loop], lengths_at: Callable[[int, int], list[int]]
     ) -> None:
         self.loops, self._lengths_at = loops, lengths_at
-        self._longest = loops[max(loops)]
-        self.step_function, self.beat = self._longest.step_function, self._longest.beat
+        self.longest = loops[max(loops)]
+        self.step_function, self.beat = self.longest.step_function, self.longest.beat
 
     @property
     def function(self) -> Any:
-        return self._longest.function
+        return self.longest.function
 
     @property
     def placed(self) -> list[Any]:
-        return self._longest.placed
+        return self.longest.placed
 
     def at(self, done: int) -> tuple[int | None, Loop]:
         (length,) = self._lengths_at(done, 1)
@@ -42,7 +42,7 @@ class LengthLoops:
     def run(self, window: Window, done: int, count: int) -> None:
         """As `Loop.run`. It waits for the devices only after the last step."""
         first = None if window.position is None else done - int(window.position)
-        noted = []
+        noted: Sequence[Any] = ()
         for length, steps in itertools.groupby(self._lengths_at(done, count)):
             if first is not None:
                 window = window._replace(position=tf.constant(done - first))
@@ -50,4 +50,4 @@ class LengthLoops:
             noted = self.loops[length].launch(window, done, in_a_row)
             done += in_a_row
         if noted:
-            self._longest.check(noted)
+            self.longest.check(noted)

@@ -57,7 +57,7 @@ class Loop:
         """Returns when the steps have finished. Raises RunError if one of them was not finite."""
         self.check(self.launch(window, done, count))
 
-    def launch(self, window: Window, done: int, count: int) -> list[tf.Tensor]:
+    def launch(self, window: Window, done: int, count: int) -> Sequence[Any]:
         """Queues the steps. What it returns has the first fault of these and all earlier ones."""
         options = self._optimizer_options
         with (

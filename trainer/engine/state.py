@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import device_names, internals
+from trainer.base import device_names, internals, variable_internals
 from trainer.engine.whole_state import WholeState
 from trainer.run_folder import checkpoint_keys
 
@@ -96,15 +96,16 @@ class TrainState:
         """By their keys in a checkpoint."""
         return {key: copies for key, copies in self._flat().items() if copies}
 
-    def values(self) -> dict[str, np.ndarray]:
-        """What a checkpoint holds. It repeats the one count of updates for every weight."""
+    def values(self, in_pieces: bool = False) -> dict[str, Any]:
+        """What a checkpoint holds. It repeats the one count of updates for every weight.
+
+        With `in_pieces`, what is split over a mesh stays there, and is good until the next step.
+        """
         updates = self.counters.read().updates.numpy()
         if self.whole:
             self.whole.hand_back(self.weights)
-        own = {
-            k: internals.view(copies[0]) if copies else updates
-            for k, copies in self._flat().items()
-        }
+        read = _where_it_is if in_pieces else internals.view
+        own = {key: read(copies[0]) if copies else updates for key, copies in self._flat().items()}
         return self.whole.joined(own) if self.whole else own
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -153,6 +154,11 @@ class TrainState:
             counted = phase.counters.existing().items()
             counters |= {f"{name}/{kind}": [v] for kind, v in counted if kind != "fault"}
         return checkpoint_keys.flatten(self.weights, slots, average, rows, counters)
+
+
+def _where_it_is(variable: tf.Variable) -> Any:
+    held = variable_internals.keeper_of(variable_internals.handle_of(variable))
+    return held if held and held.is_written_in_pieces else internals.view(variable)
 
 
 def new_variable(value: Any, device: str, name: str) -> tf.Variable:

@@ -181,6 +181,9 @@ def _fits(stepper: Stepper, arrays: list[Any]) -> bool:
     config, devices = stepper.runtime.config, stepper.runtime.strategy.devices
     limit = choice.CardLimit(config.gpu_memory_mb, config.gpu_memory_fraction)
     size = sum(np.asarray(each).nbytes for each in arrays)
+    if store := stepper.runtime.strategy.store:
+        room = store.mesh.room(choice.free_bytes("the host", limit) or 0)
+        return 2 * size <= _RESIDENT_SHARE * (room or 0)
     cpus = {device for device in devices if not stepper.runtime.is_gpu(device)}
     needs = dict.fromkeys(set(devices) - cpus, 2 * size) | {"the host": (1 + len(cpus)) * size}
     return all(

@@ -27,6 +27,7 @@ class Indexed(InputMode):
     """A window has all the arrays, and the numbers of the rows for each step of an epoch."""
 
     name = "resident"
+    rows_axis = None
     current: Window
 
     def __init__(self, plan: InputPlan) -> None:

@@ -79,7 +79,7 @@ class RunFolder:
         stepper = self._stepper
         own = {"paths": list(stepper.network.weights), "seed": stepper.runtime.config.seed}
         arrays = checkpoint_keys.of_task(encoding.to_arrays(own | {"extra": dict(extra)}))
-        self._writer.checkpoint(stepper.state.values(), self._progress, arrays)
+        self._writer.checkpoint(stepper.state.values(in_pieces=True), self._progress, arrays)
         self._writer.results(self._summarizer().summary(stepper.step, {}, status))
 
     def _open(self) -> Opened:

@@ -49,12 +49,13 @@ class Stepper:
         if discovery.is_wanted(config) and (is_built or config.strategy == "sharded"):
             raise UsageError(
                 "In a cluster, give trainer.distribute a function that builds the model, as a "
-                "worker must join before TensorFlow runs any op. Use `multi_worker` there, as "
-                "`sharded` leaves no worker with the whole model."
+                "worker must join before TensorFlow runs any op. Use `multi_worker` or `spmd`, "
+                "as `sharded` leaves no worker with the whole model."
             )
         with contextlib.ExitStack() as stack:
             started = stack.enter_context(runtime.started(config))
-            self.task = _task_of(model() if callable(model) and not is_built else model)
+            with started.new_variables():
+                self.task = _task_of(model() if callable(model) and not is_built else model)
             config = flags.config_of(self.task.model, given)
             self._stack = stack.pop_all()
         self.runtime = started._replace(config=config, precision=Precision(config.precision))
@@ -72,6 +73,12 @@ class Stepper:
         self.runtime = self.runtime._replace(config=config)
 
     def close(self) -> None:
+        store = self.runtime.strategy.store
+        if store and self.runtime.strategy.workers > 1 and self.is_built:
+            for (
+                variable
+            ) in self.network.variables.values():  # while the others can hand theirs over
+                store.adopt(variable.value).fetch(alone=False)
         self._stack.close()
 
     @property

@@ -56,7 +56,7 @@ def section(audit: Audit, devices: Sequence[str]) -> Markup:
 
 
 def findings(audit: Audit) -> Markup:
-    if not audit:
+    if not audit or "mesh" in audit:  # for which none are looked for
         return Markup()
     return render(
         "findings.html",

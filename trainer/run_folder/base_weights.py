@@ -1,7 +1,7 @@
 """The weights that --lora freezes, of which a checkpoint holds only a checksum each."""
 
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +18,10 @@ class BaseWeights:
     is_kept: bool  # whether the run folder has one copy. If not, the model's own files have them.
 
     @classmethod
-    def of(cls, frozen: Values, is_kept: bool) -> "BaseWeights":
-        return cls({path: _checksum(value) for path, value in frozen.items()}, is_kept)
+    def of(
+        cls, frozen: Iterable[str], view: Callable[[str], np.ndarray], is_kept: bool
+    ) -> "BaseWeights":
+        return cls({path: _checksum(view(path)) for path in frozen}, is_kept)
 
     @classmethod
     def saved_in(cls, values: Values) -> "BaseWeights":

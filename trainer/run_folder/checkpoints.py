@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import console, files, internals, stores, wildcards
-from trainer.base.device_names import HOST
+from trainer.base import console, files, stores, wildcards
 from trainer.base.errors import UsageError
-from trainer.run_folder import checkpoint_keys, migration
+from trainer.run_folder import bundles, checkpoint_keys, migration
 from trainer.run_folder.folder import (
     CHECKPOINTS,
     FORMAT_VERSION,
@@ -27,13 +26,12 @@ from trainer.run_folder.folder import (
 )
 
 _PREFIX, _PROGRESS, _BASE = "ckpt", "progress", "base"
-_SHARD_BYTES = 128 << 20
 _DAMAGE = (tf.errors.OpError, ValueError, KeyError, RuntimeError, IndexError)
 
 
 class Checkpoint(NamedTuple):
     step: int
-    values: dict[str, np.ndarray]
+    values: dict[str, Any]  # arrays, or `bundles.Stored` if it was read lazily
     progress: dict[str, Any]
     notice: str = ""  # what a resume from it must say
 
@@ -51,8 +49,9 @@ class Checkpoint(NamedTuple):
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._root = folder / CHECKPOINTS
+    def __init__(self, folder: Path, lazily: bool = False) -> None:
+        """If it reads `lazily`, a large value is checked and then left on the disk."""
+        self._root, self._lazily = folder / CHECKPOINTS, lazily
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step_(\d+)", path.name) for path in self._root.glob("step_*"))
@@ -111,7 +110,7 @@ class Checkpoints:
         with removed_on_failure():
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            _write_bundle(str(partial / _PREFIX), values)
+            bundles.write(str(partial / _PREFIX), values)
         return finish
 
     def prune(self, keep: int, best: Collection[int]) -> None:
@@ -202,12 +201,21 @@ class Checkpoints:
             start = start_at(read_description(self._root.parent), step)
             progress, notice = migration.of_progress(progress, start)
         keys = sorted(set(reader.get_variable_to_shape_map()) - {_PROGRESS})
-        values = {key: np.asarray(reader.get_tensor(key)) for key in keys}
+        values = self._values(self._path(step), keys)
         base = checkpoint_keys.of_weights(checkpoint_keys.base_in(values))
         if base and (self._root / _BASE).exists():
-            shared = self._reader(self._root / _BASE)
-            values |= {key: np.asarray(shared.get_tensor(key)) for key in base}
+            values |= self._values(self._root / _BASE, base)
         return Checkpoint(step, values, progress, notice)
+
+    def _values(self, folder: Path, keys: Collection[str]) -> dict[str, Any]:
+        reader, found = self._reader(folder), dict[str, Any]()
+        for key in keys:
+            found[key] = value = np.asarray(reader.get_tensor(key))
+            is_large = value.size >= bundles.LARGE and value.dtype.kind == "f"
+            if self._lazily and is_large and checkpoint_keys.variables_in({key: None}):
+                prefix = (folder / _PREFIX).absolute()
+                found[key] = bundles.Stored(prefix, key, value.shape, value.dtype)
+        return found
 
     def _reader(self, folder: Path) -> Any:
         """It checks every tensor against its checksum."""
@@ -223,31 +231,3 @@ class Checkpoints:
         with contextlib.suppress(FileNotFoundError):
             path.rename(doomed)
         shutil.rmtree(doomed, ignore_errors=True)
-
-
-def in_shards(values: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """In parts that are small enough to be copied."""
-    shards, size = [dict[str, Any]()], 0
-    for key, value in values.items():
-        if size >= _SHARD_BYTES:
-            shards, size = [*shards, {}], 0
-        shards[-1][key], size = value, size + np.asarray(value).nbytes
-    return shards
-
-
-def _write_bundle(prefix: str, values: Mapping[str, Any]) -> None:
-    """In shards, as TensorFlow may need a copy of all that it writes at once."""
-    shards = in_shards(values)
-    prefixes = [f"{prefix}_{number}" for number in range(len(shards))] if shards[1:] else [prefix]
-    with tf.device(HOST):
-        for own, shard in zip(prefixes, shards, strict=True):
-            tf.raw_ops.SaveV2(
-                prefix=own,
-                tensor_names=list(shard),
-                shape_and_slices=[""] * len(shard),
-                tensors=list(map(internals.borrowed, shard.values())),
-            )
-        if shards[1:]:
-            tf.raw_ops.MergeV2Checkpoints(
-                checkpoint_prefixes=prefixes, destination_prefix=prefix, delete_old_dirs=False
-            )

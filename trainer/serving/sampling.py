@@ -19,6 +19,7 @@ from trainer.report.sample import Sample
 from trainer.serving.names import LOGITS, OUTPUTS, PROBABILITIES, TEMPERATURE, TOKENS
 from trainer.serving.predictor import Predictor
 
+_MOST_OFF_A_MESH = 1 << 28  # weights
 _PROMPT_TOKENS = 32  # of the report's sample
 
 
@@ -117,9 +118,11 @@ def draw(
 
 
 def for_report(experiment: Experiment) -> Sample | None:
-    """Continues the opening of the held-out text. None unless it is a language model."""
+    """Continues the opening of the held-out text. None unless it is a language model that the
+    host can hold."""
     config, data = experiment.config, experiment.data
-    if not data.context:
+    size = sum(weight.shape.num_elements() for weight in experiment.network.weights.values())
+    if not data.context or (experiment.strategy.store and size > _MOST_OFF_A_MESH):
         return None
     splits = (*data.held_out().values(), data.dataset.train)
     text = next(split for split in splits if isinstance(split, Windows))

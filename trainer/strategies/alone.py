@@ -19,6 +19,9 @@ class Alone(Strategy):
         self._whole, self.worker, self.workers = whole, 0, 1
         self.devices, self.stages = whole.devices[:1], [own[:1] for own in whole.stages]
 
+    def only_home(self, stage: int) -> str | None:
+        return self._whole.only_home(stage)
+
     def place(
         self, values: Mapping[str, np.ndarray], stage: int = 0
     ) -> dict[str, list[tf.Variable]]:

@@ -4,18 +4,15 @@ A worker sums its towers' gradients, and collectives sum the workers'.
 """
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from trainer.base import console
 from trainer.base.gradients import Gradient
 from trainer.batching import BatchSplit
-from trainer.cluster import link, server
+from trainer.cluster import link
 from trainer.cluster.collectives import Collectives
-from trainer.cluster.health import Health
-from trainer.cluster.messages import Messages
+from trainer.cluster.member import Member
 from trainer.devices.layout import Layout
 from trainer.strategies import summation_tree
 from trainer.strategies.strategy import Options
@@ -28,24 +25,17 @@ class MultiWorker(Towers):
         cluster = options.cluster
         assert cluster
         self.worker, self.workers = cluster.own, len(cluster.addresses)
-        server.start(cluster)
-        self._asked, self._layout, self._messages = options.reduce, layout, Messages(cluster)
-        self._health = Health(cluster, options.worker_timeout, lambda: self._messages.marks)
-        console.muted = self.worker > 0
+        self._asked, self._layout = options.reduce, layout
+        self._member = Member(cluster, options.worker_timeout)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self._health.wait_for_peers()
-        try:
-            with self._health.watching():
-                device, algorithm = link.agree(self._asked, self._layout, self.exchange)
-                self.reduce = "ordered" if self.ordered else algorithm
-                self.collectives = Collectives(self.workers, device, algorithm)
-                self._health.step_marks = self.collectives.marks
-                yield
-                self.exchange(b"")  # nobody leaves while another still needs it
-        finally:
-            time.sleep(0.3)  # for the last reply to leave this process
+        with self._member.taking_part(self.exchange):
+            device, algorithm = link.agree(self._asked, self._layout, self.exchange)
+            self.reduce = "ordered" if self.ordered else algorithm
+            self.collectives = Collectives(self.workers, device, algorithm)
+            self._member.health.step_marks = self.collectives.marks
+            yield
 
     def all_devices(self) -> list[str]:
         lists = self.exchange(",".join(self.devices).encode())
@@ -78,7 +68,7 @@ class MultiWorker(Towers):
         return super().sum_in_order(everyone, split)
 
     def exchange(self, message: bytes) -> list[bytes]:
-        return self._messages.exchange(message)
+        return self._member.exchange(message)
 
     def watch(self, where: Callable[[], str]) -> None:
-        self._health.where = where
+        self._member.health.where = where

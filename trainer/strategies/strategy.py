@@ -4,7 +4,8 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +18,9 @@ from trainer.cluster.discovery import Cluster
 from trainer.devices.layout import Layout
 from trainer.strategies import reductions, summation_tree
 from trainer.strategies.buckets import GRADIENTS, Bucket, Packing
+
+if TYPE_CHECKING:
+    from trainer.spmd.store import Store
 
 Result = TypeVar("Result")
 # Logical CPUs hand each other a tensor with no copy, so packing a larger one would only add two.
@@ -32,6 +36,8 @@ class Options(NamedTuple):
     variable_device: str | None = None
     worker_timeout: float = math.inf
     cluster: Cluster | None = None
+    mesh: Mapping[str, int] = MappingProxyType({})
+    card_share: tuple[int, int] = (0, 1)  # see `discovery.card_sharers`
 
 
 class Strategy(ABC):
@@ -39,6 +45,7 @@ class Strategy(ABC):
     workers = 1
     collectives: Collectives  # only if there are several workers
     is_sharded = False  # whether each variable has one owner among all replicas of all workers
+    store: "Store | None" = None  # under `spmd`, what has the variables' values
 
     def __init__(self, options: Options, layout: Layout) -> None:
         self.devices = layout.towers  # of this process's replicas, or of their first stages
@@ -89,6 +96,14 @@ class Strategy(ABC):
             with tf.device(device), tf.name_scope(scopes.tower(self.first_replica + replica)):
                 results.append(work(replica))
         return results
+
+    def spread(self, rows: Result) -> Result:
+        """In a trace: the tensors of a micro-batch, as its replica is to hold them."""
+        if not self.store:
+            return rows
+        from trainer.spmd.program import as_rows
+
+        return tf.nest.map_structure(lambda each: None if each is None else as_rows(each), rows)
 
     def sum(self, bucket: Bucket, terms: Sequence[Gradient], split: BatchSplit) -> list[Gradient]:
         """The sum over all replicas of all workers, on each of the bucket's homes.

@@ -14,6 +14,7 @@ from trainer.timeline.profile import Event, Profile
 from trainer.timeline.programs import Programs, program_of
 
 _NOWHERE = scopes.Origin(None, None, None, None)
+_COLLECTIVES = ("all-", "reduce-scatter", "collective-", "nccl")
 
 
 class Role(enum.Enum):
@@ -87,6 +88,25 @@ def of_step(profile: Profile, placed: Placed, programs: Programs) -> list[Span]:
     found += _sends(ops, placed)
     for gpu, events in profile.gpus.items():
         found += (_on_gpu(gpu, event, profile, placed, programs) for event in events)
+    return sorted(found, key=lambda span: span.start)
+
+
+def on_mesh(profile: Profile, programs: Programs) -> list[Span]:
+    """The same for a step that JAX has run. Its events tell their devices themselves."""
+    by_device = [(f"CPU:{e.stats.get('device_ordinal', 0)}", e) for e in profile.instructions]
+    if any(profile.gpus.values()):  # of which the host's events are only the launches
+        by_device = [(gpu, event) for gpu, events in profile.gpus.items() for event in events]
+    ran = {(program_of(event), event.stats.get("hlo_op")) for _, event in by_device}
+    found = []
+    for device, event in (pair for pair in by_device if "hlo_op" in pair[1].stats):
+        instruction = programs.instruction(event, profile)
+        role, origin, kind = Role.WORK, _origin(instruction.op), instruction.type
+        if event.name.startswith(_COLLECTIVES):
+            role, origin = Role.WAIT, origin._replace(phase="aggregate")
+            kind = event.name.partition(".")[0]
+        if not any((program_of(event), name) in ran for name in instruction.inside):
+            names = instruction.op, kind, origin._replace(tower=None)
+            found.append(Span(role, device, event.start, event.end, *names, kernel=event.name))
     return sorted(found, key=lambda span: span.start)
 
 

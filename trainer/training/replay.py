@@ -19,6 +19,7 @@ from trainer.base.device_names import HOST
 from trainer.base.signals import StopRequest
 from trainer.config import rules
 from trainer.config.schema import Config
+from trainer.data import Generated
 from trainer.devices.layout import Layout
 from trainer.engine.debug.non_finite import Tracker
 from trainer.engine.optim.guard import NotFinite
@@ -34,6 +35,7 @@ from trainer.training.watchdog import Watchdog
 SECONDS = 120.0  # for the way back to the step, and as long again for the step itself
 _SECONDS_TO_TELL_THE_PACE = 3.0
 _MOST_KEPT = 1 << 25  # trained numbers, for the first state to be kept beside the present one
+_MOST_OFF_A_MESH = 1 << 28  # the same, for the host to take a mesh's state
 Values = Mapping[str, np.ndarray]
 
 
@@ -51,7 +53,9 @@ class Replay:
         self._watchdog, self._stop = watchdog, stop
         network = experiment.network
         size = sum(math.prod(network.variables[path].shape) for path in network.trainable)
-        self._is_spread = bool(experiment.pipelining) and experiment.strategy.workers > 1
+        on_mesh, is_cluster = bool(experiment.strategy.store), experiment.strategy.workers > 1
+        self._is_spread = is_cluster and (on_mesh or bool(experiment.pipelining))
+        self._is_spread |= on_mesh and size > _MOST_OFF_A_MESH
         is_kept = not experiment.step and size <= _MOST_KEPT and not self._is_spread
         self._first = _without_zeros(experiment.state.values()) if is_kept else None
 
@@ -74,8 +78,8 @@ class Replay:
         experiment = self._experiment
         if self._is_spread:
             raise _GivenUp(
-                "op by op, a model does not run in blocks on several workers. Resume the run in "
-                "one process, with as many micro-batches, to replay it there"
+                "op by op, a model does not run on several workers or on a large mesh. Resume the "
+                "run in one process under `towers`, with as many micro-batches, to replay it there"
             )
         self._go_back(error.step)
         spoilt_by = self._spoilt(None if experiment.step else 0)
@@ -157,8 +161,8 @@ class Replay:
     def _eager_twin(self, values: Values) -> Iterator[Experiment]:
         """The same experiment in this state, built anew to run op by op."""
         first = self._experiment
-        runtime = first.runtime._replace(config=_eager(first.config))
-        if first.pipelining:  # whose global batch may not fit on any card
+        runtime = first.runtime._replace(config=_eager(first))
+        if first.pipelining or first.strategy.store:  # whose global batch may not fit on any card
             layout = Layout((HOST,) * len(first.strategy.devices), 1, (), "")
             strategy = Towers(Options(first.strategy.reduce), layout)
             runtime = runtime._replace(layout=layout, strategy=strategy)
@@ -185,9 +189,11 @@ class Replay:
         )
 
 
-def _eager(config: Config) -> Config:
+def _eager(experiment: Experiment) -> Config:
     """It feeds its one batch, where it can, so that no device holds the data twice."""
-    mode = config.input if config.resident_split else "feed"
+    config = experiment.config
+    is_bound = config.resident_split or isinstance(experiment.data.dataset.train, Generated)
+    mode = config.input if is_bound else "feed"
     return rules.with_values(config, eager=True, input=mode)
 
 

@@ -174,7 +174,7 @@ def _open_folder(config: Config, now: dict[str, Any], stack: contextlib.ExitStac
     before = stack.enter_context(folder.claimed(path))
     if before is None:
         return _new(config, path)
-    checkpoint = Checkpoints(path).newest()
+    checkpoint = Checkpoints(path, lazily=config.strategy == "spmd").newest()
     if (
         checkpoint is None
         and (path / folder.WEIGHTS).exists()

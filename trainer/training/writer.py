@@ -14,7 +14,7 @@ import numpy as np
 from trainer.base import files, stores
 from trainer.base.errors import RunError
 from trainer.engine.model.network import Network
-from trainer.run_folder import checkpoint_keys
+from trainer.run_folder import bundles, checkpoint_keys
 from trainer.run_folder import folder as names
 from trainer.run_folder.base_weights import BaseWeights
 from trainer.run_folder.checkpoints import Checkpoints
@@ -70,7 +70,7 @@ class RunWriter:
         checksums = {path: np.int64(self._base.checksums[path]) for path in base}
         values = checkpoint_keys.without_base(values, base) | checkpoint_keys.of_base(checksums)
         self._left_out = () if self._base.is_kept else tuple(base)
-        size = sum(np.asarray(value).nbytes for value in values.values())
+        size = sum(map(bundles.bytes_of, values.values()))
         arguments, best = (step, values, dataclasses.asdict(progress)), tuple(progress.best_steps)
         if self._is_on_gpus:
             finish: Callable[[], None] = functools.partial(self._checkpoints.save, *arguments)
@@ -117,13 +117,9 @@ class RunWriter:
         """A finite gradient can overflow a weight, which must not displace a good checkpoint."""
         weights = checkpoint_keys.weights_in(values)
         trainable = {id(weights[path]) for path in self._network.trainable}
-        for key, value in values.items():
-            array = np.asarray(value)
+        for key, edges in bundles.edges(values).items():
             # State may start at infinity, as a running minimum does.
-            if array.dtype.kind != "f" or not array.size:
-                continue
-            edges = np.array([array.min(), array.max()])  # which need no array of the same size
-            if np.isnan(edges).any() or (id(value) in trainable and np.isinf(edges).any()):
+            if np.isnan(edges).any() or (id(values[key]) in trainable and np.isinf(edges).any()):
                 raise RunError(
                     f"Step {step}: {key.partition('/')[2]} is not finite. "
                     "Lower --learning_rate, or set --clip_norm."

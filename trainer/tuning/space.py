@@ -1,18 +1,20 @@
 """The choices that change how fast a run is, and leave what it computes the same."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from trainer.base import device_names
-from trainer.config import rules, values
+from trainer.config import mesh, rules, values
 from trainer.config.schema import Config
 from trainer.devices import threads
 
 Changes = dict[str, Any]  # flags by name; None drops one
 _PACK_BYTES = (0, 1, 1 << 20, 1 << 30)  # the default buckets, none, small tensors, and all in one
 _MOST_STAGES = 4
+_ON_A_MESH = "mesh", "input", "remat"  # the choices that `spmd` has
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,12 @@ class Setting:
     intra_op_threads: int | None
     inter_op_threads: int | None
     remat: tuple[str, ...]
+    mesh: str = ""
 
     @classmethod
     def of(cls, config: Config) -> "Setting":
         own = {field.name: getattr(config, field.name) for field in dataclasses.fields(cls)}
-        own["towers"] = rules.towers(config)
+        own |= {"towers": rules.towers(config), "mesh": values.spell(config.mesh)}
         return cls(**own)
 
     @property
@@ -74,6 +77,7 @@ class RunFacts:
     reads_in_place: bool  # which --xla=on changes, though `auto` compiles too
     is_pipeline: bool = False  # of tf.data, whose order depends on the input mode
     memory_share: float = 0.0  # of the fullest device
+    mesh_devices: int = 0  # under `spmd`
 
 
 class Space:
@@ -83,7 +87,8 @@ class Space:
         self.original, self._config, self._facts = Setting.of(config), config, facts
         self._ordered = config.reduce == "ordered"
         self._tunes_threads = not self._ordered and (not only or "threads" in only)
-        self._choices = [choice for name, choice in CHOICES.items() if not only or name in only]
+        possible = _ON_A_MESH if facts.mesh_devices else CHOICES
+        self._choices = [CHOICES[name] for name in possible if not only or name in only]
 
     def neighbours(self, setting: Setting) -> list[Setting]:
         changed = (
@@ -232,6 +237,15 @@ class Space:
         if not self._ordered:
             yield from ({"remat": patterns} for patterns in [(), self.original.remat or ("*",)])
 
+    def _mesh(self, setting: Setting) -> Iterator[Changes]:
+        """The same devices, of which each prime factor may move from its axis to any other."""
+        sizes = dict(mesh.shape(setting.mesh) or {mesh.DATA: self._facts.mesh_devices})
+        for source, target in itertools.permutations(mesh.AXES, 2):
+            count = sizes.get(source, 1)
+            if factor := next((n for n in range(2, count + 1) if not count % n), 0):
+                moved = sizes | {source: count // factor, target: sizes.get(target, 1) * factor}
+                yield {"mesh": values.spell(mesh.shape({k: n for k, n in moved.items() if n > 1}))}
+
     def _has_devices(self, setting: Setting) -> bool:
         """Mirrored replicas and NCCL share no device, unless the original has split its cards."""
         first = self.original
@@ -248,6 +262,7 @@ class Space:
 
 # In the order in which they are tried, those that usually matter most first.
 CHOICES: dict[str, Callable[[Space, Setting], Iterator[Changes]]] = {
+    "mesh": Space._mesh,
     "towers": Space._towers,
     "threads": Space._threads,
     "xla": Space._xla,

@@ -17,7 +17,7 @@ from trainer.assembly import out_of_memory, threads
 from trainer.assembly.experiment import Experiment
 from trainer.assembly.precision import choose as choose_precision
 from trainer.assembly.runtime import open_runtime
-from trainer.audit import memory
+from trainer.audit import memory, on_mesh
 from trainer.audit.step import PlacedStep
 from trainer.base import console, device_names
 from trainer.base.errors import UsageError
@@ -74,6 +74,7 @@ class Steps:
             reads_in_place=bool(experiment.in_place),
             is_pipeline="pipeline" in data.layout,
             memory_share=share,
+            mesh_devices=len(experiment.all_devices) if experiment.strategy.store else 0,
         )
         fixed = {}
         if data.stands_in_for:
@@ -194,6 +195,10 @@ class Steps:
 
 def _fullest(experiment: Experiment, host_bytes: int | None) -> tuple[float, str]:
     """The largest share of any device's memory that the step needs, and that in words."""
+    if store := experiment.strategy.store:
+        need = on_mesh.entries(experiment)["memory"]["devices"][0]["peak_bytes"]
+        room = store.mesh.room(host_bytes or 0) or 1
+        return need / room, f"{console.size(need)} of {console.size(room)} on each device"
     peaks = memory.expected(PlacedStep(experiment)).peaks
     gpus = memory.on_gpus(peaks)
     needs = {gpu: (peak.bytes, cards.capacity(gpu)) for gpu, peak in gpus.items()}

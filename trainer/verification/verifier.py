@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +32,14 @@ class Verifier:
     Under --reduce=ordered it has the XLA that a run would have, and only equal weights pass.
     """
 
-    def __init__(self, config: Config, data: Data, only: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        config: Config,
+        data: Data,
+        only: Collection[str] = (),
+        mesh: Mapping[str, Any] = MappingProxyType({}),
+    ) -> None:
+        """`mesh` has the flags of the way `spmd`, which is left out if there are none."""
         # What a preset says of these is not under test.
         self.ordered = config.reduce == "ordered"
         self.xla = "auto" if self.ordered else "off"
@@ -46,7 +55,7 @@ class Verifier:
         )
         self._data = data
         is_generated = isinstance(data.dataset.train, Generated)
-        self.ways = ways(config, is_generated)
+        self.ways = ways(config, is_generated, mesh)
         self.no_float64 = ""  # why float64 could not decide, if it could not
         self._done_first = self._run_before_taking_gpus(only or self.ways)
         widest = self._config.replace(**self.ways.get("towers", {}))
@@ -58,7 +67,7 @@ class Verifier:
         try:
             steps, self.facts = runs.first(self.baseline_config(config.precision), data, evaluate)
         except UsageError:  # as a synchronised batch norm cannot accumulate. Any other comes again.
-            self.ways = ways(config, is_generated, accumulates=False)
+            self.ways = ways(config, is_generated, mesh, accumulates=False)
             steps, self.facts = runs.first(self.baseline_config(config.precision), data, evaluate)
         self._baselines = {config.precision: steps}
 
@@ -67,7 +76,8 @@ class Verifier:
     ) -> dict[tuple[str, str], list[Weights] | UsageError | RunError]:
         """Runs the ways that need the cards to themselves, as this process never gives them back.
 
-        Those are workers, and replicas that split a card. Float64 cannot wait until it is needed.
+        Those are workers, a mesh, and replicas that split a card. Float64 cannot wait
+        until it is needed.
         """
         own = setup.plan(self._config.replace(**self.ways.get("towers", {})))
         if all(device_names.kind(device) == "CPU" for device in own.towers):

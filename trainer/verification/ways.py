@@ -1,5 +1,6 @@
 """The ways to run a model that should all give the same weights."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from trainer.config import rules
@@ -7,15 +8,17 @@ from trainer.config.schema import Config
 
 RESUMED, REPEATED, KERAS = "resume", "repeat", "keras"
 # These change what is compiled together, and XLA rounds by what it fuses.
-OTHER_PROGRAMS = "xla", "sharded", "pipeline", "remat"
+OTHER_PROGRAMS = "xla", "sharded", "pipeline", "remat", "spmd"
 
 
 def micro_batches(config: Config) -> int:
     return rules.towers(config) * config.grad_accum
 
 
-def ways(config: Config, generated: bool, accumulates: bool = True) -> dict[str, dict[str, Any]]:
-    """The flags of each way, over those of the config.
+def ways(
+    config: Config, generated: bool, mesh: Mapping[str, Any], accumulates: bool = True
+) -> dict[str, dict[str, Any]]:
+    """The flags of each way, over those of the config. `mesh` has those of `spmd`, if it is wanted.
 
     Unless it `accumulates`, the baseline has towers, which a synchronised batch norm needs.
     """
@@ -39,6 +42,7 @@ def ways(config: Config, generated: bool, accumulates: bool = True) -> dict[str,
             "grad_accum": 1,
         },
         "sharded": spread | {"strategy": "sharded"},
+        "spmd": {"towers": 1, "grad_accum": count if accumulates else 1, "xla": "auto", **mesh},
         "pipeline": alone | {"pipeline": 2},
         "remat": alone | {"remat": "*"},
         "xla": alone | {"xla": "on"},
@@ -48,6 +52,8 @@ def ways(config: Config, generated: bool, accumulates: bool = True) -> dict[str,
     }
     if config.reduce == "ordered":  # which is the one reduction of every strategy
         del found["ring"], found["add_n"]["reduce"]
+    if not mesh:
+        del found["spmd"]
     if generated:  # which has one mode
         del found["feed"], found["stream"]
     return found

@@ -12,7 +12,7 @@ from trainer.timeline import programs
 _FREE = """parameter constant tuple get-tuple-element bitcast after-all opt-barrier add-dependency
     partition-id replica-id async-update async-done copy-done"""
 _LAUNCH_NOTHING = frozenset(_FREE.split())
-_RUN_OTHERS = ("while", "call", "conditional", "async-start")
+RUN_OTHERS = ("while", "call", "conditional", "async-start")
 _ATTENTION = "__cudnn$fmha"
 
 
@@ -35,9 +35,9 @@ def of(program: Optimized) -> list[Kernel]:
     def within(computation: int, times: int) -> Iterator[Kernel]:
         by_id = {each.id: each for each in bodies[computation]}
         for each in bodies[computation]:
-            if each.opcode in _RUN_OTHERS:
+            if each.opcode in RUN_OTHERS:
                 for called in each.called_computation_ids:
-                    yield from within(called, times * _turns(each, module))
+                    yield from within(called, times * turns(each, module))
             elif each.opcode not in _LAUNCH_NOTHING:
                 operands = [by_id[number].shape for number in each.operand_ids]
                 flops, size = _cost(each, operands, bodies, program.costs)
@@ -81,7 +81,7 @@ def _flops_of_dot(dot: Any, left: Any) -> int:
     return 2 * math.prod(dot.shape.dimensions) * math.prod(summed)
 
 
-def _turns(instruction: Any, module: Any) -> int:
+def turns(instruction: Any, module: Any) -> int:
     if instruction.opcode != "while":
         return 1
     known = json.loads(xla_internals.backend_config(instruction, module) or "{}")

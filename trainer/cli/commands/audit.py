@@ -90,7 +90,7 @@ def _run(invocation: Invocation) -> int:
         no_effect.warn_of_replicas(config, experiment.strategy.replicas)
         program = hlo.stablehlo(experiment) if options.dump_hlo else None
         audit = result.audit(experiment, notes=notes, card=card)
-        if tight := fit.tightest(audit["memory"]):
+        if tight := None if "mesh" in audit else fit.tightest(audit["memory"]):
             sized = stand_ins.with_input_for(config, data, tight["card_bytes"])
             run = advice.Run.of(sized, experiment, fit.peak_of(tight))
     del experiment  # the advice builds others

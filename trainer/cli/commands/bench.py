@@ -77,6 +77,8 @@ def _run(invocation: Invocation) -> int:
     config, data = Config(**invocation.flags, steps=_ENDLESS), None
     if discovery.is_wanted(config):
         raise UsageError("`bench` times this machine alone. Use --strategy=mirrored.")
+    if config.strategy == "spmd":
+        raise UsageError("`bench` varies the towers, and `spmd` has none. `tune` times its meshes.")
     if "model" in options.suites:
         config, data = open_data(config)
         if options.prices and not data.examples:

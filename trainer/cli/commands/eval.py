@@ -115,6 +115,8 @@ COMMAND = Command(
         ),
         *(
             "strategy",
+            "mesh",
+            "layout",
             "towers",
             "devices",
             "variable_device",

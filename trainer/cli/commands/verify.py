@@ -1,7 +1,7 @@
 """`verify`: checks that a user's model trains the same wherever it runs, and as in plain Keras."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainer.base import console
 from trainer.base.errors import UsageError, suggest
@@ -23,6 +23,7 @@ _NAMES = (
     "mirrored",
     "multi_worker",
     "sharded",
+    "spmd",
     "pipeline",
     "remat",
     "xla",
@@ -30,6 +31,7 @@ _NAMES = (
     "feed",
     "keras",
 )
+_USUAL_MESH = "fsdp=2,model=2"
 _SHOWN = {"add_n": "replicated, add_n", "ring": "replicated, ring"}
 
 
@@ -49,7 +51,14 @@ def _run(invocation: Invocation) -> int:
             "`verify` tries the reductions by itself. Drop --reduce, or give --reduce=ordered to "
             "ask for the same bits."
         )
-    config = Config(**invocation.flags, steps=invocation.options.steps)
+    flags = dict(invocation.flags)
+    mesh: dict[str, Any] = {name: flags.pop(name) for name in ("mesh", "layout") if name in flags}
+    if mesh and invocation.options.only and "spmd" not in invocation.options.only:
+        raise UsageError(f"--{min(mesh)} is for the way `spmd`. Add that to --only, or drop it.")
+    if mesh or "spmd" in invocation.options.only:
+        mesh = {"strategy": "spmd", "mesh": _USUAL_MESH} | mesh
+        Config(**mesh)  # which checks them
+    config = Config(**flags, steps=invocation.options.steps)
     if rules.towers(config) * config.grad_accum == 1:
         if not config.devices and "towers" not in invocation.flags:
             config = config.replace(towers=2)
@@ -66,9 +75,9 @@ def _run(invocation: Invocation) -> int:
     from trainer.verification.verifier import Verifier
 
     config = precision.settled(config, precision.choose(config, setup.plan(config)))
-    verifier = Verifier(config, data, invocation.options.only)
+    verifier = Verifier(config, data, invocation.options.only, mesh)
     if missing := [name for name in invocation.options.only if name not in verifier.ways]:
-        what = "generated data" if missing[0] == "feed" else "--reduce=ordered"
+        what = "generated data" if missing[0] in ("feed", "stream") else "--reduce=ordered"
         raise UsageError(
             f"--only={missing[0]}: {what} has no such way. {suggest(missing[0], verifier.ways)}"
         )
@@ -154,7 +163,17 @@ COMMAND = Command(
     flags=(
         *groups(schema.MODEL, schema.DATA),
         *(name for name in groups(schema.TRAINING) if name != "epochs"),
-        *("towers", "devices", "reduce", "place", "precision", "loss_scale", "config"),
+        *(
+            "towers",
+            "devices",
+            "reduce",
+            "place",
+            "mesh",
+            "layout",
+            "precision",
+            "loss_scale",
+            "config",
+        ),
         *groups(schema.RUNTIME),
     ),
     options=Options,

@@ -87,6 +87,21 @@ def choose(
     return dataclasses.replace(plan, on_cpus=case.on_cpus), functions
 
 
+def as_one_program(
+    case: Circumstances, traced: Mapping[Key, Any], retrace: Callable[[Key], Any]
+) -> tuple[Plan, dict[Key, Any]]:
+    """As `choose`, for a step that is compiled whole whatever it holds."""
+    loops = any(kind.endswith("While") for kind in case.op_types)
+    functions = {
+        key: case.divide(function)
+        if case.why_divided
+        else partition.whole(retrace(key) if loops else function)
+        for key, function in traced.items()
+    }
+    level = "loop" if case.on_cpus and not convolves(case.op_types) else "step"
+    return Plan(level, on_cpus=case.on_cpus), functions
+
+
 def _choose(
     case: Circumstances, traced: Mapping[Key, Any], retrace: Callable[[Key], Any]
 ) -> tuple[Plan, dict[Key, Any]]:

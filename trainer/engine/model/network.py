@@ -26,6 +26,7 @@ from trainer.engine.model.weight_scope import WeightScope
 from trainer.kernels import gelu, keras_attention, lora, matmul, max_pool
 from trainer.kernels.choice import PORTABLE, Kernels
 from trainer.randomness import LayerDraws
+from trainer.run_folder.bundles import Stored
 from trainer.run_folder.checkpoint_keys import BESIDE_MODEL, OF_OPTIMIZER
 from trainer.task import Task
 
@@ -258,7 +259,10 @@ class Network:
 
     def assign(self, values: Mapping[str, Any]) -> None:
         for path, value in values.items():
-            self.variables[path].assign(value)
+            variable = self.variables[path]  # Keras's would read all of a value that is on the disk
+            (internals.storage_of(variable) if isinstance(value, Stored) else variable).assign(
+                value
+            )
         for layer in self.layers.values():
             # It computes with a copy of its statistics, which only this call refreshes.
             if isinstance(layer, keras.layers.Normalization):
@@ -285,8 +289,10 @@ class Network:
             stack.enter_context(kernels.installed())
             stack.enter_context(keras_attention.installed(self.layers.values()))
             stack.enter_context(lora.installed())
-            for cheaper in (max_pool, gelu, matmul) if differentiated else ():
+            for cheaper in (max_pool, gelu) if differentiated else ():
                 stack.enter_context(cheaper.installed())
+            if differentiated or kernels.is_partitioned:
+                stack.enter_context(matmul.installed())
             stack.enter_context(embeddings.checked(scope, self.tables().values()))
             for name, layer in self.layers.items():
                 again = differentiated and name in self.recomputed

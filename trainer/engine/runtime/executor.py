@@ -153,7 +153,7 @@ class Executor:
             with runner.on(0, replica), tf.name_scope("input"):
                 own = replica_rows.of_wave(rows[waves], self._split, first, waves.size, cursor)
                 for of_index, (number, (its_rows, state)) in zip(calls, own, strict=True):
-                    of_index[replica] = self._begin(number, its_rows, state, clock)
+                    of_index[replica] = self._begin(number, strategy.spread(its_rows), state, clock)
 
         for index, number in sweep.order(waves.size):
             part = self._parts[number]

@@ -95,7 +95,7 @@ class Tracer(Observer):
         scratch = own / f"profile{files.PARTIAL}"
         shutil.rmtree(scratch, ignore_errors=True)  # a kill may have left one
         try:
-            with _profiling(scratch, step):
+            with (_profiling_mesh if self._strategy.store else _profiling)(scratch, step):
                 yield True
             with self._watch.aside():
                 self._write(
@@ -141,19 +141,22 @@ class Tracer(Observer):
     def _write(self, step: int, raw: bytes) -> None:
         strategy = self._strategy
         length, loop = self._loop.at(step - 1)
-        if length not in self._placed:
-            self._placed[length] = Placed(loop.placed, strategy.home)
-        read = profile.read(internals.parse_profile(raw))
-        found = spans.of_step(read, self._placed[length], self._programs)
+        read, devices = profile.read(internals.parse_profile(raw)), strategy.devices
+        if strategy.store:
+            names = strategy.store.mesh.names()
+            devices = tuple(names[: len(names) // strategy.workers])
+            found = spans.on_mesh(read, self._programs)
+        else:
+            if length not in self._placed:
+                self._placed[length] = Placed(loop.placed, strategy.home)
+            found = spans.of_step(read, self._placed[length], self._programs)
         if not found:
             console.warn(f"The profiler saw no op of step {step:,}, so it has no timeline.")
             return
         first = self._sets_up(step)
         summary = {"step": step, "worker": self._worker} | ({"length": length} if length else {})
-        summary |= breakdown.summarize(
-            found, self._watch.speed(), strategy.devices, first, self._pipeline
-        )
-        blind = any(d.startswith("GPU") for d in strategy.devices) and not any(read.gpus.values())
+        summary |= breakdown.summarize(found, self._watch.speed(), devices, first, self._pipeline)
+        blind = any(d.startswith("GPU") for d in devices) and not any(read.gpus.values())
         whole = summary | {"notes": [_NO_GPU_EVENTS] * blind}
         path = trace_files.path_of(self.folder, self._worker, step)
         text = json.dumps(chrome.trace(found, whole), separators=(",", ":"))
@@ -192,6 +195,20 @@ def _profiling(folder: Path, step: int) -> Iterator[None]:
         profiler.stop()
     except tf.errors.OpError as error:
         raise files.cannot_write(folder, error.message) from None
+
+
+@contextlib.contextmanager
+def _profiling_mesh(folder: Path, step: int) -> Iterator[None]:
+    import jax
+
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with files.write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with jax.profiler.trace(folder, profiler_options=options):
+        with jax.profiler.StepTraceAnnotation(profile.MARKER, step_num=step):
+            yield
+        time.sleep(_LINGER_SECONDS)
 
 
 def _keep(scratch: Path, home: Path) -> bytes:
