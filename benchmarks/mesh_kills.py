@@ -34,7 +34,7 @@ class Hosts:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._other = subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; cat"], **pipes)  # type: ignore[call-overload]
         self._other.stdout.readline()
-        self._entries = [], ["nsenter", f"--target={self._other.pid}", "--net"]
+        self._entries = list[str](), ["nsenter", f"--target={self._other.pid}", "--net"]
         cable = f"ip link add cable type veth peer name cable netns {self._other.pid}"
         subprocess.run(cable.split(), check=True)
         for entry, address in zip(self._entries, _ADDRESSES, strict=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 import filelock
 import pytest
 
-os.environ |= {"TRAINER_OFFLINE": "1", "NO_GCE_CHECK": "true"}
+os.environ |= {"TRAINER_OFFLINE": "1", "NO_GCE_CHECK": "true", "JAX_PLATFORMS": "cpu"}
 # Half of a small test's time would go to optimising its machine code. The tests marked `stock_xla`
 # depend on how that rounds, and run with this variable set.
 STOCK_XLA = bool(os.environ.get("TRAINER_TEST_STOCK_XLA"))

@@ -1,4 +1,4 @@
-"""Runs code in the Python that has JAX, and perhaps PyTorch."""
+"""Runs code in the Python that may have PyTorch too."""
 
 import functools
 import os
@@ -25,5 +25,5 @@ def _peers_have(module):
 
 def skip_without(module):
     if not _peers_have(module):
-        assert module != "jax" or not PEERS_PYTHON, "TRAINER_PEERS_PYTHON names one without JAX"
+        assert module != "jax", "JAX is missing, in TRAINER_PEERS_PYTHON if that is set"
         pytest.skip(f"needs {module}: install it, or set TRAINER_PEERS_PYTHON to a Python with it")

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from trainer import Config, UsageError
-from trainer.cluster import link
+from trainer.cluster import link, slurm
 from trainer.devices import cards
 from trainer.devices.layout import plan
 
@@ -35,3 +35,15 @@ def test_auto_is_nccl_only_if_every_replica_has_its_own_card(
 def test_nccl_on_a_shared_card_is_refused(monkeypatch):
     with pytest.raises(UsageError, match="workers 0 and 1 share a card. Use --reduce=ring"):
         agreed(monkeypatch, "nccl", (True, ["a"]))
+
+
+def test_cards_that_slurm_hides_from_each_other_get_the_ring(tmp_path, monkeypatch):
+    (tmp_path / "nvidia0").touch()
+    (tmp_path / "nvidia1").symlink_to("cannot be opened")
+    monkeypatch.setattr(slurm, "_CARDS", f"{tmp_path}/nvidia[0-9]*")
+    for on_node, wanted in (("1", "nccl"), ("2", "ring")):
+        monkeypatch.setenv("SLURM_GPUS_ON_NODE", on_node)
+        offers = [link.Offer("auto", True, [card], slurm.hides_cards()) for card in "ab"]
+        assert link.algorithm(offers) == wanted
+    with pytest.raises(UsageError, match="--gpus-per-node"):
+        link.algorithm([offer._replace(reduce="nccl") for offer in offers])

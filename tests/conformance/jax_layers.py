@@ -1,4 +1,4 @@
-"""A program that checks `JaxLayer` and `FlaxLayer`. Its argument is the folder that has JAX."""
+"""A program that checks `JaxLayer` and `FlaxLayer`."""
 
 import importlib
 import sys
@@ -80,10 +80,9 @@ def check_draws(jax, data):
     assert len(np.unique(means[:STEPS])) == 2 * STEPS  # by layer and by step
 
 
-def main(packages):
+def main():
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
-    sys.path.append(packages)
     sys.modules.update(
         flax=types.SimpleNamespace(), **{"flax.linen": types.SimpleNamespace(DenyList=tuple)}
     )
@@ -93,4 +92,4 @@ def main(packages):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

@@ -1,10 +1,8 @@
 """Every public class of Keras's layers, losses and metrics is tested, or documented as not."""
 
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -90,14 +88,7 @@ def test_a_pytorch_module_is_refused_before_it_is_called():
 
 @pytest.mark.slow
 def test_jax_layers_match_keras():
-    """In a process of its own, as TensorFlow and Keras act otherwise once they can import JAX."""
-    peers = os.environ.get("TRAINER_PEERS_PYTHON")
-    probe = "import importlib.util as u; print(u.find_spec('jax').submodule_search_locations[0])"
-    found = subprocess.run([peers or sys.executable, "-c", probe], capture_output=True, text=True)
-    if found.returncode:
-        assert not peers, "TRAINER_PEERS_PYTHON names a Python that has no JAX"
-        pytest.skip("needs JAX: install it, or set TRAINER_PEERS_PYTHON to a Python that has it")
-    packages = str(Path(found.stdout.strip()).parent)
-    command = [sys.executable, "-m", "tests.conformance.jax_layers", packages]
+    """In a process of its own, which has a stand-in for Flax."""
+    command = [sys.executable, "-m", "tests.conformance.jax_layers"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -131,7 +131,6 @@ def weighted_batches(steps):
     "flags",
     [
         {"input": "feed"},
-        {"input": "stream"},
         pytest.param({"feed_workers": 2}, marks=pytest.mark.slow),
     ],
 )

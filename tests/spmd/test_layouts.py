@@ -1,12 +1,14 @@
 """--mesh and --layout, and the layouts that weights get by default."""
 
 import math
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from trainer import Config, UsageError, train
+from tests.support import as_argv, toy
+from trainer import Config, UsageError
 from trainer.config import mesh
 from trainer.spmd import layouts
 from trainer.spmd.stablehlo import Module
@@ -97,10 +99,15 @@ def test_a_flagfile_s_towers_give_way(tmp_path):
     assert (config.towers, config.xla, list(config.mesh)) == (None, "auto", ["data", "model"])
 
 
-def test_without_jax_it_says_what_to_install(monkeypatch, in_tmp):
-    monkeypatch.setitem(sys.modules, "jax", None)
-    with pytest.raises(UsageError, match=r"tf-towers\[spmd\]"):
-        train(Config(model="mlp", dataset="fashion_sample", strategy="spmd"))
+@pytest.mark.slow
+def test_without_jax_the_other_strategies_train_and_this_one_says_what_to_install(tmp_path):
+    code = (
+        "import sys; sys.modules['jax'] = None; from trainer.cli.main import main\n"
+        "print([main([*sys.argv[1:], more]) for more in ('--xla=off', '--strategy=spmd')])"
+    )
+    flags = as_argv(toy("plain", "plain_data", steps=1, run_dir=tmp_path))
+    done = subprocess.run([sys.executable, "-c", code, *flags], capture_output=True, text=True)
+    assert done.stdout.endswith("[0, 2]\n") and "tf-towers[spmd]" in done.stderr, done.stderr
 
 
 def test_the_text_is_read_and_respelled_for_jax():

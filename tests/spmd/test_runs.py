@@ -1,5 +1,6 @@
 """Whole runs on a mesh, alone and on two workers, and the commands around them."""
 
+import importlib.util
 import json
 import signal
 from pathlib import Path
@@ -126,3 +127,17 @@ def test_a_loop_of_one_s_own_works_in_a_cluster():
     np.testing.assert_allclose(
         saved_weights("run")["sam/hidden/kernel"], model.weights[0], atol=1e-5
     )
+
+
+def test_it_is_compiled_for_cards_that_tensorflow_cannot_compile_for():
+    """In a process of its own, as JAX looks for its plug-in only once."""
+    if not importlib.util.find_spec("jax_cuda12_plugin"):
+        pytest.skip("needs jax-cuda12-plugin")
+    flags = {name: value for name, value in WIDE.items() if name != "steps"}
+    flags |= {"strategy": "spmd", "mesh": "fsdp=8,model=2", "batch_size": 16, "card": "B200"}
+    (output,) = finished([start("audit", *as_argv(flags), "--strict", env={"XLA_FLAGS": ""})])
+    audit = json.loads(Path("audit.json").read_text())
+    assert "COMPILED for 16 devices as fsdp=8,model=2" in output and audit["memory"]["fits"]
+    (device,) = audit["memory"]["devices"]
+    assert device["bytes_by_role"]["weights"] == pytest.approx(4 * 512 * 512 / 16, rel=0.1)
+    assert device["evaluation_peak_bytes"] and audit["mesh"]["collectives"]

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from trainer.base import variable_internals
 from trainer.run_folder import bundles
+from trainer.run_folder.checkpoints import Checkpoints
 from trainer.spmd import devices, program
 from trainer.spmd import store as stores
 from trainer.spmd.requests import Requests
@@ -72,3 +73,14 @@ def test_pieces_are_one_tensor_to_tensorflow_and_any_slice_of_it_can_be_read(sto
     np.testing.assert_array_equal(reader.get_tensor("split"), value)
     stored = bundles.Stored(tmp_path / "a", "split", value.shape, value.dtype)
     np.testing.assert_array_equal(stored[1:3, :, 2:5], value[1:3, :, 2:5])
+
+
+def test_a_worker_that_is_lost_in_a_save_is_not_taken_for_a_full_disk(store, tmp_path, monkeypatch):
+    def lost(*words):
+        raise tf.errors.UnavailableError(None, None, "Connection reset by peer")
+
+    store.lay_out({(held := store.adopt(tf.Variable(np.ones(4, "float32")))): (("fsdp",),)})
+    monkeypatch.setattr(store.requests, "ask", lost)
+    with pytest.raises(tf.errors.UnavailableError):
+        Checkpoints(tmp_path).save(1, {"split": held}, {})
+    assert not any((tmp_path / "checkpoints").iterdir())

@@ -9,7 +9,7 @@ import pytest
 from tests.support import toy
 from trainer import Config, RunError, train
 from trainer.assembly.experiment import Experiment
-from trainer.run_folder import checkpoints
+from trainer.run_folder import bundles
 from trainer.run_folder.checkpoints import Checkpoints
 from trainer.training import wiring, writer
 
@@ -22,7 +22,7 @@ def late_part(request, in_tmp, monkeypatch):
     train(Config(**FLAGS, run_dir="at_once"))
     monkeypatch.setattr(writer, "_BACKGROUND_BYTES", 0)
     monkeypatch.setattr(wiring, "RunWriter", lambda *a: writer.RunWriter(*a[:-1], request.param))
-    return (checkpoints, "_write_bundle") if request.param else (Checkpoints, "_remove")
+    return (bundles, "write") if request.param else (Checkpoints, "_remove")
 
 
 def test_it_has_the_state_of_its_step_though_later_steps_came_first(late_part, monkeypatch):

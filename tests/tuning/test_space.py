@@ -88,3 +88,10 @@ def test_a_thread_flag_is_written_only_where_it_is_not_the_default():
     found = {(s.towers, s.intra_op_threads) for s in settings if not s.inter_op_threads}
     assert {count for towers, count in found if towers == 4} == {None, 2, 4}
     assert {count for towers, count in found if towers == 2} == {None, 1, 2}
+
+
+def test_under_spmd_it_tries_every_mesh_of_the_same_devices_and_no_towers():
+    facts = dataclasses.replace(CPU, mesh_devices=4)
+    space = space_of(facts, ("mesh", "towers", "xla"), strategy="spmd", mesh="data=4")
+    meshes = [setting.mesh for setting in space.everything()]
+    assert len(meshes) == len(set(meshes)) == 10 and "fsdp=2,model=2" in meshes

@@ -12,7 +12,7 @@ from trainer.engine.model.network import Network
 from trainer.engine.state import TrainState
 
 if TYPE_CHECKING:
-    from trainer.spmd.store import Held, Store
+    from trainer.spmd.store import MeshValue, Store
 
 
 def lay_out(runtime: Runtime, network: Network, state: TrainState | None = None) -> None:
@@ -63,7 +63,7 @@ def table_of(layouts: Mapping[str, str]) -> list[str]:
 
 def _of_weights(
     store: "Store", network: Network, state: TrainState
-) -> Iterator[tuple[str, "Held", str]]:
+) -> Iterator[tuple[str, "MeshValue", str]]:
     """Each variable that is a weight or serves one, with that weight's path and its own role."""
     served, weights = network.served_by_optimizers(), network.weights
     for path, (variable, *_) in state.weights.items():

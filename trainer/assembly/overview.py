@@ -41,7 +41,7 @@ def show(experiment: Experiment, folder: Path) -> None:
     say(f"input    {experiment.inputs.name}: {experiment.input_reason}")
     if store := strategy.store:
         kind = store.mesh.devices[0].device_kind if store.mesh.is_on_gpus else "logical CPU"
-        among = f" among {strategy.workers} workers" * (strategy.workers > 1)
+        among = f" among {strategy.workers} workers" if strategy.workers > 1 else ""
         say(f"mesh     {store.mesh}: {plural(len(store.mesh.devices), kind)}{among}")
         for line in on_mesh.lines(store, network, experiment.state):
             say(f"         {line}")

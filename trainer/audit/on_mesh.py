@@ -86,7 +86,7 @@ def collectives_of(program: Any) -> list[dict[str, Any]]:
         for each in bodies[computation]:
             if (kind := each.opcode.removesuffix("-start")) in _COLLECTIVES:
                 given = sum(xla_internals.bytes_of(shapes[number]) for number in each.operand_ids)
-                made = xla_internals.bytes_of(each.shape) - given * (kind != each.opcode)
+                made = xla_internals.bytes_of(each.shape) - (0 if kind == each.opcode else given)
                 yield kind, times, times * (made if kind == "all-gather" else given)
             elif each.opcode in launches.RUN_OTHERS:
                 for called in each.called_computation_ids:
@@ -107,14 +107,14 @@ def describe(audit: Mapping[str, Any]) -> str:
     traffic = table([("op", "runs", "bytes"), *rows]).splitlines()
     opening = [
         f"{audit['model']}, {how} {plural(len(audit['towers']), 'device')}"
-        + f" as {axes}" * bool(axes),
+        + (f" as {axes}" if axes else ""),
         f"strategy spmd; input {audit['input']}",
         *(f"note: {note}" for note in audit["notes"]),
     ]
     parts = [
         "\n".join(opening),
         "\n  ".join(["Layouts:", *on_mesh.table_of(mesh["layouts"])]),
-        fit.describe(audit["memory"]) + _REMEDY * (audit["memory"]["fits"] is False),
+        fit.describe(audit["memory"]) + (_REMEDY if audit["memory"]["fits"] is False else ""),
         "\n  ".join(["Each device's collectives, a step:", *traffic])
         if rows
         else "No tensor crosses devices.",

@@ -1,10 +1,14 @@
 """What the environment of an `srun` step says of its tasks."""
 
+import contextlib
+import glob
 import os
 
 from trainer.base import internals
 from trainer.base.errors import UsageError
 
+_CARDS = "/dev/nvidia[0-9]*"
+HIDDEN_CARDS = "Slurm hides the cards of its tasks from each other; ask for them by --gpus-per-node"
 _FIRST_PORT, _PORT_BLOCKS, _PORTS_A_JOB = 20000, 150, 64
 
 
@@ -24,6 +28,22 @@ def card_sharers(visible: int) -> tuple[int, int]:
     # A task that Slurm has bound, as by --gpus-per-task, sees fewer cards than the step has here.
     is_bound = visible < int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
     return (0, 1) if is_bound else (local, nodes[node][1])
+
+
+def hides_cards() -> bool:
+    """Whether this task may not open the cards of the others on its node, as NCCL has to.
+
+    A device cgroup does that under --gpus-per-task.
+    """
+
+    def opens(path: str) -> bool:
+        with contextlib.suppress(OSError):
+            os.close(os.open(path, os.O_RDONLY))
+            return True
+        return False
+
+    given = os.environ.get("SLURM_GPUS_ON_NODE", "")
+    return given.isdecimal() and 0 < sum(map(opens, glob.glob(_CARDS))) < int(given)
 
 
 def _position() -> tuple[list[tuple[str, int]], int, int]:

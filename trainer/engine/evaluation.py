@@ -154,14 +154,19 @@ class _Programs:
             with tf.device(self.strategy.devices[0]):
                 measure = self.function.callable(self._traced(like, rows, denominators))
                 work: Any = functools.partial(self._on_devices, measure, rows)
-                if not self.function.eager:
-                    work = tf.function(work, autograph=False).get_concrete_function(*arguments)
-            if store := self.strategy.store:
-                from trainer.spmd import program  # which needs JAX
-
-                work = program.Program(store, work, program.Rows(0, rows))
-            self._calls[rows, denominators] = work
+                self._calls[rows, denominators] = self._callable(work, rows, *arguments)
         return self._calls[rows, denominators]
+
+    def _callable(self, work: Any, rows: int, batch: Rows, mean_weights: Any) -> Any:
+        if self.function.eager:
+            return work
+        trace = tf.function(work, autograph=False).get_concrete_function
+        if not (store := self.strategy.store):
+            return trace(batch, mean_weights)
+        from trainer.spmd import program  # which needs JAX
+
+        where = program.Rows(0, rows, store.mesh.own_rows(rows))
+        return program.Program(store, trace(where.whole(batch), mean_weights), where)
 
     def _rows(self, sample: Examples, examples: int) -> int:
         trained, is_tight = self.room
@@ -231,8 +236,10 @@ class _Programs:
             if self._running:
                 self._running.hooks.before()
             real = ids[start : start + at_once]
-            examples, fill = split.take(real), np.minimum(np.arange(at_once), len(real) - 1)
-            batch = Rows(examples, real, np.zeros_like(real)).map(operator.itemgetter(fill))
+            wanted = store.mesh.own_rows(rows) if (store := self.strategy.store) else range(at_once)
+            read, fill = np.unique(np.minimum(wanted, len(real) - 1), return_inverse=True)
+            examples = split.take(real[read])
+            batch = Rows(examples, real[read], np.zeros_like(read)).map(operator.itemgetter(fill))
             batch = batch.map(self._uploaded)
             given = (
                 self._uploaded(mean_weights)

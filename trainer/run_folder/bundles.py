@@ -3,7 +3,9 @@
 Such a value is stored in slices, which each of TensorFlow's readers puts together.
 """
 
+import contextlib
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -94,7 +96,7 @@ def write(prefix: str, values: Mapping[str, Any]) -> None:
     prefixes = [_save(f"{prefix}_{number}", group) for number, group in enumerate(groups)]
     if spread:
         prefixes += next(iter(spread.values())).store.write(f"{Path(prefix).absolute()}_of", spread)
-    with tf.device(HOST):
+    with _writing():
         tf.raw_ops.MergeV2Checkpoints(
             checkpoint_prefixes=prefixes, destination_prefix=prefix, delete_old_dirs=False
         )
@@ -136,11 +138,21 @@ def edges(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return {key: found[key] for key in values if key in found}
 
 
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    """A failure of the disk becomes an OSError, which a lost worker's cannot be taken for."""
+    try:
+        with tf.device(HOST):
+            yield
+    except tf.errors.OpError as error:
+        raise OSError(0, re.sub(r" \[Op:.*", "", error.message.rpartition("; ")[2])) from None
+
+
 def _save(prefix: str, pieces: list[Piece]) -> str:
     def tensor(data: Any) -> tf.Tensor:
         return internals.borrowed(data if isinstance(data, str | bytes) else np.asarray(data))
 
-    with tf.device(HOST):
+    with _writing():
         tf.raw_ops.SaveV2(
             prefix=prefix,
             tensor_names=[piece.key for piece in pieces],

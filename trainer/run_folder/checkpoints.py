@@ -92,12 +92,9 @@ class Checkpoints:
             try:
                 with files.write_errors(final):
                     yield
-            except BaseException as error:
+            except BaseException:
                 shutil.rmtree(partial, ignore_errors=True)
-                if not isinstance(error, tf.errors.OpError):
-                    raise
-                cause = re.sub(r" \[Op:.*", "", error.message.rpartition("; ")[2])
-                raise files.cannot_write(final, cause) from None
+                raise
 
         def finish() -> None:
             with removed_on_failure():

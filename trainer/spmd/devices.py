@@ -13,7 +13,7 @@ from jax.experimental import topologies
 from trainer.base import jax_internals
 from trainer.base.console import plural
 from trainer.base.errors import UsageError
-from trainer.cluster import listening
+from trainer.cluster import listening, slurm
 from trainer.cluster.discovery import Cluster
 from trainer.config.mesh import DATA
 from trainer.devices import driver
@@ -58,6 +58,8 @@ def in_cluster(
     _start(count // workers or 1)
     place, sharers = card_share
     if cards := driver.cards():
+        if slurm.hides_cards():
+            raise UsageError(f"--strategy=spmd needs NCCL, and {slurm.HIDDEN_CARDS}.")
         each = count // workers if sizes else max(cards // sharers, 1)
         own = range(place * each, (place + 1) * each)
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))

@@ -1,5 +1,6 @@
 """Decides which axes of a mesh split which axes of each weight. No choice changes a result."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from trainer.base import patterns
@@ -93,10 +94,7 @@ def _check(rule: flags.Rule, path: str, shape: Shape, sizes: Mapping[str, int]) 
             "narrow the pattern."
         )
     for size, names in zip(shape, rule.axes, strict=False):
-        parts = 1
-        for name in names:
-            parts *= sizes[name]
-        if size % parts:
+        if size % (parts := math.prod(sizes[name] for name in names)):
             raise UsageError(
                 f"{told} would split {size} values of {path} into {parts} parts. Split an axis "
                 "that they divide, or change --mesh."

@@ -49,8 +49,8 @@ class Mesh:
         """Of the devices, as TensorFlow would spell them."""
         counts, names = collections.Counter[int](), []
         for device in self.devices:
-            worker = f"/job:worker/task:{device.process_index}/device:" * in_cluster
-            owner = device.process_index * in_cluster
+            owner = device.process_index if in_cluster else 0
+            worker = f"/job:worker/task:{owner}/device:" if in_cluster else ""
             names.append(f"{worker}{'GPU' if self.is_on_gpus else 'CPU'}:{counts[owner]}")
             counts[owner] += 1
         return names

@@ -1,7 +1,8 @@
 """Runs a traced function of TensorFlow's on a mesh, with the variables that it has captured."""
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +11,11 @@ import tensorflow as tf
 
 from trainer.base import blanks, scopes, variable_internals, xla_internals
 from trainer.base.device_names import HOST
-from trainer.base.errors import UsageError, cause
+from trainer.base.errors import RunError, UsageError, cause
 from trainer.config.mesh import Axes
 from trainer.spmd import stablehlo
 from trainer.spmd.stablehlo import Module
-from trainer.spmd.store import Held, Store
+from trainer.spmd.store import MeshValue, Store
 
 _ELSEWHERE = "Write that part with other ops, or use another strategy."
 # A run alone shows how large their results are.
@@ -22,7 +23,7 @@ _OPEN_SIZED = ("Where", "Unique", "UniqueV2", "DynamicPartition", "ListDiff", "N
 
 
 class Rows(NamedTuple):
-    """Where the arguments of a call have the rows of its batch."""
+    """Where the tensors in the first argument of a call have the rows of its batch."""
 
     axis: int | None
     batch: int
@@ -57,8 +58,8 @@ class Built(NamedTuple):
     module: Module
     executable: Any
     given: list[Axes]  # of the arguments that are no variables
-    variables: list[Held]
-    written: list[Held]  # by the last of its results
+    variables: list[MeshValue]
+    written: list[MeshValue]  # by the last of its results
 
 
 def as_rows(tensor: tf.Tensor) -> tf.Tensor:
@@ -86,7 +87,7 @@ class Program:
         """Returns when it has run so many times, with the last results. All workers call it."""
         built, mesh, results = self.built_for(arguments), self._store.mesh, []
         given = list(map(self._array, range(len(built.given)), _flat(arguments), built.given))
-        with self._store.in_use(built.variables, set(built.written)):
+        with _out_of_memory_explained(), self._store.in_use(built.variables, set(built.written)):
             for _ in range(times):
                 results = mesh.run(built.executable, given + [v.array for v in built.variables])
                 own = len(results) - len(built.written)
@@ -98,12 +99,13 @@ class Program:
     def built_for(self, arguments: Any = None) -> Built:
         """They may be specs, and are by default those that the function was traced for."""
         arguments = arguments or self._function.structured_input_signature[0]
-        specs = tuple(self._rows.whole(_flat(arguments)))
+        of_batch = self._rows.whole(_flat(arguments[:1]))
+        specs = (*of_batch, *(tf.TensorSpec(e.shape, e.dtype) for e in _flat(arguments[1:])))
         if specs not in self._built:
-            self._built[specs] = self._build(specs)
+            self._built[specs] = self._build(specs, len(of_batch))
         return self._built[specs]
 
-    def _build(self, specs: Sequence[tf.TensorSpec]) -> Built:
+    def _build(self, specs: Sequence[tf.TensorSpec], of_batch: int) -> Built:
         store, axis = self._store, self._rows.axis
         for variable in self._function.variables:
             store.adopt(variable)
@@ -114,8 +116,9 @@ class Program:
             module = _lowered(function, specs, variables)
         given = [
             store.mesh.of_rows(tuple(spec.shape), axis or 0) if self._rows.are_in(spec) else ()
-            for spec in specs
+            for spec in specs[:of_batch]
         ]
+        given += [()] * (len(specs) - of_batch)
         exact = not tf.config.experimental.tensor_float_32_execution_enabled()
         try:
             executable = store.mesh.compiled(module, given + [v.axes for v in variables], exact)
@@ -130,7 +133,7 @@ class Program:
         """A window serves many calls, and is sent once."""
         if number not in self._latest or self._latest[number][0] is not tensor:
             value: Any = np.asarray(tensor)
-            if (whole := tuple(self._rows.whole(tensor).shape)) != value.shape:
+            if axes and (whole := tuple(self._rows.whole(tensor).shape)) != value.shape:
                 value = _SomeRows(value, whole, self._rows)
             self._latest[number] = tensor, self._store.mesh.put(value, axes)
         return self._latest[number][1]
@@ -149,11 +152,26 @@ class _SomeRows:
         return self._values[tuple(moved)]
 
 
+@contextlib.contextmanager
+def _out_of_memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise RunError(
+            f"Out of memory on the mesh ({cause(error)}). Give --remat or --grad_accum, or raise "
+            "fsdp or model in --mesh. `audit` with the same flags says what a device needs."
+        ) from None
+
+
 def _flat(arguments: Any) -> list[Any]:
     return [each for each in tf.nest.flatten(arguments) if each is not None]
 
 
-def _lowered(function: Any, specs: Sequence[tf.TensorSpec], variables: Sequence[Held]) -> Module:
+def _lowered(
+    function: Any, specs: Sequence[tf.TensorSpec], variables: Sequence[MeshValue]
+) -> Module:
     """TensorFlow asks the variables for their shapes, so it is given stand-ins for them."""
 
     with blanks.in_place_of_values():
@@ -193,7 +211,7 @@ def _refuse(function: Any, is_guilty: Callable[[Any], bool], why: str) -> None:
 
 def _named(kind: str, name: str) -> str:
     layer = scopes.origin(name).layer
-    return f"the op {kind}" + f" in the layer {layer}" * bool(layer)
+    return f"the op {kind} in the layer {layer}" if layer else f"the op {kind}"
 
 
 def _in_words(error: Exception) -> str:

@@ -16,12 +16,13 @@ _MESSAGE, _REQUEST = b"m", b"r"
 
 
 class Requests:
+    serve: Callable[..., Any]  # is called with the words of a request
+
     def __init__(self, exchange: Exchange | None = None, worker: int = 0) -> None:
         """Without an `exchange`, this is the only worker."""
         self._exchange, self.thread = exchange, threading.current_thread()
         self.worker = worker
         self.is_over = False  # whether the other workers have left
-        self.serve: Callable[..., Any] = print  # is called with the words of a request
 
     def exchange(self, message: bytes) -> list[bytes]:
         """Every worker's message, in order."""

@@ -24,8 +24,8 @@ from trainer.spmd.requests import Requests
 LENT_BYTES, _ALWAYS_LENT = 1 << 30, 8
 
 
-class Held(bundles.Spread):
-    """One variable's value."""
+class MeshValue(bundles.Spread):
+    """One variable's value, which is on the mesh unless the host has borrowed it."""
 
     store: "Store"
 
@@ -65,14 +65,17 @@ class Held(bundles.Spread):
 
 class Store(bundles.Spreader):
     def __init__(self, mesh: Mesh, requests: Requests) -> None:
-        self.mesh, self.requests, requests.serve = mesh, requests, self._serve
+        self.mesh, self.requests = mesh, requests
+        requests.serve = self._serve
         # Numbers are the same on all workers, which make their variables in one order.
-        self._by_number, self._count = weakref.WeakValueDictionary[int, Held](), 0
-        self._on_host = weakref.WeakValueDictionary[int, Held]()  # the latest to be used is last
-        self._unwatched: dict[int, Held] = {}  # by the `id` of the handle
+        self._by_number, self._count = weakref.WeakValueDictionary[int, MeshValue](), 0
+        self._on_host = weakref.WeakValueDictionary[
+            int, MeshValue
+        ]()  # the latest to be used is last
+        self._unwatched: dict[int, MeshValue] = {}  # by the `id` of the handle
         self._lock = threading.RLock()
 
-    def adopt(self, variable: tf.Variable) -> Held:
+    def adopt(self, variable: tf.Variable) -> MeshValue:
         handle = variable_internals.handle_of(variable)
         if (held := variable_internals.keeper_of(handle)) and held.store is self:
             return held
@@ -82,7 +85,7 @@ class Store(bundles.Spreader):
         variable_internals.keep(variable, held)
         return held
 
-    def by_handle(self, handle: tf.Tensor) -> Held:
+    def by_handle(self, handle: tf.Tensor) -> MeshValue:
         """A variable that was not adopted cannot be watched, and so is lent back at once."""
         held = variable_internals.keeper_of(handle)
         if held and held.store is self:
@@ -106,7 +109,7 @@ class Store(bundles.Spreader):
 
         return tf.variable_creator_scope(create)
 
-    def lay_out(self, wanted: Mapping[Held, Axes]) -> None:
+    def lay_out(self, wanted: Mapping[MeshValue, Axes]) -> None:
         """All workers call it together."""
         if any(held.array is not None for held in wanted):
             self.requests.exchange(b"")
@@ -121,7 +124,7 @@ class Store(bundles.Spreader):
                     held.lent = None  # so that it is sent anew
 
     @contextlib.contextmanager
-    def in_use(self, used: Sequence[Held], written: Collection[Held]) -> Iterator[None]:
+    def in_use(self, used: Sequence[MeshValue], written: Collection[MeshValue]) -> Iterator[None]:
         """Inside, their arrays are current, and those `written` may be replaced.
 
         All workers enter it together.
@@ -139,7 +142,7 @@ class Store(bundles.Spreader):
                     self.lend(held, alone=False)
 
     @contextlib.contextmanager
-    def standing_in(self, others: Mapping[Held, Held]) -> Iterator[None]:
+    def standing_in(self, others: Mapping[MeshValue, MeshValue]) -> Iterator[None]:
         """Inside, each key has the value of its partner, and no program may assign to either."""
         with self._lock:
             for held in (*others, *others.values()):
@@ -155,7 +158,7 @@ class Store(bundles.Spreader):
                     held.array = array
                     self._drop_from_host(held)
 
-    def lend(self, held: Held, alone: bool) -> None:
+    def lend(self, held: MeshValue, alone: bool) -> None:
         with self._lock:
             held.is_read_aside |= threading.current_thread() is not self.requests.thread
             if self._on_host.pop(held.number, None) is None:
@@ -166,7 +169,7 @@ class Store(bundles.Spreader):
                     self._make_room(held.nbytes)
             self._on_host[held.number] = held
 
-    def replace(self, held: Held, value: Any) -> bool:
+    def replace(self, held: MeshValue, value: Any) -> bool:
         """False if there is no mesh to take the value."""
         if self.mesh.is_imagined or self.requests.is_over:
             return False
@@ -175,7 +178,7 @@ class Store(bundles.Spreader):
             self._drop_from_host(held)
         return True
 
-    def whole(self, held: Held) -> np.ndarray:
+    def whole(self, held: MeshValue) -> np.ndarray:
         with self._lock:
             if self._is_on_host(held):
                 return held.on_host()
@@ -214,11 +217,11 @@ class Store(bundles.Spreader):
         told: dict[str, Any]
         try:
             told = {"prefixes": bundles.write_pieces(f"{prefix}_{self.requests.worker}", pieces)}
-        except (OSError, tf.errors.OpError) as error:
-            told = {"failure": getattr(error, "message", None) or str(error)}
+        except OSError as error:
+            told = {"failure": error.strerror}
         return self.requests.answers(told)
 
-    def _is_on_host(self, held: Held) -> bool:
+    def _is_on_host(self, held: MeshValue) -> bool:
         return held.number in self._on_host
 
     def _current(self, number: int) -> Any:
@@ -227,9 +230,9 @@ class Store(bundles.Spreader):
             self._update(held)
         return held.array
 
-    def _new(self, handle: tf.Tensor, spec: tf.TensorSpec) -> Held:
+    def _new(self, handle: tf.Tensor, spec: tf.TensorSpec) -> MeshValue:
         self._count += 1
-        held = Held(self, handle, spec, self._count)
+        held = MeshValue(self, handle, spec, self._count)
         self._by_number[held.number] = self._on_host[held.number] = held
         return held
 
@@ -242,19 +245,19 @@ class Store(bundles.Spreader):
                 self._take_back(held)
                 needed -= held.nbytes
 
-    def _take_back(self, held: Held) -> None:
+    def _take_back(self, held: MeshValue) -> None:
         if self._is_on_host(held):
             self._update(held)
             self._drop_from_host(held)
 
-    def _update(self, held: Held) -> None:
+    def _update(self, held: MeshValue) -> None:
         """Gives the mesh what the host has assigned."""
         if self._is_on_host(held):
             now = held.on_host()
             if held.lent is None or now.ctypes.data != held.lent.ctypes.data:
                 held.array, held.lent = self.mesh.put(now, held.axes), now
 
-    def _drop_from_host(self, held: Held) -> None:
+    def _drop_from_host(self, held: MeshValue) -> None:
         """What is left there is empty, so that a use which nobody sees fails and is not wrong."""
         held.lent = None
         if self._on_host.pop(held.number, None) and not held.is_read_aside:
