@@ -75,16 +75,11 @@ def speed() -> None:
 
 def tables(spec: Any) -> keras.Model:
     """Each start fills them with another number, so that only a resume has the first."""
-    fill, model = (
-        keras.initializers.Constant(float(os.environ[_FILL])),
-        keras.Sequential(name="net"),
-    )
-    model.add(keras.Input(spec.input_shape))
-    model.add(keras.layers.Flatten())
-    model.add(keras.layers.Dense(spec.num_classes, name="logits"))
+    fill, holder = keras.initializers.Constant(float(os.environ[_FILL])), keras.layers.Flatten()
     for number in range(_TABLES):
-        model.layers[0].add_weight(_TABLE, fill, trainable=False, name=f"table{number}")
-    return model
+        holder.add_weight(_TABLE, fill, trainable=False, name=f"table{number}")
+    logits = keras.layers.Dense(spec.num_classes, name="logits")
+    return keras.Sequential([keras.Input(spec.input_shape), holder, logits], name="net")
 
 
 def resume() -> None:
