@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -88,7 +88,8 @@ def _fit(train: Split, layout: Layout, request: Request) -> Features:
     elif not features.categories:
         raise UsageError(
             f"{request.dataset} has only free text or identifiers ({listed(features.unused)}), "
-            "which make no features. For text use --model=text_classifier."
+            "which make no features. --model=text_classifier reads one text: choose it with "
+            "--input_columns, or join several in one column."
         )
     if "dates" in request.dataset_args and not features.text_dates:
         raise UsageError("--dataset_args=dates would have no effect: no column has such dates.")
@@ -110,9 +111,12 @@ def _fit_text(
         values["" if text.strip() in GAPS else text.strip()] += count
     gaps = values.pop("", 0)
     declared = _is_among(name, request.names("categories"), layout)
-    dated = [text for text in values if dates.PATTERN.fullmatch(text)]
+    dated = _dates_among(values)
     if not declared and sum(values[text] for text in dated) > 0.9 * values.total():
         features.text_dates[name], order = _day_first(name, dated, request)
+        wrong = np.isnan(dates_of(texts := np.array([*values], object), features.text_dates[name]))
+        if others := [repr(text[:40]) for text in texts[wrong[:, 0]]]:
+            notify(f"column {name}: taken as empty, being no date: {listed(others, 4)}.")
         return f"a date{order}"
     is_few = declared or len(values) <= _FEW_VALUES
     if not is_few and len(values) > values.total() / 2:
@@ -134,6 +138,13 @@ def _fit_text(
         + f"; {rare:,} rarer values count as none of them" * bool(rare)
         + "; one more stands for empty cells" * bool(gaps)
     )
+
+
+def _dates_among(texts: Iterable[str]) -> list[str]:
+    """Those that are days of the calendar, with either the day or the month first."""
+    shaped = np.array([text for text in texts if dates.PATTERN.fullmatch(text)], object)
+    days = [dates_of(shaped, first)[:, 0] for first in (True, False)]
+    return shaped[~np.isnan(days).all(0)].tolist()
 
 
 def _is_among(name: str, given: Any, layout: Layout) -> bool:

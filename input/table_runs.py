@@ -48,11 +48,11 @@ def earlier(config: Config) -> Earlier:
 
 
 def with_inputs_chosen(request: Request, config: Config, before: Earlier) -> Request:
-    """Saved weights go on with the kind of inputs that they were trained on."""
+    """Saved weights go on with the kind of inputs and labels that they were trained on."""
     wants_features = before.layout.get("as_features") if before.exists else _is_mlp(config)
     if request.table_inputs == "auto" and wants_features:
         request = dataclasses.replace(request, table_inputs="features")
-    return request
+    return dataclasses.replace(request, earlier=before.layout)
 
 
 def prepared(

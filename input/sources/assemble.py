@@ -38,6 +38,7 @@ def dataset_of(raw: RawDataset, request: Request) -> LaidOut:
     if "labels" not in layout or train.labels is None:
         by_value = layout.get("format") == "table"
         layout |= labels.decide(train, request, raw.class_names, by_value)
+        labels.ask_if_quantities(train, layout, request)
     if given_as := labels.given_as(train, layout):
         layout["labels_given_as"] = given_as
     if len(names := layout.get("class_names", ())) == 1:

@@ -24,6 +24,7 @@ from . import (
     packed,
     public,
     tables,
+    text_folders,
     tfds,
     tfrecords,
 )
@@ -152,6 +153,11 @@ def _read_files(
         plain = [path for path in kinds.get(None, ()) if not documents.match(path.name)]
         if len(plain) == 1:
             return _read_file(plain[0], request, like)
+        texts = [path for path in files if formats.suffix(path) == "txt" and path.parent != top]
+        if len({path.parent for path in texts}) > 1 and not corpus.is_asked_for(request, like):
+            _tell_skipped(top, files, texts, ".txt files in a class's folder")
+            found = text_folders.read(_above_classes(top, texts), texts, request, like)
+            return replace(found, files=texts)
         if not plain or len({path.parent for path in plain}) > 1:
             raise UsageError(f"{top} has no data in a known format, only {_names(top, files)}.")
         formats.refuse_known(plain[0], packed.head(plain[0], 512))
@@ -163,8 +169,8 @@ def _read_files(
             f"{top} has {' and '.join(known)} files. Name the ones to read, with a pattern such as "
             f"'{chosen[0].parent / ('*' + chosen[0].suffix)}'."
         )
-    if kind != "CIFAR" and (skipped := sorted(set(files) - set(chosen))):
-        notify(f"{top}: skipped, as not {kind} files: {_names(top, skipped)}.")
+    if kind != "CIFAR":
+        _tell_skipped(top, files, chosen, f"{kind} files")
     if kind == "table" and not formats.by_suffix(chosen[0]) and corpus.is_asked_for(request, like):
         return corpus.read(chosen, request, like)
     if kind != "image":
@@ -173,14 +179,19 @@ def _read_files(
     return replace(images, files=chosen)
 
 
-def _above_classes(top: Path, images: list[Path]) -> Path:
+def _tell_skipped(top: Path, files: list[Path], chosen: list[Path], kind: str) -> None:
+    if skipped := sorted(set(files) - set(chosen)):
+        notify(f"{top}: skipped, as not {kind}: {_names(top, skipped)}.")
+
+
+def _above_classes(top: Path, files: list[Path]) -> Path:
     """`top`, or the folder within it where an archive has wrapped everything in one."""
     depth = len(top.parts)
-    while len({path.parts[depth] for path in images}) == 1:
-        if all(len(path.parts) <= depth + 2 for path in images):
+    while len({path.parts[depth] for path in files}) == 1:
+        if all(len(path.parts) <= depth + 2 for path in files):
             break
         depth += 1
-    return Path(*images[0].parts[:depth])
+    return Path(*files[0].parts[:depth])
 
 
 def _walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:

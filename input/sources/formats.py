@@ -31,6 +31,10 @@ _REFUSED = {
         for protocol in range(2, 6)
     },
 }
+_OF_OTHER_LIBRARIES = {
+    "ARFF": (rb"(?i)(%.*\n|\s)*@relation\s", "scipy.io.arff.loadarff"),
+    "LIBSVM": (rb"[-+.\d]+( +(qid|\d+):[-+.\deE]+){2}\s", "sklearn.datasets.load_svmlight_file"),
+}
 
 
 def suffix(path: Path) -> str:
@@ -80,3 +84,6 @@ def refuse_known(path: Path, start: bytes) -> None:
     for magic, problem in _REFUSED.items():
         if start.startswith(magic) and suffix(path) != "bin":
             raise UsageError(f"{path} {problem}")
+    for name, (pattern, reader) in _OF_OTHER_LIBRARIES.items():
+        if re.match(pattern, start) or suffix(path) == name.lower():
+            raise UsageError(f"{path} is in the {name} format, which {reader} reads. {_TO_CSV}")

@@ -26,7 +26,7 @@ def read(top: Path, files: Sequence[Path], request: Request, like: Layout | None
         raise UsageError("--dataset_args: labels=regression does not apply to folders of images.")
     inside = [path.parts[len(top.parts) :] for path in files]
     parts, decoding = {}, Decoding(request, like)
-    for split, classes in _splits(top, inside, request).items():
+    for split, classes in splits_and_classes(top, inside, request).items():
         names, folders = ["/".join(inside[row]) for row in classes], [*classes.values()]
         if not request.unlabelled and like is None and not all(folders):
             loose = top / names[folders.index("")]
@@ -43,7 +43,7 @@ def read(top: Path, files: Sequence[Path], request: Request, like: Layout | None
     return RawDataset(parts, {"format": "images", **decoding.layout})
 
 
-def _splits(top: Path, inside: Inside, request: Request) -> dict[str, dict[int, str]]:
+def splits_and_classes(top: Path, inside: Inside, request: Request) -> dict[str, dict[int, str]]:
     """For each split, training first, the class of each file by its row, or "" if it has none."""
     folders = [parts[:-1] for parts in inside]
     depth, splits = _level_of_splits(top, folders, request) if request.splits_by_name else (0, {})

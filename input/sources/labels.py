@@ -11,6 +11,7 @@ from trainer.base.errors import UsageError
 from trainer.data import Arrays, Examples
 
 from .. import sequences
+from . import naming
 from .columns import Column, Mapped, blocks, whole
 from .parts import RawSplit, as_floats, is_integer
 from .request import Layout, Request, listed, notify
@@ -19,6 +20,8 @@ from .table_numbers import MISSING, is_missing
 ARGS = ("labels", "num_classes")
 MAX_CLASSES = 1_000_000
 GAPS = {"?", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+_FEW_CLASSES = 20
+_CLASS_COLUMNS = ("label", "labels", "class", "category")
 _ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f"}
 _IGNORED = (
     "If it marks places to ignore, put 0 there and give them a sample weight of 0; or declare no "
@@ -79,6 +82,24 @@ def decide(part: RawSplit, request: Request, declared: tuple[str, ...], by_value
     if isinstance(part.labels, _OneHot):
         return numbered(part.labels.width)
     return _decide_numbers(part, bool(asked), by_value)
+
+
+def ask_if_quantities(part: RawSplit, layout: Layout, request: Request) -> None:
+    """A table's whole numbers of many values are classes only if something says so."""
+    names = layout.get("class_names", ())
+    is_open = "labels" not in request.dataset_args and request.earlier.get("class_names") != names
+    if layout["labels"] != "value" or len(names) <= _FEW_CLASSES or not is_open:
+        return
+    if layout.get("format") != "table" or layout["label_words"] or not layout["label"]:
+        return
+    counts = np.unique(whole(part.labels), return_counts=True)[1]
+    if naming.key(layout["label"]) not in _CLASS_COLUMNS or counts.min() < 2:
+        raise UsageError(
+            f"{request.dataset}, column {layout['label']}: its {len(names):,} whole numbers, from "
+            f"{names[0]} to {names[-1]}, may be classes or quantities. Say which with "
+            "--dataset_args=labels=classes or labels=regression. A data function can return them "
+            "apart from its DataFrame, as integers for classes or as floats for quantities."
+        )
 
 
 def _column(part: RawSplit, name: str) -> RawSplit:

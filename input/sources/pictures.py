@@ -128,7 +128,11 @@ def _deep_values(image: Any, data: bytes) -> np.ndarray | None:
 @contextmanager
 def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
     try:
-        yield Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if "exif" in image.info:  # Pillow would write the tags anew, which a mistyped one prevents.
+            image.getexif()
+            del image.info["exif"]
+        yield image
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         unknown = isinstance(error, Image.UnidentifiedImageError)
         cause = f"it is not {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]}" if unknown else error

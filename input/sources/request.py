@@ -51,6 +51,8 @@ class Request:
     table_inputs: str = "raw"
     pixels: str = "auto"
     labels_apart: bool = False  # No flag: none of a table's columns is a label.
+    # No flag: the layout of the data that the run's saved weights were trained on.
+    earlier: Layout = field(default_factory=dict)
     context: int | None = None
     tokenizer: str | None = None
     pretrained: str | None = None  # No flag: the language model whose tokenizer cuts the text.

@@ -1,11 +1,9 @@
 """Opens a table of any format as its head and a stream of its rows."""
 
-import csv
 import re
-import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +12,8 @@ import pyarrow as pa
 
 from trainer.base.errors import UsageError
 
-from . import naming, packed, table_header, table_rows, text_files
-from .request import Layout, Request, listed
+from . import packed, partitions, table_header, table_rows, text_files, workbooks
+from .request import Layout, Request
 from .table_header import Head
 from .table_rows import SAMPLE_ROWS, Batch, Row
 
@@ -28,19 +26,20 @@ def of_file(
     path: Path, kind: str | None, request: Request, like: Layout | None, folder: Path
 ) -> Opened:
     """`kind` is None for delimited text. A workbook's sheet is written out as `folder/sheet`."""
-    name = str(path)
+    name, source = str(path), path
     if kind == "Parquet":
-        return of_arrow(name, _parquet(path))
+        return of_arrow(name, partitions.added(_parquet(path), path, request))
     if kind == "JSON Lines":
-        return of_arrow(name, _json_lines(path, request))
+        return of_arrow(name, partitions.added(_flat(_json_lines(path, request)), path, request))
     if kind == "Excel":
-        name += f", sheet {_sheet_as_csv(path, request, folder / 'sheet')}"
+        name += f", sheet {workbooks.sheet_as_csv(path, request, folder / 'sheet')}"
         path, dialect = folder / "sheet", table_rows.Dialect("utf-8", ",")
     else:
         dialect = table_rows.sniff(path, request)
         if like and _is_bare_text(path, dialect, request, like):
             dialect = replace(dialect, separator=table_rows.NONE)
     head = table_header.find(name, table_rows.sample(path, dialect), request, like)
+    partitions.refuse(source, [cell.strip() for cell in (head.header or (0, []))[1]], request)
     if dialect.encoding in ("cp1252", "latin_1") and "encoding" not in request.dataset_args:
         head.notes.append("it is not UTF-8, and is read as Windows-1252 (Latin-1)")
     rows = table_rows.pieces(path, dialect, head.body[0][0], head.padded_width)
@@ -49,10 +48,7 @@ def of_file(
 
 def of_arrow(name: str, source: Any) -> Opened:
     """`source` is an Arrow table, or an iterable of record batches."""
-    if isinstance(source, pa.Table):
-        while any(pa.types.is_struct(kind) for kind in source.schema.types):
-            source = source.flatten()
-        source = source.combine_chunks().to_batches(_batch_rows(source.num_columns))
+    source = _flat(source) if isinstance(source, pa.Table) else source
 
     def batches() -> Iterator[Batch]:
         done = 0
@@ -137,42 +133,11 @@ def _json_lines(path: Path, request: Request) -> Any:
         ) from None
 
 
-def _sheet_as_csv(path: Path, request: Request, target: Path) -> str:
-    """Writes out a workbook's sheet, so that titles and the like are found. Gives its name."""
-    import openpyxl
-
-    with path.open("rb") as file, target.open("w", encoding="utf-8", newline="") as out:
-        try:
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheets = {sheet.title: sheet for sheet in book.worksheets}
-            for sheet in sheets.values():
-                sheet.reset_dimensions()  # Some writers state them wrongly.
-            wanted = str(request.dataset_args.get("sheet") or _only_table(path, sheets))
-            sheet = sheets[naming.find(wanted, sheets, "--dataset_args=sheet", path)]
-            rows = sheet.iter_rows(values_only=True)
-            first = list(islice(rows, SAMPLE_ROWS))
-            width = max(map(len, first), default=0)
-            padded = ([*row, *[None] * (width - len(row))] for row in chain(first, rows))
-            csv.writer(out).writerows(padded)
-        except (KeyError, ValueError, SyntaxError, zipfile.BadZipFile) as error:
-            raise UsageError(f"{path} is a damaged workbook ({error}). Save it again.") from None
-    return sheet.title
-
-
-def _only_table(path: Path, sheets: dict[str, Any]) -> str:
-    """Passes over hidden sheets, and those with only some notes."""
-
-    def is_table(sheet: Any) -> bool:
-        rows = islice(sheet.iter_rows(values_only=True), 50)
-        return sum(len(row) - row.count(None) > 1 for row in rows) > 1
-
-    shown = [name for name, sheet in sheets.items() if sheet.sheet_state == "visible"]
-    if len(found := [name for name in shown if is_table(sheets[name])] or shown[:1]) != 1:
-        raise UsageError(
-            f"{path} has tables in the sheets {listed(found)}. Choose one with "
-            "--dataset_args=sheet=NAME."
-        )
-    return found[0]
+def _flat(table: Any) -> list[Any]:
+    """Its batches, with a column for each field of a struct."""
+    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+        table = table.flatten()
+    return table.combine_chunks().to_batches(_batch_rows(table.num_columns))
 
 
 def _batch_rows(width: int) -> int:

@@ -58,9 +58,10 @@ def find(path: str, sample: list[Row], request: Request, like: Layout | None) ->
         raise UsageError(f"{path} has no rows. Check the path and the file.")
     names = [*request.input_columns, *(like or {}).get("names", ())]
     names += [] if request.unlabelled else (request.label_column or "").split(",")
-    expected = _USUAL | {naming.key(name) for name in names if name and not name.isdecimal()}
+    expected = {naming.key(name) for name in names if name and not name.isdecimal()}
     usual = Counter(len(cells) for _, cells in reversed(sample)).most_common(1)[0][0]
-    start = None if asked is False else _named_row(sample, expected, usual)
+    named = (_named_row(sample, each, usual) for each in (expected, _USUAL) if asked is not False)
+    start = next((row for row in named if row is not None), None)
     has_header = start is not None
     if start is None:
         top = range(min(len(sample) - 1, _MOST_TITLE_ROWS))

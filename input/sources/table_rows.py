@@ -49,7 +49,7 @@ def sniff(path: Path, request: Request) -> Dialect:
     if separator is None:
         separator = hint[1] if hint else _likeliest_separator(start)
     dialect = Dialect(encoding, separator, spaced=_is_spaced(start[bool(hint) :], separator))
-    quotes = request.choice("quotes", ("csv", "plain", "backslash"))
+    quotes = request.choice("quotes", ("csv", "single", "plain", "backslash"))
     return replace(dialect, quotes=quotes or _quoting(path, dialect))
 
 
@@ -105,7 +105,9 @@ def _parsed(block: bytes, number: int, dialect: Dialect, width: int) -> Batch | 
     import pyarrow.csv
 
     separator, quoted = dialect.separator, dialect.quotes != "plain" and b'"' in block
-    if separator in (SPACES, NONE) or not separator.isascii() or dialect.quotes == "backslash":
+    if separator in (SPACES, NONE) or not separator.isascii():
+        return None
+    if dialect.quotes in ("single", "backslash"):
         return None
     if quoted and (dialect.spaced or not _is_well_quoted(block, separator)):
         return None
@@ -161,6 +163,7 @@ def _reader(lines: Iterable[str], dialect: Dialect, strict: bool) -> Any:
         lines,
         delimiter=dialect.separator,
         quoting=csv.QUOTE_NONE if dialect.quotes == "plain" else csv.QUOTE_MINIMAL,
+        quotechar="'" if dialect.quotes == "single" else '"',
         escapechar="\\" if dialect.quotes == "backslash" else None,
         skipinitialspace=dialect.spaced,
         strict=strict,

@@ -119,6 +119,12 @@ class _Scan:
             if columns.numbers:
                 writer.add_rows("numbers", self._inputs(lines, cells))
             for i in columns.texts:
+                if cells[i].null_count and not columns.as_features:
+                    place = self._place(lines[pc.index(cells[i].is_null(), True).as_py()], i)
+                    raise UsageError(
+                        f'{place}: the text is null. Remove the row, or put "" there if an empty '
+                        "text is meant. For categories, add --table_inputs=features."
+                    )
                 writer.add_texts(f"text:{self.inputs[i]}", self._text(cells, i))
             for order, (i, values) in enumerate(targets.items()):
                 coded = np.nan_to_num(values).astype(np.int64) if i in self.words else values
@@ -213,7 +219,9 @@ class _Scan:
                     "no name. Move or remove it."
                 )
             return cells
-        if count > width:
+        if count > width and any(cell.startswith("'") for cell in cells):
+            remedy = "If ' is the quote of this file, add --dataset_args=quotes=single."
+        elif count > width:
             remedy = f"Put quotes around cells that contain {head.separator!r}."
         else:
             remedy = "Complete or remove the line; a cell with a line break needs quotes."

@@ -49,11 +49,17 @@ def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDat
             return table_scan.scan(paths, opened, request, like, folder)
 
         flags = [paths, request.input_columns, request.label_column, dict(request.dataset_args)]
-        options = [*flags, request.table_inputs, like]
+        options = [*flags, request.table_inputs, like, _of_partitions(paths, request)]
         folder, entry = cached("columns", paths, options, build)
         return open_columns(folder, entry["columns"]), entry
 
     return _dataset(naming.by_split(files, request.splits_by_name), scan, request, like)
+
+
+def _of_partitions(paths: Sequence[Path], request: Request) -> Any:
+    """What decides which folders are columns. Other tables share one entry among all runs."""
+    is_partitioned = any("=" in path.parent.name for path in paths)
+    return [request.dataset, request.earlier.get("names")] if is_partitioned else None
 
 
 def from_arrow(

@@ -4,11 +4,11 @@ One process downloads while the others wait. Between machines, that needs a shar
 working `flock` locks.
 """
 
+import http.client
 import os
 import subprocess
 import sys
 import threading
-import urllib.error
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
@@ -105,20 +105,20 @@ def _first_url(dataset: str) -> str | None:
 
 
 def _unreachable(url: str) -> str | None:
-    """Why `url` gives no answer. It waits in a thread, as a name look-up has no time limit."""
-    outcome: list[str | None] = []
+    """Why `url` is surely out of reach. A slow or failing server is for the library to try again.
+
+    It waits in a thread, as a name look-up has no time limit.
+    """
+    problems: list[str] = []
 
     def ask() -> None:
         try:
-            asked = urllib.request.Request(url, method="HEAD")
-            urllib.request.urlopen(asked, timeout=PATIENCE_SECONDS).close()
-            outcome.append(None)
-        except urllib.error.HTTPError as error:
-            outcome.append(None if error.code in (405, 501) else f"HTTP {error.code}")
-        except Exception as error:  # Sockets, TLS and http.client share no narrower base.
-            outcome.append(str(getattr(error, "reason", error)))
+            urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=60).close()
+        except (OSError, http.client.HTTPException) as error:
+            if isinstance(reason := getattr(error, "reason", None), OSError):
+                problems.append(str(reason))
 
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
     thread.join(PATIENCE_SECONDS)
-    return outcome[0] if outcome else f"no answer in {PATIENCE_SECONDS} s"
+    return problems[0] if problems else None

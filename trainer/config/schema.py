@@ -70,6 +70,7 @@ _HOLD_OUT = Condition(
 _LORA = Condition(lambda c: c.lora, "--lora")
 _NOTHING: Mapping[str, Any] = v.keywords({})
 _COUNT = v.integer(1)
+_ROWS = v.integer(1, 2**24)  # up to which float32 counts exactly
 _EPOCHS = v.number(0, 1e10, open_low=True)  # so that examples can be counted in int64
 _ADAMS = "adam", "adamw", "lazy_adam"
 
@@ -282,7 +283,7 @@ class Config:
     worker_timeout: float = flag(300.0, v.seconds,
         "Seconds to wait for a missing, dead or frozen worker.", WORKERS, _CLUSTER)
 
-    batch_size: int = flag(128, _COUNT,
+    batch_size: int = flag(128, _ROWS,
         "The global batch of one update.", TRAINING, traits=T.WEIGHTS | T.REOPENS)
     grad_accum: int = flag(1, v.integer(1, 1024),
         "Micro-batches that each replica runs in turn.", TRAINING, traits=T.AGREED)
@@ -393,7 +394,7 @@ class Config:
     eval_every: int | None = flag(None, v.integer(0),
         "Steps between evaluations. 0: at the end only. Default: whole epochs, at most 20 times.",
         RUN, traits=T.AGREED | T.HELD_OUT | T.KEPT)
-    eval_batch_size: int | None = flag(None, _COUNT,
+    eval_batch_size: int | None = flag(None, _ROWS,
         "Examples that a device evaluates at once.", RUN, traits=T.HELD_OUT)
     checkpoint_every: int | None = flag(None, v.integer(0),
         "Steps between checkpoints. 0: at the end only. Default: at evaluations, and every 10 "

@@ -15,7 +15,10 @@ from trainer.task import Task
 
 _CHARACTERS = [chr(code) for code in range(32, 127)]
 _FIRST_ID = 2  # Before it are those of padding and of an unknown character.
-_DATES = ("2024-02-29", "", "11/12/1999 7:05 PM", "3 Mar 2021", "2031-07-04T23:59:00")
+_DATES = (
+    *("2024-02-29", "", "11/12/1999 7:05\u202fPM", "3 Mar 2021", "2031-07-04T23:59:00", "2015-01"),
+    *("Wednesday, September 25, 2024 11:30 p.m.", "2023-02-31", "2024-01-05 13:30 America/Juneau"),
+)
 _FLOAT32_DEVIATIONS = 1e3  # In a column that lies further from 0, float32 blurs the differences.
 
 

@@ -1,6 +1,8 @@
 """Tables with categories, gaps and dates, in every format, as a run's data."""
 
+import calendar
 import datetime
+import itertools
 import json
 import math
 import random
@@ -207,6 +209,11 @@ def test_new_rows_may_have_gaps_and_unseen_categories(opened, tmp_path, capsys):
         "%m/%d/%y %I:%M %p",
         "%a, %d %b %Y %H:%M",
         "%B %d, %Y %H:%M",
+        "%A, %B %d, %Y at %I:%M:%S.%f\u202f%p",
+        "Mardi, %d %B %Y %I:%M%p CET",
+        "%Y-%m-%d %H:%M:%S America/Juneau",
+        "%Y-%m-%dT%H:%M AMT",
+        "%d.%m.%Y %H.%M.%S",
     ],
 )
 def test_dates_agree_with_the_standard_library(spelling):
@@ -219,6 +226,22 @@ def test_dates_agree_with_the_standard_library(spelling):
     np.testing.assert_allclose(found[:, 0], days, rtol=1e-12)
     weekdays = [math.sin(math.tau * (moment.weekday() - 3) / 7) for moment in moments]
     np.testing.assert_allclose(found[:, 3], weekdays, atol=1e-9)
+
+
+def test_months_dotted_hours_and_days_that_no_calendar_has():
+    def days(*texts):
+        return dates.of_text(np, dates.codes_of(texts), False)[:, 0]
+
+    months = "2015-03", "2015/03", "3/2015", "March 2015", "Mar-2015"
+    assert all(map(dates.PATTERN.fullmatch, months))
+    assert set(days(*months)) == {np.datetime64("2015-03-01").astype(float)}
+    assert days("1/1/70 6:00 p.m.", "1/1/70 12:00 A.M.", "1/1/70 24:00").tolist() == [0.75, 0, 1]
+    assert np.isnan(days("1/1/70 25:00", "1/1/70 1:60", "18.00.00", "2015-13", "5/7", "")).all()
+    for year, month, day in itertools.product(
+        (1900, 2000, 2023, 2024), range(1, 13), range(28, 33)
+    ):
+        is_day = day <= calendar.monthrange(year, month)[1]
+        assert np.isnan(days(f"{year}-{month}-{day}")[0]) != is_day
 
 
 def test_the_order_of_day_and_month_is_not_guessed(opened, every):

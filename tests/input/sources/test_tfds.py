@@ -116,10 +116,11 @@ def test_an_unknown_name_is_a_mistake_and_a_known_one_is_unavailable(load, refus
         load("kmnist")
 
 
-def test_a_set_is_downloaded_when_its_host_answers(online, load):
+@pytest.mark.parametrize("status", [200, 403, 503])
+def test_the_library_tries_whatever_the_host_answers(status, online, load):
     class Answer(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
-            self.send_response(200)
+            self.send_response(status)
             self.end_headers()
 
     with http.server.HTTPServer(("127.0.0.1", 0), Answer) as server:
@@ -128,12 +129,15 @@ def test_a_set_is_downloaded_when_its_host_answers(online, load):
         assert len(load("tiny_pets").train) == 6
 
 
-def test_a_silent_host_is_given_up(online, load, monkeypatch):
-    monkeypatch.setattr(tfds_download, "PATIENCE_SECONDS", 0.05)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        online(silent.getsockname()[1])
+def test_a_slow_host_is_tried_and_one_that_refuses_is_given_up(online, load, monkeypatch):
+    with socket.socket() as host:
+        host.bind(("127.0.0.1", 0))
+        online(host.getsockname()[1])
         with pytest.raises(Unavailable, match="cannot be reached"):
             load("tiny_pets")
+        monkeypatch.setattr(tfds_download, "PATIENCE_SECONDS", 0.05)
+        host.listen()
+        assert len(load("tiny_pets").train) == 6
 
 
 def test_what_is_assumed_of_the_library_still_holds():

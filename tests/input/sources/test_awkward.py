@@ -1,0 +1,129 @@
+"""Files that are easily misread give their right examples, or a message with the cause."""
+
+import io
+import struct
+import zipfile
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from PIL import Image
+from trainer.input import loading
+from trainer.input.sources import pictures
+
+from trainer import Config, UsageError
+
+
+@pytest.fixture
+def awkward(real_data):
+    def opened(name, model="mlp", **flags):
+        path = str(real_data / "awkward" / name)
+        return loading.open_data(Config(model=model, dataset=path, **flags))[1]
+
+    return opened
+
+
+def test_times_with_dots_are_categories_and_months_are_dates(awkward):
+    hours = awkward("times_with_dots.csv", label_column="Load").layout["column_features"]
+    assert len(hours["categories"]["Time"]) == 24
+    months = awkward("year_and_month.csv", label_column="Sales").layout["column_features"]
+    assert list(months["text_dates"]) == ["Month"]
+
+
+def test_a_second_header_single_quotes_and_folders_of_texts_are_read(awkward, every):
+    data = awkward("two_header_rows.csv", label_column="grade")
+    assert data.examples == 40 and data.layout["columns"] == ["length", "width"]
+    whole = {"test_split": 0, "validation_split": 0}
+    data = awkward("single_quotes.csv", "text_classifier", dataset_args="quotes=single", **whole)
+    second = 'stone stone dog green; dog small river "round" cat river'
+    assert data.examples == 40 and every(data.dataset.train).inputs[1] == second
+    data = awkward("text_folders", "text_classifier", **whole)
+    assert data.spec.class_names == ("bad", "good")
+    assert every(data.dataset.train).labels.tolist() == [0] * 5 + [1] * 5
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("whole_number_quantity.csv", {"label_column": "visitors"}, "classes or quantities"),
+        ("strict_workbook.xlsx", {}, "Strict Open XML"),
+        ("shapes.arff", {}, "ARFF"),
+        ("sparse.libsvm", {}, "LIBSVM"),
+        ("single_quotes.csv", {}, "quotes=single"),
+        ("sentence_pairs.jsonl", {"model": "text_classifier"}, "reads one text: choose it"),
+    ],
+)
+def test_a_refusal_names_the_cause(name, flags, message, awkward):
+    with pytest.raises(UsageError, match=message):
+        awkward(name, **flags)
+
+
+def test_many_whole_numbers_are_classes_only_if_something_says_so(load, refusal, tmp_path):
+    frame, path = pd.DataFrame({"x": 0.5, "age": np.arange(90) % 30}), tmp_path / "a.csv"
+    frame.to_csv(path, index=False)
+    assert "labels=regression" in refusal(path, label_column="age")
+    told = load(path, label_column="age", dataset_args={"labels": "classes"})
+    assert load(path, label_column="age", earlier=told.layout).class_names == told.class_names
+    frame.rename(columns={"age": "class"}).to_csv(path, index=False)
+    assert load(path).class_names == told.class_names == tuple(map(str, range(30)))
+    for kind, classes in ((int, 30), (float, None)):
+        apart = frame[["x"]], frame["age"].to_numpy(kind)
+        assert loading.open_data(Config(model="mlp", dataset=apart))[1].spec.num_classes == classes
+
+
+def test_the_folders_of_a_partitioned_table_are_columns(load, refusal, every, tmp_path):
+    frame = pd.DataFrame({"x": np.arange(8.0), "year": [2023] * 4 + [2024] * 4})
+    frame["label"] = ["a/b", "a/b", "c", "c"] * 2
+    frame.to_parquet(top := tmp_path / "seed=1", partition_cols=["year", "label"])
+    data = load(top)
+    inputs, labels = every(data.train)
+    assert inputs.tolist() == frame[["x", "year"]].to_numpy().tolist()
+    assert [data.class_names[label] for label in labels] == frame["label"].tolist()
+    assert load(top / "year=2024").layout["columns"] == ["x"]
+    for year, rows in frame.groupby("year"):
+        (folder := tmp_path / "text" / f"year={year}").mkdir(parents=True)
+        rows.drop(columns="year").to_csv(folder / "part.csv", index=False)
+    assert "holds the column year" in refusal(tmp_path / "text")
+    assert len(load(tmp_path / "text", earlier={"names": ["x", "label"]}).train) == 8
+
+
+def test_a_null_text_is_not_an_empty_one(refusal, tmp_path):
+    pd.DataFrame({"text": ["a b", "", None], "label": [0, 1, 0]}).to_parquet(tmp_path / "a.parquet")
+    assert "row 3, column text: the text is null" in refusal(tmp_path / "a.parquet")
+
+
+def workbook(path, last_row):
+    """Three rows, and then this XML."""
+    book, saved = openpyxl.Workbook(), io.BytesIO()
+    for row in (["x", "label"], [1.5, 0], [2.5, 1]):
+        book.active.append(row)
+    book.save(saved)
+    with zipfile.ZipFile(saved) as old, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"</sheetData>", last_row + b"</sheetData>"))
+    return path
+
+
+def test_a_formula_needs_its_value_and_a_workbook_keeps_to_its_limits(load, refusal, tmp_path):
+    def with_cell(cell, row=4):
+        xml = f'<row r="{row}"><c r="A{row}"{cell}</c><c r="B{row}"><v>1</v></c></row>'
+        return workbook(tmp_path / f"{len(xml)}.xlsx", xml.encode())
+
+    assert "cell A4: its formula was never" in refusal(with_cell("><f>A3*2</f><v/>"))
+    for cell in ("><f>A3*2</f><v>5</v>", ' t="str"><f>""</f><v></v>', ">"):
+        assert len(load(with_cell(cell), table_inputs="features").train) == 3
+    assert "below row 1,048,576" in refusal(with_cell("><v>1</v>", row=2_000_000_000))
+    assert "unpacks to 30 MB" in refusal(with_cell(f' t="str"><v>{"a" * 30_000_000}</v>'))
+
+
+def test_a_picture_with_a_mistyped_tag_is_turned_upright():
+    turned, resolution_as_text = (0x112, 3, 1, b"\6\0\0\0"), (0x11A, 2, 3, b"72\0\0")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (turned, resolution_as_text))
+    file, pixels = io.BytesIO(), np.zeros((8, 16), np.uint8)
+    pixels[:, :8] = 255
+    Image.fromarray(pixels).save(
+        file, "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4)
+    )
+    found = pictures.decode(file.getvalue(), "a.jpg", (16, 8, 1), 8, 1.0, None)
+    np.testing.assert_allclose(found[..., 0], np.rot90(pixels, -1), atol=2)
