@@ -131,7 +131,7 @@ def test_each_metric_has_a_line_for_each_split():
         {"step": 2, "loss": None, "eval": {"examples": 5, "loss": 4}, "validation": {"f1": 0.5}},
     ]
     assert {
-        c.title: [(s.label, s.xs, s.ys) for s in c.series] for c in metrics.charts(records)
+        c.title: [(s.label, [*s.xs], [*s.ys]) for s in c.series] for c in metrics.charts(records)
     } == {
         "loss": [("train", [1], [3]), ("test", [2], [4])],
         "f1": [("validation", [2], [0.5])],

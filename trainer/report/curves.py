@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from markupsafe import Markup
+from numpy.typing import ArrayLike
 
 from trainer.report import markup
 
@@ -47,15 +49,16 @@ def grid(charts: Sequence[Chart]) -> Markup:
     return markup.render("charts.html", charts=[(chart, _plot(chart, colours)) for chart in charts])
 
 
-def thinned(points: Sequence[Point], most: int = _MOST_POINTS) -> list[Point]:
+def thinned(points: ArrayLike, most: int = _MOST_POINTS) -> list[Point]:
     """Keeps the ends, and the lowest and highest point of each stretch, so no spike is lost."""
-    if len(points) <= most:
-        return list(points)
-    width, kept = math.ceil(len(points) / (most // 2 - 1)), {0, len(points) - 1}
-    for start in range(0, len(points), width):
-        stretch = range(start, min(start + width, len(points)))
-        kept |= {pick(stretch, key=lambda index: points[index][1]) for pick in (min, max)}
-    return [points[index] for index in sorted(kept)]
+    pairs = np.asarray(points, float).reshape(-1, 2)
+    if len(pairs) > most:
+        width, kept = math.ceil(len(pairs) / (most // 2 - 1)), {0, len(pairs) - 1}
+        for start in range(0, len(pairs), width):
+            stretch = pairs[start : start + width, 1]
+            kept |= {start + int(stretch.argmin()), start + int(stretch.argmax())}
+        pairs = pairs[sorted(kept)]
+    return [(x, y) for x, y in pairs.tolist()]
 
 
 class Axis(NamedTuple):
@@ -114,10 +117,9 @@ def _colour(index: int) -> str:
 
 
 def _points(series: Series, positive: bool) -> list[Point]:
-    pairs = zip(series.xs, series.ys, strict=True)
-    kept = [(float(x), float(y)) for x, y in pairs if x is not None and y is not None]
-    kept = [point for point in kept if point[1] > 0] if positive else kept
-    return thinned([point for point in kept if all(abs(value) < 1e300 for value in point)])
+    pairs = np.array([series.xs, series.ys], float).T  # None becomes NaN
+    pairs = pairs[(np.abs(pairs) < 1e300).all(1)]
+    return thinned(pairs[pairs[:, 1] > 0] if positive else pairs)
 
 
 def _plot(chart: Chart, colours: Mapping[str, str]) -> _Plot | None:

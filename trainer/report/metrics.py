@@ -1,6 +1,8 @@
 """Chooses the report's charts from the records of metrics.jsonl."""
 
-from collections.abc import Mapping, Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trainer.report.curves import Chart, Series
@@ -33,13 +35,13 @@ _OF_THE_RUN = {
 }
 
 
-def charts(records: Sequence[Mapping[str, Any]]) -> list[Chart]:
+def charts(records: Iterable[Mapping[str, Any]]) -> list[Chart]:
     """The task's metrics, each with a line for every split that has it, then the run's own."""
-    points: dict[str, dict[str, list[tuple[int, float]]]] = {}
+    points: dict[str, dict[str, array]] = defaultdict(lambda: defaultdict(lambda: array("d")))
 
     def add(name: str, line: str, step: int, value: Any) -> None:
-        if isinstance(value, int | float) and name not in _NOT_DRAWN:
-            points.setdefault(name, {}).setdefault(line, []).append((step, value))
+        if name not in _NOT_DRAWN and isinstance(value, (int, float)):
+            points[name][line].extend((step, value))
 
     for record in records:
         for key, value in record.items():
@@ -57,10 +59,7 @@ def charts(records: Sequence[Mapping[str, Any]]) -> list[Chart]:
         Chart(
             _OF_THE_RUN.get(name) or _norm_title(name) or name,
             "step",
-            [
-                Series(line, [x for x, _ in pairs], [y for _, y in pairs], line)
-                for line, pairs in points[name].items()
-            ],
+            [Series(line, pairs[::2], pairs[1::2], line) for line, pairs in points[name].items()],
             logarithmic=bool(_norm_title(name)),
         )
         for name in names + [name for name in _OF_THE_RUN if name in points]

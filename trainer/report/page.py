@@ -30,7 +30,7 @@ Json = Mapping[str, Any]
 
 
 def write(run: Path) -> Path:
-    description, recorded = folder.read_description(run), records.read(run)
+    description, (charts, recorded) = folder.read_description(run), _gist_of_records(run)
     summary, audit = _optional(run / folder.SUMMARY), _optional(run / folder.AUDIT)
     if recorded and recorded[-1]["step"] != summary.get("step"):
         summary = {}  # that of an earlier start, which this run has since gone beyond
@@ -40,7 +40,7 @@ def write(run: Path) -> Path:
     devices = summary.get("devices") or description.get("devices", [])
     sections: dict[str, Callable[[], Markup]] = {
         folder.SUMMARY: lambda: _header(title, run, summary, recorded, devices),
-        folder.METRICS: lambda: _curves(recorded),
+        folder.METRICS: lambda: render("curves.html", grid=curves.grid(charts) if charts else None),
         sample.SAMPLE: lambda: render("sample.html", sample=sample.load(run)),
         folder.TIMELINE: lambda: steps.section(run),
         folder.AUDIT: lambda: (
@@ -58,6 +58,20 @@ def write(run: Path) -> Path:
         run / folder.REPORT, markup.document(title, body, ["curves.js", "timeline.js"])
     )
     return run / folder.REPORT
+
+
+def _gist_of_records(run: Path) -> tuple[list[curves.Chart], list[Json]]:
+    """The charts, with only two records: the last with an evaluation, and the last of all."""
+    last: dict[str, Json] = {"evaluated": {}, "any": {}}
+
+    def noted(record: Json) -> Json:
+        if record.get("eval") or record.get("validation"):
+            last["evaluated"] = record
+        last["any"] = record
+        return record
+
+    charts = metrics.charts(map(noted, records.each(run)))
+    return charts, [record for record in last.values() if record]
 
 
 def _optional(path: Path) -> dict[str, Any]:
@@ -132,11 +146,6 @@ def _scores(summary: Json, recorded: Sequence[Json]) -> dict[str, str]:
 def _duration(seconds: float) -> str:
     unit, scale = ("s", 1) if seconds < 100 else ("min", 60) if seconds < 6000 else ("h", 3600)
     return f"{seconds / scale:,.1f} {unit}"
-
-
-def _curves(recorded: Sequence[Json]) -> Markup:
-    charts = metrics.charts(recorded)
-    return render("curves.html", grid=curves.grid(charts) if charts else None)
 
 
 def _flags(run: Path, versions: Json) -> Markup:

@@ -30,7 +30,7 @@ summary.json has the last evaluation, the median speeds, the memory, and these:
 import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,15 +39,19 @@ from trainer.run_folder.folder import METRICS
 
 
 def read(folder: Path) -> list[dict[str, Any]]:
+    return list(each(folder))
+
+
+def each(folder: Path) -> Iterator[dict[str, Any]]:
     """The whole records. A run that is still going, or was killed, may have a torn last line."""
-    records = []
     with contextlib.suppress(FileNotFoundError), (folder / METRICS).open("rb") as file:
         for line in file:
-            with contextlib.suppress(ValueError):
+            try:
                 record = json.loads(line)
-                if isinstance(record, dict) and isinstance(record.get("step"), int):
-                    records.append(record)
-    return records
+            except ValueError:
+                continue
+            if isinstance(record, dict) and isinstance(record.get("step"), int):
+                yield record
 
 
 class RecordLog:

@@ -88,6 +88,15 @@ def test_the_folders_of_a_partitioned_table_are_columns(load, refusal, every, tm
     assert len(load(tmp_path / "text", earlier={"names": ["x", "label"]}).train) == 8
 
 
+@pytest.mark.parametrize(("lowest", "is_used"), [(0, False), (-1, True)])
+def test_a_split_whose_labels_are_withheld_is_not_used(lowest, is_used, load, tmp_path):
+    for name, labels in (("train", [lowest, 1]), ("validation", [1, 1]), ("test", [-1, -1])):
+        frame = pd.DataFrame({"text": ["a b", "c"], "label": labels})
+        frame.to_parquet(tmp_path / f"{name}-00000-of-00001.parquet")
+    data = load(tmp_path)
+    assert len(data.validation) == 2 and (data.test is not None) == is_used
+
+
 def test_a_null_text_is_not_an_empty_one(refusal, tmp_path):
     pd.DataFrame({"text": ["a b", "", None], "label": [0, 1, 0]}).to_parquet(tmp_path / "a.parquet")
     assert "row 3, column text: the text is null" in refusal(tmp_path / "a.parquet")
