@@ -156,8 +156,8 @@ def _read_files(
         texts = [path for path in files if formats.suffix(path) == "txt" and path.parent != top]
         if len({path.parent for path in texts}) > 1 and not corpus.is_asked_for(request, like):
             _tell_skipped(top, files, texts, ".txt files in a class's folder")
-            found = text_folders.read(_above_classes(top, texts), texts, request, like)
-            return replace(found, files=texts)
+            labelled = text_folders.read(_above_classes(top, texts), texts, request, like)
+            return replace(labelled, files=texts)
         if not plain or len({path.parent for path in plain}) > 1:
             raise UsageError(f"{top} has no data in a known format, only {_names(top, files)}.")
         formats.refuse_known(plain[0], packed.head(plain[0], 512))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -122,11 +122,11 @@ class CausalModel(keras.Model):
         empty = tf.zeros([1, 0, self.shape.key_heads, self.shape.head_size], self.compute_dtype)
         return [(empty, empty)] * len(self.blocks)
 
-    def weights_in(self, tensors: Tensors) -> dict[str, np.ndarray]:
-        """By their paths here, from a file with the Hub's names."""
+    def readers_of(self, tensors: Tensors) -> dict[str, Callable[[], np.ndarray]]:
+        """For each weight that a file with the Hub's names has, by its path here."""
         names = {path: self._name_in(tensors, each) for path, each in self._stored}
         return {
-            path: self._as_here(tensors, each)
+            path: functools.partial(self._as_here, tensors, each)
             for path, each in self._stored
             if names[path] in tensors.shapes
         }

@@ -15,8 +15,10 @@ from tests.spmd import models
 from tests.support import as_argv, largest_difference, records, saved_weights, start, toy
 from tests.toys import plain_data
 from trainer import Config, RunError, train
+from trainer.assembly import warm_start
 from trainer.cli.main import main
 from trainer.cluster import local
+from trainer.run_folder import bundles
 
 pytestmark = [pytest.mark.usefixtures("in_tmp"), pytest.mark.slow]
 WIDE = toy(data="plain_data", batch_size=8, ema=0.5) | {"model": f"{models.__file__}:wide"}
@@ -54,6 +56,24 @@ def test_adapters_are_saved_without_their_base_and_resume():
     train(Config(**flags, **SPMD, run_dir="run", stop_after=2))
     train(Config(**flags, **SPMD, run_dir="run"))
     assert largest_difference(saved_weights("run"), saved_weights("whole")) < 1e-5
+
+
+def test_init_from_takes_large_weights_in_turn(monkeypatch):
+    train(Config(**WIDE | {"lora": 2, "ema": None, "steps": 2}, run_dir="adapted", xla="off"))
+    flags = WIDE | {"steps": 1}
+    train(Config(**flags, init_from="adapted", run_dir="whole", xla="off"))
+    read, large = warm_start._read, []
+
+    def watched(*arguments):
+        found = read(*arguments)
+        large.extend(each for each in found.values() if each.size >= bundles.LARGE)
+        return found
+
+    monkeypatch.setattr(warm_start, "_read", watched)
+    train(Config(**flags, **SPMD, init_from="adapted", run_dir="run"))
+    assert largest_difference(saved_weights("run"), saved_weights("whole")) < 1e-5
+    train(Config(**flags, **SPMD, init_from="whole/weights.npz", run_dir="next"))
+    assert len(large) >= 2 and not any(isinstance(each, np.ndarray) for each in large)
 
 
 def test_a_step_that_is_not_finite_is_explained():

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from trainer.base.errors import UsageError
 from trainer.engine.model.network import Network
-from trainer.run_folder import folder
+from trainer.run_folder import bundles, folder
 
 KEY = "lora_scales"  # in run.json, for each start
 _FIRST_FACTOR = re.compile(r"(.*?)lora_(kernel|embeddings)_a(_\d+)?")
@@ -47,10 +48,15 @@ def merged(
                 "merged without its `lora_alpha`, or into quantized weights. Enable the same LoRA "
                 "in this model. Or give the run's folder: each start of a run records its alpha."
             )
-        learned = there[first] * (weights.pop(first).astype(np.float64) @ weights.pop(second))
-        weights[base] = (saved[base] + learned).astype(saved[base].dtype)
+        factors = weights.pop(first), weights.pop(second)
+        weights[base] = bundles.deferred(_with_adapter, saved[base], *factors, there[first])
         changed.append(base)
     return weights, changed
+
+
+def _with_adapter(base: ArrayLike, first: ArrayLike, second: ArrayLike, scale: float) -> np.ndarray:
+    base, learned = np.asarray(base), np.asarray(first, np.float64) @ np.asarray(second)
+    return (base + scale * learned).astype(base.dtype)
 
 
 def _fits(network: Network, saved: Mapping[str, np.ndarray], path: str) -> bool:

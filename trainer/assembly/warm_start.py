@@ -14,6 +14,7 @@ from trainer.base.errors import UsageError, cause
 from trainer.data import Split
 from trainer.engine.model.network import Network
 from trainer.run_folder import base_weights, checkpoint_keys
+from trainer.run_folder.bundles import deferred
 from trainer.run_folder.checkpoints import Checkpoint, Checkpoints
 from trainer.run_folder.folder import DESCRIPTION, SUMMARY, WEIGHTS, read_description, read_json
 
@@ -66,7 +67,8 @@ def _take_over(network: Network, saved: dict[str, np.ndarray], source: str) -> l
             f"{_some(list(saved))}; this model has {_some(list(network.variables))}. "
             "Name the layers alike."
         )
-    network.assign(fitting)
+    for path, value in fitting.items():  # in turn, as the host may have no room for them all
+        network.assign({path: np.asarray(value)})
     console.say(f"init     {len(fitting)} of {len(own)} variables from {source}")
     if fresh := [path for path in own if path not in fitting]:
         console.say(
@@ -116,22 +118,24 @@ def _of_safetensors(path: Path, network: Network) -> dict[str, np.ndarray]:
     from trainer.models.hub.tensors import Tensors
 
     tensors, model = Tensors([path]), network.task.model
-    found = model.weights_in(tensors) if isinstance(model, CausalModel) else {}
-    return found or {name: tensors.read(name) for name in tensors.shapes}
+    readers = model.readers_of(tensors) if isinstance(model, CausalModel) else {}
+    found = {path: deferred(read) for path, read in readers.items()}
+    return found or {name: deferred(tensors.read, name) for name in tensors.shapes}
 
 
 def _read(path: Path, network: Network) -> dict[str, np.ndarray]:
+    """Large weights stay in their file until NumPy is given them."""
     if path.suffix.lower() == ".safetensors":
         return _of_safetensors(path, network)
     run = path.parent if path.name == WEIGHTS else path
     if (run / DESCRIPTION).is_file() and read_description(run)["experiment"].get("lora"):
-        checkpoint = Checkpoints(run).open("latest")  # as weights.npz may have only the adapters
+        checkpoint = Checkpoints(run, lazily=True).open("latest")  # weights.npz may lack the base
         base = base_weights.left_to_the_model(checkpoint.values, network.variables, network.view)
-        return checkpoint.weights | {each: network.view(each) for each in base}
+        return checkpoint.weights | {each: deferred(network.view, each) for each in base}
     stores.fetch(path / WEIGHTS)
     if path.is_dir() and not (path / WEIGHTS).exists():
         read_description(path)
-        return Checkpoints(path).open("latest").weights
+        return Checkpoints(path, lazily=True).open("latest").weights
     if path.is_dir() and (later := _later_checkpoint(path)):
         console.say(
             f"init     from the checkpoint of step {later.step:,}, the run's newest weights"
@@ -143,9 +147,9 @@ def _read(path: Path, network: Network) -> dict[str, np.ndarray]:
             f"folder: --init_from={path.parent}."
         )
     try:
-        with np.load(path / WEIGHTS if path.is_dir() else path) as saved:
-            return dict(saved)
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        saved = np.load(path / WEIGHTS if path.is_dir() else path)
+        return {name: deferred(saved.get, name) for name in saved.files}
+    except (OSError, ValueError, AttributeError, EOFError, zipfile.BadZipFile) as error:
         raise UsageError(
             f"--init_from={path} cannot be read ({error}). Give a run folder, or a .npz, .keras, "
             ".weights.h5 or .safetensors file."
@@ -154,7 +158,7 @@ def _read(path: Path, network: Network) -> dict[str, np.ndarray]:
 
 def _later_checkpoint(run: Path) -> Checkpoint | None:
     """weights.npz is written when a run ends or stops, and stays if it goes on and is killed."""
-    newest = Checkpoints(run).newest() if _has_gone_on(run) else None
+    newest = Checkpoints(run, lazily=True).newest() if _has_gone_on(run) else None
     return newest if newest and newest.step > _step_of_weights(run) else None
 
 

@@ -4,10 +4,11 @@ Such a value is stored in slices, which each of TensorFlow's readers puts togeth
 """
 
 import contextlib
+import functools
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,6 +78,26 @@ class Stored(_Elsewhere):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return self[()].astype(dtype or self.dtype, copy=False)
+
+
+@dataclass(frozen=True)
+class Deferred(_Elsewhere):
+    """A value that is read, or worked out, whenever it is needed."""
+
+    read: Callable[[], np.ndarray]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return self.read().astype(dtype or self.dtype, copy=False)
+
+
+def deferred(read: Callable[..., np.ndarray], *arguments: Any) -> Any:
+    """It reads the value once, which shows any damage now, and keeps only a small one."""
+    value = read(*arguments)
+    if value.size < LARGE:
+        return value
+    return Deferred(functools.partial(read, *arguments), value.shape, value.dtype)
 
 
 class Piece(NamedTuple):
