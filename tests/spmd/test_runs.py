@@ -37,7 +37,7 @@ def test_a_run_goes_from_any_mesh_or_strategy_to_any_other_and_is_looked_at(caps
     assert "b/kernel       model:fsdp" in capsys.readouterr().out
     audit = json.loads(Path("run/audit.json").read_text())
     assert audit["mesh"]["layouts"]["wide/a/kernel"] == "fsdp:model"
-    assert "all-gather" in Path("run/report.html").read_text()
+    assert all(each in Path("run/report.html").read_text() for each in ("all-gather", "fsdp:model"))
     step = json.loads(Path("run/timeline/step_000002.json").read_text())["summary"]
     assert list(step["busy"]) == [f"CPU:{n}" for n in range(4)] and all(step["busy"].values())
     assert "b" in [each["layer"] for each in step["layers"]] and step["parts_ms"]["aggregate"] > 0

@@ -11,7 +11,7 @@ from trainer.report.markup import render
 
 _BOX = complex(140, 62)  # points and sizes are complex numbers: x + yj
 _LABELLED_ARROWS = 8
-_LISTED, _LISTED_FINDINGS = 8, 50
+_LISTED, _LISTED_FINDINGS, _LISTED_WEIGHTS = 8, 50, 20
 
 Audit = Mapping[str, Any]
 
@@ -41,6 +41,8 @@ class _Map(NamedTuple):
 
 def section(audit: Audit, devices: Sequence[str]) -> Markup:
     """`devices` are the replicas', which are known even where there is no audit."""
+    if "mesh" in audit:
+        return render("mesh.html", mesh=audit["mesh"], listed=_LISTED_WEIGHTS)
     transfers = sorted(
         audit.get("transfers", []), key=lambda t: (t["expected"], -(t["bytes"] or 0))
     )
