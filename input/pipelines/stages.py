@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from trainer.base import graph_nodes
 from trainer.base.data_internals import (
     functions_of,
     inputs_of,
@@ -104,9 +105,7 @@ def _upstream(stages: Iterable[Stage]) -> list[Stage]:
 
 def _ops_of(stage: Stage) -> list[Any]:
     """The nodes of its functions, and of all that those call."""
-    graphs = [function.graph.as_graph_def() for function in functions_of(stage)]
-    called = (function.node_def for graph in graphs for function in graph.library.function)
-    return [node for nodes in (*(graph.node for graph in graphs), *called) for node in nodes]
+    return [node for function in functions_of(stage) for node in graph_nodes.of(function.graph)]
 
 
 def _kind(op: Any) -> str:

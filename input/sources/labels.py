@@ -102,6 +102,19 @@ def ask_if_quantities(part: RawSplit, layout: Layout, request: Request) -> None:
         )
 
 
+def without_withheld(parts: dict[str, RawSplit]) -> dict[str, RawSplit]:
+    """The Hugging Face Hub writes -1 for the labels of a split that it keeps secret."""
+    train, kept = parts.get("train"), {}
+    for split, part in parts.items():
+        has_numbers = part.words is None and part.labels is not None
+        is_blank = split != "train" and has_numbers and (whole(part.labels) == -1).all()
+        if is_blank and train and whole(train.labels).min() >= 0:
+            notify(f"every label of the {split} split is -1, so it is not used.")
+        else:
+            kept[split] = part
+    return kept
+
+
 def _column(part: RawSplit, name: str) -> RawSplit:
     """A part with one of its several label columns."""
     return replace(part, labels=part.labels[name], words=part.words[name])

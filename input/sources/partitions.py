@@ -25,11 +25,11 @@ def added(source: Iterable[Any], path: Path, request: Request) -> Iterator[Any]:
 
 
 def refuse(path: Path, names: list[str], request: Request) -> None:
-    """For a file of text whose header has these `names`."""
+    """For a file with the columns `names`, whose reader cannot add others."""
     if columns := _columns(path, names, request):
         raise UsageError(
-            f"{path}: its folder holds the column {next(iter(columns))}, which is read only with "
-            "Parquet and JSON Lines. Save the table as one of those, or put the column in it."
+            f"{path}: its folder holds the column {next(iter(columns))}, which is read only for "
+            "a plain table in Parquet or JSON Lines. Save it as one, or put the column in the file."
         )
 
 

@@ -20,7 +20,7 @@ from . import formats, labels, naming, packed
 from .assemble import describe
 from .cache import cached
 from .column_files import open_columns
-from .columns import Column, Mapped, whole
+from .columns import Column, Mapped
 from .parts import RawDataset, RawSplit
 from .request import Layout, Request, notify
 
@@ -36,6 +36,11 @@ Scanned = tuple[dict[str, Column], dict[str, Any]]  # The columns, and what `tab
 
 def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
     kinds = {path: formats.of_table(path, packed.head(path, 512)) for path in files}
+    if set(kinds.values()) == {"Parquet"}:
+        from . import nested_parquet
+
+        if nested_parquet.is_asked_for(files[0], request, like):
+            return nested_parquet.read(files, request, like)
     own = [key for kind in kinds.values() for key in _OWN_ARGS[kind or "delimited"]]
     request.accept("a table", ("input_columns", "label_column"), (*_ARGS, *own, "splits"))
 
@@ -117,18 +122,8 @@ def _dataset(
         {"dates": request.choice("dates", ("dmy", "mdy"))} if "dates" in args else {}
     )
     parts = {split: _part(*one, layout) for split, one in scanned.items()}
-    for split in [split for split in parts if like is None and _is_withheld(split, parts)]:
-        notify(f"every label of the {split} split is -1, so it is not used.")
-        del parts[split]
+    parts = labels.without_withheld(parts) if like is None else parts
     return RawDataset(parts, layout | {"inputs": describe(next(iter(parts.values())).inputs)})
-
-
-def _is_withheld(split: str, parts: Mapping[str, RawSplit]) -> bool:
-    """The Hugging Face Hub writes -1 for labels that it keeps secret."""
-    own, train = parts[split], parts.get("train", parts[split])
-    if own is train or own.labels is None or own.words is not None:
-        return False
-    return bool((whole(own.labels) == -1).all() and whole(train.labels).min() >= 0)
 
 
 def _part(columns: dict[str, Column], entry: dict[str, Any], layout: Layout) -> RawSplit:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from trainer.base import hashing
+from trainer.base import graph_nodes, hashing
 from trainer.base.errors import UsageError, cause
 from trainer.base.gradients import Gradient
 from trainer.batching import BatchSplit, Rows
@@ -205,7 +205,7 @@ class MicroBatchFunction:
             return self._trace(specs, for_xla, metrics.shape[0], runs_model)._replace(
                 before=function
             )
-        operations = list(_operations(function.graph))
+        operations = [(node.name, node.op) for node in graph_nodes.of(function.graph)]
         found.setdefault("assigned", tuple(p for p in self.network.variables if p in state))
         facts = MicroBatchFacts(
             sparse=frozenset(p for p, g in gradients.items() if isinstance(g, tf.IndexedSlices)),
@@ -391,11 +391,3 @@ def tried_on_a_micro_batch() -> Iterator[None]:
         raise
     except Exception as error:
         raise _FailsOnAMicroBatch from error
-
-
-def _operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
-    """The name and type of every op in a graph and in the functions that it calls."""
-    definition = graph.as_graph_def()
-    for nodes in (definition.node, *(each.node_def for each in definition.library.function)):
-        for node in nodes:
-            yield node.name, node.op

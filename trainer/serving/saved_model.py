@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from trainer.assembly.trained import Trained
-from trainer.base import files
+from trainer.base import files, graph_nodes
 from trainer.base.errors import UsageError, cause
 from trainer.data import DataSpec
 from trainer.serving import outputs
@@ -88,9 +88,7 @@ def _signature_keys(spec: DataSpec) -> dict[str | None, str]:
 
 def _refuse_python(graph: tf.Graph) -> None:
     """Such an op would pass the check here, and fail in every other process."""
-    definition = graph.as_graph_def()
-    inner = (node for function in definition.library.function for node in function.node_def)
-    if any("PyFunc" in node.op for node in (*definition.node, *inner)):
+    if any("PyFunc" in node.op for node in graph_nodes.of(graph)):
         raise UsageError(
             "The task calls Python through tf.py_function or tf.numpy_function, which a "
             "SavedModel cannot hold. Use TensorFlow ops there."

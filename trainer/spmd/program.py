@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import tensorflow as tf
 
-from trainer.base import blanks, scopes, variable_internals, xla_internals
+from trainer.base import blanks, graph_nodes, scopes, variable_internals, xla_internals
 from trainer.base.device_names import HOST
 from trainer.base.errors import RunError, UsageError, cause
 from trainer.config.mesh import Axes
@@ -202,8 +202,7 @@ def _refuse_host_work(function: Any) -> None:
 
 
 def _refuse(function: Any, is_guilty: Callable[[Any], bool], why: str) -> None:
-    graph = function.graph.as_graph_def()
-    nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+    nodes = graph_nodes.of(function.graph)
     guilty = [node for node in nodes if is_guilty(node) and "assert" not in node.name.lower()]
     for node in sorted(guilty, key=lambda node: not scopes.origin(node.name).layer):
         raise UsageError(f"--strategy=spmd: {_named(node.op, node.name)} {why}. {_ELSEWHERE}")

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer.base import keras_hub_internals
+from trainer.base import graph_nodes, keras_hub_internals
 from trainer.base.errors import UsageError
 from trainer.data import DataSpec
 from trainer.engine.loss.task_checks import overrides
@@ -29,8 +29,7 @@ def adopt(task: Task) -> None:
     traced = tf.function(model.preprocess_samples, reduce_retracing=True)
 
     def of_texts(*given: Any) -> tuple[Any, Any, Any]:
-        graph = traced.get_concrete_function(*given).graph.as_graph_def()
-        nodes = (*graph.node, *(n for each in graph.library.function for n in each.node_def))
+        nodes = graph_nodes.of(traced.get_concrete_function(*given).graph)
         if any("Random" in node.op for node in nodes):
             raise UsageError(
                 "The model's preprocessor draws random numbers, and texts are stored once. Set "
