@@ -113,7 +113,7 @@ def test_a_slow_layer_is_named(tmp_path, kind, xla, steps):
     [
         {"trace_steps": "10", "xla": "on", "steps_per_loop": 100},  # all ten batches come at once
         {"trace_steps": "10", "xla": "off"},
-        {"trace_steps": "all", "xla": "off", "input": "stream"},
+        {"trace_steps": "all", "xla": "off"},
         {"trace_steps": "all", "xla": "off", "feed_workers": 2},
     ],
 )

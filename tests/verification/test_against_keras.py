@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from trainer import classification
+from trainer.assembly import pixel_scale
 from trainer.base import gradients
-from trainer.engine import pixels
 from trainer.engine.loss.normalizer import LossNormalizer
 from trainer.engine.optim.learning_rates import RateSchedule
 
@@ -68,7 +68,7 @@ def double_added_losses(patch):
 
 
 def scale_pixels_twice(patch):
-    patch.setattr(pixels, "is_rescaled", lambda *args: False)
+    patch.setitem(pixel_scale._EXCEPTIONS, "rescaled", (lambda *args: False, ""))
 
 
 def run_the_schedule_late(patch):
