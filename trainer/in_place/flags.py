@@ -20,7 +20,8 @@ _INSTEAD = {
     "lr_decay_epochs": "There are no epochs to count here. Give `lr_decay_steps`.",
     **dict.fromkeys(("batch_size", "epochs", "class_weight"), "The caller gives the batches."),
 }
-_ANY_BATCH = _ENDLESS = 2**31 - 1
+_ANY_BATCH = 2**24 - 3  # the largest prime that --batch_size takes
+_ENDLESS = 2**31 - 1
 
 
 def config_of(model: keras.Layer | None, flags: Mapping[str, Any]) -> Config:
