@@ -138,3 +138,9 @@ def test_a_config_is_resolved_without_the_rest_of_the_project():
     packages = {name.split(".")[1] for name in loaded if name.startswith("trainer.")}
     assert packages <= {"base", "config"}
     assert "mlp" in layers.BUILT_IN_MODELS and not {"text", "__init__"} & {*layers.BUILT_IN_MODELS}
+
+
+@pytest.mark.parametrize("name", ["batch_size", "eval_batch_size"])
+def test_a_batch_past_the_limit_is_refused_before_anything_is_read(name):
+    with pytest.raises(UsageError, match="at most 16777216"):
+        Config(model="mlp", **{name: 10**9})
