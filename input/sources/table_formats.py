@@ -26,11 +26,12 @@ def of_file(
     path: Path, kind: str | None, request: Request, like: Layout | None, folder: Path
 ) -> Opened:
     """`kind` is None for delimited text. A workbook's sheet is written out as `folder/sheet`."""
-    name, source = str(path), path
+    name = str(path)
     if kind == "Parquet":
         return of_arrow(name, partitions.added(_parquet(path), path, request))
     if kind == "JSON Lines":
         return of_arrow(name, partitions.added(_flat(_json_lines(path, request)), path, request))
+    source = path  # as a sheet is read from a copy
     if kind == "Excel":
         name += f", sheet {workbooks.sheet_as_csv(path, request, folder / 'sheet')}"
         path, dialect = folder / "sheet", table_rows.Dialect("utf-8", ",")
@@ -39,7 +40,8 @@ def of_file(
         if like and _is_bare_text(path, dialect, request, like):
             dialect = replace(dialect, separator=table_rows.NONE)
     head = table_header.find(name, table_rows.sample(path, dialect), request, like)
-    partitions.refuse(source, [cell.strip() for cell in (head.header or (0, []))[1]], request)
+    names = [cell.strip() for cell in head.header[1]] if head.header else []
+    partitions.refuse(source, names, request)
     if dialect.encoding in ("cp1252", "latin_1") and "encoding" not in request.dataset_args:
         head.notes.append("it is not UTF-8, and is read as Windows-1252 (Latin-1)")
     rows = table_rows.pieces(path, dialect, head.body[0][0], head.padded_width)

@@ -80,10 +80,8 @@ class Stepping:
             faults.append(guard.Faults(own.counters.fault, judged, checks, name))
             buckets += travelling
         as_written = self.strategy.ordered or any(each.traces.facts.foreign for each in updates)
-        whole = Phases(phases, state.counters.step, hook)
-        return self._kind_of_loop()(
-            whole, self.strategy.home, self.plan, faults, as_written
-        ), buckets
+        whole, kind = Phases(phases, state.counters.step, hook), self._kind_of_loop()
+        return kind(whole, self.strategy.home, self.plan, faults, as_written), buckets
 
     def _kind_of_loop(self) -> Callable[..., Loop]:
         if not self.strategy.store:

@@ -75,9 +75,8 @@ class Stepper:
     def close(self) -> None:
         store = self.runtime.strategy.store
         if store and self.runtime.strategy.workers > 1 and self.is_built:
-            for (
-                variable
-            ) in self.network.variables.values():  # while the others can hand theirs over
+            # The host takes each whole weight while the other workers can still hand theirs over.
+            for variable in self.network.variables.values():
                 store.adopt(variable.value).fetch(alone=False)
         self._stack.close()
 
