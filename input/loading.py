@@ -44,7 +44,6 @@ _HASHED_BYTES = 16 << 20  # at a time
 _OF_READING = (
     "input_columns",
     "label_column",
-    "dataset_args",
     "pixels",
     "stratify",
     "rebatch",
@@ -93,6 +92,12 @@ class Data:
         train = self.dataset.train
         return train.context if isinstance(train, windows.Windows) else None
 
+    @property
+    def one_hot_sizes(self) -> list[int]:
+        """Those of the groups of one-hot columns that a table's features end with."""
+        features = table_features.features_in(self.layout)
+        return [len(each) for each in features.categories.values() if each] if features else []
+
     def held_out(self) -> dict[str, Split]:
         splits = {"validation": self.dataset.validation, "test": self.dataset.test}
         return {name: split for name, split in splits.items() if split is not None and len(split)}
@@ -139,10 +144,9 @@ def request_of(config: Config, reading: Mapping[str, Any] | None = None) -> sour
     asked = {name: getattr(config, name) for name in names if name in FLAGS}
     for name in (reading or {}).keys() & {*_OF_READING}:
         value = (reading or {})[name]
-        if isinstance(value, Mapping):
-            asked[name] = {**value, **asked[name]}
-        elif name not in FLAGS or asked[name] == FLAGS[name].default:
+        if name not in FLAGS or asked[name] == FLAGS[name].default:
             asked[name] = tuple(value) if isinstance(value, list) else value
+    asked["recorded_args"] = (reading or {}).get("dataset_args", {})
     if asked["deterministic_input"] is None:
         asked["deterministic_input"] = config.reduce == "ordered" or discovery.is_wanted(config)
     if layers.is_pretrained(config.model):

@@ -119,7 +119,7 @@ def as_in_training(split: Split, layout: Layout) -> Split:
 
 
 def dates_of(texts: np.ndarray, day_first: bool) -> np.ndarray:
-    return _by_value(texts, lambda values: dates.of_text(np, dates.codes_of(values), day_first))
+    return _by_value(texts, lambda values: dates.of_texts(values, day_first))
 
 
 def _by_value(texts: np.ndarray, function: Callable[[list[str]], Any]) -> np.ndarray:

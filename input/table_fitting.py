@@ -1,8 +1,10 @@
 """Finds a table's categories, dates, fill values and scales in its training split."""
 
 import dataclasses
+import itertools
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -133,18 +135,17 @@ def _fit_text(
     features.categories[name] = sorted(kept) + [""] * bool(gaps)
     shown = listed([repr(text[:20]) for text in kept], 4)
     rare = len(values) - len(kept)
-    return (
-        f"{len(kept)} categor{'y' if len(kept) == 1 else 'ies'}, one-hot ({shown})"
-        + f"; {rare:,} rarer values count as none of them" * bool(rare)
-        + "; one more stands for empty cells" * bool(gaps)
-    )
+    told = f"{len(kept)} categor{'y' if len(kept) == 1 else 'ies'}, one-hot ({shown})"
+    if rare:
+        at_least = "over " if len(counted) >= _MOST_COUNTED else ""
+        told += f"; {at_least}{rare:,} rarer values count as none of them"
+    return f"{told}; one more stands for empty cells" if gaps else told
 
 
-def _dates_among(texts: Iterable[str]) -> list[str]:
+def _dates_among(texts: Collection[str]) -> list[str]:
     """Those that are days of the calendar, with either the day or the month first."""
-    shaped = np.array([text for text in texts if dates.PATTERN.fullmatch(text)], object)
-    days = [dates_of(shaped, first)[:, 0] for first in (True, False)]
-    return shaped[~np.isnan(days).all(0)].tolist()
+    days = [dates.of_texts(texts, first)[:, 0] for first in (True, False)]
+    return list(itertools.compress(texts, ~np.isnan(np.fmax(*days))))
 
 
 def _is_among(name: str, given: Any, layout: Layout) -> bool:
@@ -173,23 +174,19 @@ def _day_first(name: str, texts: list[str], request: Request) -> tuple[bool, str
 
 
 class _Moments:
-    """Each column's statistics without its gaps, merged chunk by chunk as Chan et al. do."""
+    """Each column's statistics without its gaps. Those of an empty column are NaN."""
 
     def __init__(self) -> None:
-        self.count: Any = 0
-        self.mean: Any = 0.0
-        self.squares: Any = 0.0  # Of the deviations.
+        from sklearn import preprocessing
+
+        self.standard = preprocessing.StandardScaler()
         self.low: Any = np.inf
         self.high: Any = -np.inf
         self.is_whole = True
 
     def add(self, rows: np.ndarray) -> None:
-        present = ~np.isnan(rows)
-        count = present.sum(0)
-        mean = rows.sum(0, where=present) / np.maximum(count, 1)
-        step, share = mean - self.mean, count / np.maximum(self.count + count, 1)
-        self.squares += np.square(rows - mean).sum(0, where=present) + step**2 * self.count * share
-        self.mean, self.count = self.mean + step * share, self.count + count
+        with warnings.catch_warnings(action="ignore"):  # They are of empty columns.
+            self.standard.partial_fit(rows)
         self.low = np.fmin(self.low, np.fmin.reduce(rows))
         self.high = np.fmax(self.high, np.fmax.reduce(rows))
         self.is_whole = self.is_whole and bool((rows == np.floor(rows)).all())
@@ -210,10 +207,14 @@ def _fit_quantities(features: Features, moments: _Moments, rows: int, told: dict
         features.factors.extend([1 / top] * count)
         told |= dict.fromkeys(features.numbers, f"pixels or the like, divided by {top:g}")
         return
-    deviations = np.sqrt(moments.squares / np.maximum(moments.count, 1))
+    standard = moments.standard
+    deviations, filled = (
+        np.sqrt(standard.var_),
+        np.broadcast_to(standard.n_samples_seen_, standard.var_.shape),
+    )
     varies = moments.high > moments.low
     varies[features.number_dates] = False  # Their features stand for them.
-    features.means.extend(moments.mean.tolist())
+    features.means.extend(np.nan_to_num(standard.mean_).tolist())
     features.factors.extend(np.divide(1, deviations, np.zeros(len(varies)), where=varies).tolist())
     places = {name: i for i, name in enumerate(features.numbers)}
     for name, i in places.items():
@@ -224,7 +225,7 @@ def _fit_quantities(features: Features, moments: _Moments, rows: int, told: dict
         places[name] = count + order * dates.FEATURES
         told[name] = f"{kind}, as a time and its place in the year, the week and the day"
     for name, i in places.items():
-        if 0 < moments.count[i] < rows:
+        if 0 < filled[i] < rows:
             features.flagged.append(i)
             told[name] += "; empty cells get the mean and a flag"
 

@@ -18,6 +18,13 @@ RECIPE = {
     "learning_rate": 0.02,
     "lr_schedule": "cosine",
 }
+# That is made for 60,000 pictures, and its five epochs of a small table are a few steps.
+TABLE_RECIPE = {
+    "clip_norm": 2.0,
+    "least_steps": 1000,
+    # The weight decay is this over the number of rows, as a prior's share is.
+    "decay": {"classes": 5.0, "quantities": 20.0, "fewest_rows": 300},
+}
 
 
 def build(

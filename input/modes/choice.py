@@ -45,6 +45,8 @@ def open_mode(asked: str, plan: InputPlan, limit: CardLimit) -> tuple[InputMode,
         _check_crops(asked, plan)
         if asked == "auto":
             name, why = "stream", "each crop is cut from its image's file"
+    if name == "auto" and plan.own_rows and len(plan.own_rows) < plan.split.batch_size:
+        name, why = "stream", "each worker reads only its own rows"
     if name in ("auto", "resident"):
         forced = name == "resident" or plan.resident_split
         place, need, free = _tightest(plan, len(plan.source), limit)
@@ -101,7 +103,7 @@ def _check_crops(asked: str, plan: InputPlan) -> None:
 
 def _tightest(plan: InputPlan, examples: int, limit: CardLimit) -> tuple[str, float, int | None]:
     """The memory that resident data would fill most: its name, the bytes needed, and those free."""
-    copy = plan.sample.bytes_per_example() * examples
+    copy = plan.as_resident(plan.sample).bytes_per_example() * examples
     if isinstance(plan.source, Windows):
         copy = plan.source.tokens.nbytes
     if limit.of_mesh:

@@ -13,6 +13,7 @@ from trainer.step_input import Cursor, Window
 from ..crops import RandomCrops
 from ..length_buckets import LengthBuckets
 from ..stored import Storer
+from .one_hot import OneHotColumns
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class InputPlan:
     crops: RandomCrops | None = None  # read in place of `source`, and still raw
     offset: int = 0  # of a fork: the examples read, less the steps done times the batch size
     own_rows: range | None = None  # all that this worker needs, if workers share one replica
+    one_hot: OneHotColumns | None = None
+
+    def as_resident(self, examples: Examples) -> Examples:
+        return self.one_hot.packed(examples) if self.one_hot else examples
 
     def batches_read(self, done: int) -> int:
         return done + self.offset // self.split.batch_size

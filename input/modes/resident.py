@@ -70,6 +70,8 @@ class Resident(InputMode):
                 return tf.gather(variable, ids)
 
         examples = self._variables[device, part].map(gather)
+        if self.plan.one_hot:
+            examples = self.plan.one_hot.unpacked(examples)
         return Rows(examples, ids * self._parts + part if self._parts > 1 else ids, epochs)
 
     def _order_on(self, device: str, replica: int, done: int) -> tuple[tf.Tensor, ...]:
@@ -98,7 +100,7 @@ class Resident(InputMode):
 
     def _load(self, split: Split) -> dict[tuple[str, int], Examples]:
         """Chunk by chunk, so that the host never holds a second copy."""
-        sample = self.plan.sample
+        sample = self.plan.as_resident(self.plan.sample)
         variables = {}
         for replica, device in self._replicas:
             part = replica % self._parts
@@ -109,7 +111,9 @@ class Resident(InputMode):
         with tqdm(
             total=self._size, desc="loading", unit=" rows", leave=False, disable=None, delay=1
         ) as bar:
-            for chunk in split.chunks(stored.chunk_rows(sample)):
+            for chunk in map(
+                self.plan.as_resident, split.chunks(stored.chunk_rows(self.plan.sample))
+            ):
                 for (_, part), target in variables.items():
                     skip = (part - start) % self._parts
                     for variable, array in zip(target.arrays(), chunk.arrays(), strict=True):

@@ -36,9 +36,10 @@ def dataset_of(raw: RawDataset, request: Request) -> LaidOut:
     inputs = map_arrays(lambda column: _as_pictures(column, request), train.inputs)
     layout = {**raw.layout, "inputs": describe(inputs)}
     if "labels" not in layout or train.labels is None:
-        by_value = layout.get("format") == "table"
-        layout |= labels.decide(train, request, raw.class_names, by_value)
-        labels.ask_if_quantities(train, layout, request)
+        if layout.get("format") == "table":
+            layout |= labels.of_table(train, request, raw.class_names, layout["label"])
+        else:
+            layout |= labels.decide(train, request, raw.class_names, by_value=False)
     if given_as := labels.given_as(train, layout):
         layout["labels_given_as"] = given_as
     if len(names := layout.get("class_names", ())) == 1:

@@ -14,7 +14,7 @@ from trainer.base.errors import UsageError
 
 from . import claims, locks
 
-_FORMAT = 2  # Raise it when a reader changes what it writes.
+_FORMAT = 3  # Raise it when a reader changes what it writes.
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 

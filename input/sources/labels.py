@@ -20,6 +20,7 @@ from .table_numbers import MISSING, is_missing
 ARGS = ("labels", "num_classes")
 MAX_CLASSES = 1_000_000
 GAPS = {"?", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+_KINDS = ("classes", "regression")
 _FEW_CLASSES = 20
 _CLASS_COLUMNS = ("label", "labels", "class", "category")
 _ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f"}
@@ -37,7 +38,7 @@ def decide(part: RawSplit, request: Request, declared: tuple[str, ...], by_value
     `named` (a dict), `regression` or `none`. `by_value` chooses between the first two where both
     would do.
     """
-    asked = request.choice("labels", ("classes", "regression"))
+    asked = request.choice("labels", _KINDS)
     count = request.integer("num_classes", 2, MAX_CLASSES)
     if part.labels is None:
         if asked or count:
@@ -51,7 +52,8 @@ def decide(part: RawSplit, request: Request, declared: tuple[str, ...], by_value
         if part.words is None:
             return named(part.labels)
         each = {
-            name: decide(_column(part, name), request, (), by_value) | {"label_words": bool(words)}
+            name: decide(_column(part, name), _of_column(request, name, words), (), by_value)
+            | {"label_words": bool(words)}
             for name, words in part.words.items()
         }
         return named(part.labels) | {"label_columns": each}
@@ -84,22 +86,45 @@ def decide(part: RawSplit, request: Request, declared: tuple[str, ...], by_value
     return _decide_numbers(part, bool(asked), by_value)
 
 
-def ask_if_quantities(part: RawSplit, layout: Layout, request: Request) -> None:
-    """A table's whole numbers of many values are classes only if something says so."""
-    names = layout.get("class_names", ())
-    is_open = "labels" not in request.dataset_args and request.earlier.get("class_names") != names
-    if layout["labels"] != "value" or len(names) <= _FEW_CLASSES or not is_open:
-        return
-    if layout.get("format") != "table" or layout["label_words"] or not layout["label"]:
-        return
-    counts = np.unique(whole(part.labels), return_counts=True)[1]
-    if naming.key(layout["label"]) not in _CLASS_COLUMNS or counts.min() < 2:
-        raise UsageError(
-            f"{request.dataset}, column {layout['label']}: its {len(names):,} whole numbers, from "
-            f"{names[0]} to {names[-1]}, may be classes or quantities. Say which with "
-            "--dataset_args=labels=classes or labels=regression. A data function can return them "
-            "apart from its DataFrame, as integers for classes or as floats for quantities."
-        )
+def of_table(part: RawSplit, request: Request, declared: tuple[str, ...], label: Any) -> Layout:
+    """As `decide`, where `label` is the name of a table's label column, or a list of them.
+
+    Whole numbers of many values are classes only if something says so.
+    """
+    columns: dict[str, RawSplit] = {}
+    if label and part.labels is not None:
+        is_one = isinstance(label, str)
+        columns = {label: part} if is_one else {name: _column(part, name) for name in label}
+    for name in request.names("classes"):
+        naming.find(name, columns, "--dataset_args=classes", "the list of label columns")
+    if isinstance(label, str):
+        request = _of_column(request, label, part.words)
+    layout = decide(part, request, declared, by_value=True)
+    is_open = not (request.choice("labels", _KINDS) or request.names("classes"))
+    for name, column in columns.items() if is_open else ():
+        found = of_column(layout, name)
+        names = found.get("class_names", ())
+        if found["labels"] != "value" or len(names) <= _FEW_CLASSES or column.words is not None:
+            continue
+        counts = np.unique(whole(column.labels), return_counts=True)[1]
+        if naming.key(name) not in _CLASS_COLUMNS or counts.min() < 2:
+            some = ", or name the columns of classes, as in classes=A+B" if len(columns) > 1 else ""
+            raise UsageError(
+                f"{request.dataset}, column {name}: its {len(names):,} whole numbers, from "
+                f"{names[0]} to {names[-1]}, may be classes or quantities. Say which with "
+                f"--dataset_args=labels=classes or labels=regression{some}. A data function can "
+                "return them apart from its DataFrame, as integers for classes or as floats for "
+                "quantities."
+            )
+    return layout
+
+
+def _of_column(request: Request, name: str, words: Any) -> Request:
+    """What `classes` means for one label column: numbers that it leaves out are quantities."""
+    if words is not None or not (classes := request.names("classes")):
+        return request
+    kind = "classes" if naming.key(name) in map(naming.key, classes) else "regression"
+    return replace(request, recorded_args={**request.recorded_args, "labels": kind})
 
 
 def without_withheld(parts: dict[str, RawSplit]) -> dict[str, RawSplit]:

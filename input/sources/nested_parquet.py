@@ -48,7 +48,7 @@ def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDat
     request.accept(
         f"the columns of {files[0]}",
         ("input_columns", "label_column", *["image_size"] * pictured),
-        (*labels.ARGS, *picture_columns.ARGS * pictured, "splits"),
+        (*labels.ARGS, *picture_columns.ARGS * pictured, "splits", "partitions"),
     )
     groups, decoding = naming.by_split(files, request.splits_by_name), Decoding(request, like)
     parts, varying, longest = {}, set[str](), max(request.length_buckets, default=0)

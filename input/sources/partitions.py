@@ -29,13 +29,14 @@ def refuse(path: Path, names: list[str], request: Request) -> None:
     if columns := _columns(path, names, request):
         raise UsageError(
             f"{path}: its folder holds the column {next(iter(columns))}, which is read only for "
-            "a plain table in Parquet or JSON Lines. Save it as one, or put the column in the file."
+            "a plain table in Parquet or JSON Lines. Save it as one, put the column in the file, "
+            "or do without it by --dataset_args=partitions=none."
         )
 
 
 def _columns(path: Path, names: list[str], request: Request) -> dict[str, str | None]:
     """A folder that the user typed, or that names a split, is no column."""
-    if request.earlier.get("names") == names:  # Saved weights go on with their columns.
+    if request.choice("partitions", ("columns", "none")) == "none":
         return {}
     typed, found = Path(request.dataset).parts, {}
     for folder in takewhile(lambda name: "=" in name and name not in typed, path.parts[-2::-1]):

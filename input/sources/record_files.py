@@ -1,9 +1,10 @@
-"""Makes columns of TFRecord files, in one pass. TensorFlow's own reader tells no offsets.
+"""Makes columns of TFRecord files, in one pass of TensorFlow's reader.
 
 Numbers and text go into the cache. Encoded images stay where they are: it has only their offsets.
 """
 
 import bisect
+import contextlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
@@ -23,6 +24,7 @@ from .columns import Column, OpenFile
 from .picture_columns import Decoding, Pictures
 from .request import listed
 
+_BEFORE, _AFTER = 12, 4  # The bytes of a record's length and checksums.
 # Each feature's kind (`bytes_list`, `float_list` or `int64_list`) and values.
 Features = dict[str, tuple[str, Any]]
 # From a record and its place to its values by name: arrays, texts, and bytes for encoded images.
@@ -71,30 +73,33 @@ class Records:
 
 
 def is_record(start: bytes) -> bool:
-    return len(start) >= 12 and _checksum(start[:8]) == start[8:12]
+    """By the checksum of the first length, so that no other file has to wait for TensorFlow."""
+    crc = google_crc32c.value(start[:8])
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF) == start[8:12]
 
 
 def records(files: Sequence[Path]) -> Iterator[tuple[bytes, str, int, int]]:
     """Each record, its place for messages, its file's number, and its offset once uncompressed."""
-    contents, where = [packed.plain(path) for path in files], ""
+    load_tensorflow()
+    import tensorflow as tf
+
+    contents, where = [packed.plain(path).absolute() for path in files], ""
     sizes = [path.stat().st_size for path in contents]
     with progress(None, "Checking records", total=sum(sizes), unit="B") as bar:
         for index, path in enumerate(files):
-            offset, number = 0, 0
-            with contents[index].open("rb") as file:
-                while header := file.read(12):
-                    number += 1
+            offset, number = 0, 1
+            # Unlike tf.data, this starts no runtime, which would fix the devices.
+            with contextlib.suppress(tf.errors.DataLossError):
+                for record in tf.compat.v1.io.tf_record_iterator(str(contents[index])):
                     where = f"{path}, record {number:,}"
-                    length = int.from_bytes(header[:8], "little")
-                    if len(header) == 12 and not is_record(header):
-                        raise _broken(where, offset, "damaged")
-                    if offset + length + 16 > sizes[index]:
-                        raise _broken(where, offset, "cut short")
-                    if _checksum(record := file.read(length)) != file.read(4):
-                        raise _broken(where, offset, "damaged")
-                    yield record, where, index, offset + 12
-                    offset += length + 16
-                    bar.update(length + 16)
+                    yield record, where, index, offset + _BEFORE
+                    offset, number = offset + _BEFORE + len(record) + _AFTER, number + 1
+                    bar.update(_BEFORE + len(record) + _AFTER)
+            if offset != sizes[index]:
+                raise UsageError(
+                    f"{path}, record {number:,} (byte {offset:,}) is damaged or cut short. Copy or "
+                    "write the file again."
+                )
     if not where:
         raise UsageError(f"{listed(files)}: there are no records. Write the files again.")
 
@@ -125,11 +130,6 @@ def features(record: bytes, where: str) -> Features:
     return found
 
 
-def framed(data: bytes) -> bytes:
-    length = struct.pack("<Q", len(data))
-    return length + _checksum(length) + data + _checksum(data)
-
-
 def _add(writer: ColumnWriter, name: str, value: Any, where: str) -> None:
     if isinstance(value, str):
         writer.add_texts(name, [value])
@@ -140,12 +140,3 @@ def _add(writer: ColumnWriter, name: str, value: Any, where: str) -> None:
             "Pad them in a function of your own: --dataset=FILE.py:NAME."
         )
     writer.add_rows(name, value[None])
-
-
-def _broken(where: str, offset: int, how: str) -> UsageError:
-    return UsageError(f"{where} (byte {offset:,}) is {how}. Copy or write the file again.")
-
-
-def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -51,8 +51,8 @@ class Request:
     table_inputs: str = "raw"
     pixels: str = "auto"
     labels_apart: bool = False  # No flag: none of a table's columns is a label.
-    # No flag: the layout of the data that the run's saved weights were trained on.
-    earlier: Layout = field(default_factory=dict)
+    # No flag: `dataset_args` that a run records for its readers. No data function gets them.
+    recorded_args: Mapping[str, Any] = field(default_factory=dict)
     context: int | None = None
     tokenizer: str | None = None
     pretrained: str | None = None  # No flag: the language model whose tokenizer cuts the text.
@@ -100,28 +100,34 @@ class Request:
 
     def choice(self, key: str, valid: Collection[str]) -> str | None:
         """One of the `dataset_args` that is a word from a list."""
-        if key not in self.dataset_args:
+        if (given := self._given(key)) is None:
             return None
-        word = str(self.dataset_args[key]).lower()
+        word = str(given).lower()
         if word not in valid:
             raise UsageError(f"--dataset_args: {key}={word} is not known. {suggest(word, valid)}")
         return word
 
     def names(self, key: str) -> list[str]:
         """One of the `dataset_args` that is a list, or names joined by `+`."""
-        given = self.dataset_args.get(key, ())
+        if (given := self._given(key)) is None:
+            return []
         return [*map(str, given)] if isinstance(given, list | tuple) else str(given).split("+")
 
     def integer(self, key: str, least: int, most: int) -> int | None:
         """One of the `dataset_args` that is a whole number."""
-        if key not in self.dataset_args:
+        if (given := self._given(key)) is None:
             return None
-        text = str(self.dataset_args[key])
+        text = str(given)
         if not text.isdecimal() or not least <= int(text) <= most:
             raise UsageError(
                 f"--dataset_args: {key}={text} must be a whole number from {least} to {most:,}."
             )
         return int(text)
+
+    def _given(self, key: str) -> Any:
+        if key in self.dataset_args:
+            return str(None) if self.dataset_args[key] is None else self.dataset_args[key]
+        return self.recorded_args.get(key)
 
 
 def notify(message: str) -> None:

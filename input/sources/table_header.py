@@ -1,4 +1,8 @@
-"""Finds where a table starts, and whether its first row names its columns."""
+"""Finds where a table starts, and whether its first row names its columns.
+
+DuckDB takes the first row of any file of texts for a header, and so would lose an example. What
+decides here is what a run knows: the names of its label and inputs, and that classes recur.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,15 +14,15 @@ from trainer.base.errors import UsageError
 from . import naming
 from .request import Layout, Request, listed
 from .table_numbers import is_missing, is_number
-from .table_rows import Row
+from .table_rows import MOST_TITLE_ROWS, Row
 
 TEXT_NAMES = (
     ("text", "question_text", "comment_text", "sentence", "message", "review"),
     ("question", "comment", "tweet", "content", "body", "sms", "document"),
 )
 _USUAL = {name for tier in (*naming.LABEL_NAMES, *TEXT_NAMES, naming.ID_NAMES) for name in tier}
-_MOST_TITLE_ROWS = 30
 _YES = ("true", "yes", "1")
+_COLUMNS_COMPARED = 100
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,6 @@ class Head:
 def find(path: str, sample: list[Row], request: Request, like: Layout | None) -> Head:
     said = request.choice("header", (*_YES, "false", "no", "0"))
     asked = None if said is None else said in _YES
-    lenient = like is not None  # Doubt about a file of new rows is settled as no header.
     if not sample:
         raise UsageError(f"{path} has no rows. Check the path and the file.")
     names = [*request.input_columns, *(like or {}).get("names", ())]
@@ -64,10 +67,10 @@ def find(path: str, sample: list[Row], request: Request, like: Layout | None) ->
     start = next((row for row in named if row is not None), None)
     has_header = start is not None
     if start is None:
-        top = range(min(len(sample) - 1, _MOST_TITLE_ROWS))
-        start = next((i for i in top if not _is_title(sample, i, usual)), len(top))
-        has_header = _is_header(path, sample[start:], lenient) if asked is None else asked
-    if lenient and not has_header and (usual < 3 or len(sample) < 10):
+        top = range(min(len(sample) - 1, MOST_TITLE_ROWS))
+        start = next((i for i in top if not _is_title(sample[i:], usual)), len(top))
+        has_header = _is_header(path, sample[start:], like is not None) if asked is None else asked
+    if like is not None and not has_header and (usual < 3 or len(sample) < 10):
         start = 0  # A few new rows say too little to tell a title from an example.
     header = sample[start] if has_header else None
     body = [row for row in sample[start + has_header :] if not header or row[1] != header[1]]
@@ -80,7 +83,7 @@ def find(path: str, sample: list[Row], request: Request, like: Layout | None) ->
             break
         width -= 1
     body = [(line, (cells + [""] * width)[:width]) for line, cells in body]
-    notes = [f"the text above line {(header or body[0])[0]} is skipped as a title"] * (start > 0)
+    notes = [f"the text above line {(header or body[0])[0]} is skipped as a title"] if start else []
     return Head(path, header, body, width, padded_width, notes)
 
 
@@ -95,57 +98,44 @@ def is_categorical(cells: Sequence[str]) -> bool:
     return len(distinct) <= len(cells) / 2 and all(map(_could_be_name, distinct))
 
 
-def _named_row(sample: list[Row], expected: set[str], usual: int) -> int | None:
-    """The first row that has a column's usual name, where that is not simply a value."""
-    for index, (_, cells) in enumerate(sample[:_MOST_TITLE_ROWS]):
-        body = [other for _, other in sample[index + 1 :] if other != cells]
-        named = [
-            column
-            for column, cell in enumerate(cells)
-            if naming.key(cell) in expected and cell not in _column(body, column)
-        ]
-        fills = _filled(cells) > 1 or usual == 1 or not cells[0].strip()
-        if named and fills and (usual > 1 or index == 0) and not _votes(cells, body)[2]:
-            above = (other for _, other in sample[:index] if len(other) == usual)
-            if not any(_fits(other, body) for other in above):
-                return index
+def _named_row(sample: list[Row], names: set[str], usual: int) -> int | None:
+    """The first row that has one of these names, if no example comes before it."""
+    for index, (_, cells) in enumerate(sample[: MOST_TITLE_ROWS if usual > 1 else 1]):
+        rows = sample[index:]
+        if names.isdisjoint(map(naming.key, cells)):
+            if len(cells) == usual and _is_example(rows):
+                return None
+        elif not _is_title(rows, usual) and not _has_class(rows):
+            return index
     return None
 
 
-def _is_title(sample: list[Row], index: int, usual: int) -> bool:
-    cells, body = sample[index][1], [other for _, other in sample[index + 1 :]]
-    if cells[0].startswith("#") and len(cells) != usual:
+def _is_title(rows: list[Row], usual: int) -> bool:
+    """Whether the first row is a comment, or a lone cell above a table."""
+    first, *others = cells = rows[0][1]
+    if first.startswith("#") and len(cells) != usual:
         return True
-    typical = max(map(_filled, body))
-    short = _filled(cells) < typical and len(cells) < usual
-    lone = _filled(cells) == 1 < typical and bool(cells[0].strip())
-    if not (short or lone) or _fits(cells, body):
+    is_lone = usual > 1 and first.strip() and not "".join(others).strip()
+    return bool(is_lone) and not _is_example(rows)
+
+
+def _is_header(path: str, rows: list[Row], is_new: bool) -> bool:
+    """For a first row with no known name. Doubt about a file of new rows means no header."""
+    (line, cells), numbers = rows[0], _over_numbers(rows)
+    numbered = [cell.strip() for cell in cells if is_number(cell)]
+    if _has_class(rows):
+        if all(numbers):
+            return False
+    elif len(numbered) > 1 and numbered == [*map(str, range(len(numbered)))]:  # As pandas names.
+        if len(numbered) > 5 or not all(c.strip().isdecimal() for _, row in rows for c in row):
+            return True
+    elif numbers:
+        if all(numbers) or 2 * sum(numbers) <= len(numbers):
+            return not all(numbers)
+    elif not all(map(_could_be_name, cells)) or (is_new and (len(cells) < 2 or len(rows) <= 10)):
         return False
-    # With no header under it, a line of several cells may be a broken row of data.
-    below = (i for i in range(index + 1, len(sample) - 1) if len(sample[i][1]) == usual)
-    first = next(below, len(sample) - 1)
-    return lone or not _fits(sample[first][1], [other for _, other in sample[first + 1 :]])
-
-
-def _is_header(path: str, rows: list[Row], lenient: bool) -> bool:
-    (line, cells), body = rows[0], [other for _, other in rows[1:] if other != rows[0][1]]
-    words, numbers, recurring, novel = _votes(cells, body)
-    counted = [cell.strip() for cell in cells if is_number(cell)]
-    # pandas calls unnamed columns 0, 1, 2...
-    counts = len(counted) > 1 and counted == [str(number) for number in range(len(counted))]
-    if counts and not recurring:
-        whole_numbers = all(cell.strip().isdecimal() for other in body for cell in other)
-        if not whole_numbers or len(counted) > 5:
-            return True
-    elif words and words >= numbers and not recurring:
-        return True
-    elif not words:
-        if numbers or recurring or not all(map(_could_be_name, cells)):
-            return False
-        if novel and (not lenient or (len(cells) > 1 and len(body) >= 10)):
-            return True
-        if lenient:
-            return False
+    elif (has_classes := any(is_categorical(column) for _, column in _columns(rows))) or is_new:
+        return has_classes
     shown = listed([cell[:20] for cell in cells], 4)
     raise UsageError(
         f"{path}, line {line}: it is not clear whether {shown} are the columns' names or data. "
@@ -153,34 +143,30 @@ def _is_header(path: str, rows: list[Row], lenient: bool) -> bool:
     )
 
 
-def _fits(cells: list[str], body: list[list[str]]) -> bool:
-    words, numbers, recurring, _ = _votes(cells, body)
-    return bool(recurring or (numbers and not words))
+def _is_example(rows: list[Row]) -> bool:
+    """Whether the first row is like those below it."""
+    numbers = _over_numbers(rows)
+    return _has_class(rows) or (bool(numbers) and all(numbers))
 
 
-def _votes(cells: list[str], body: list[list[str]]) -> tuple[int, int, int, int]:
-    """Counts words over numbers, numbers over numbers, known categories and new ones."""
-    words = numbers = recurring = novel = 0
-    for index, cell in enumerate(cell.strip() for cell in cells[:100]):
-        column = _column(body, index)
-        if is_missing(cell) or not column:
-            continue
-        if is_numeric(column[:30]):
-            numbers += is_number(cell)
-            words += not is_number(cell)
-        elif cell in column:
-            recurring += 1
-        elif is_categorical(column):
-            novel += 1
-    return words, numbers, recurring, novel
+def _has_class(rows: list[Row]) -> bool:
+    """Whether a word of the first row recurs in its column."""
+    return any(cell in column and not is_numeric(column[:30]) for cell, column in _columns(rows))
 
 
-def _column(body: list[list[str]], index: int) -> list[str]:
-    return [cells[index].strip() for cells in body if len(cells) > index]
+def _over_numbers(rows: list[Row]) -> list[bool]:
+    """For each column of numbers, whether the first row has one there too."""
+    return [is_number(cell) for cell, column in _columns(rows) if is_numeric(column[:30])]
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+def _columns(rows: list[Row]) -> list[tuple[str, list[str]]]:
+    """Each cell of the first row that is no gap, with those below it."""
+    first, body = rows[0][1], [cells for _, cells in rows[1:] if cells != rows[0][1]]
+    pairs = (
+        (cell.strip(), [cells[index].strip() for cells in body if len(cells) > index])
+        for index, cell in enumerate(first[:_COLUMNS_COMPARED])
+    )
+    return [(cell, column) for cell, column in pairs if column and not is_missing(cell)]
 
 
 def _could_be_name(cell: str) -> bool:

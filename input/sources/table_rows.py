@@ -1,173 +1,251 @@
-"""Finds a delimited file's separator and quoting, and cuts it into cells.
+"""Has DuckDB find a delimited file's separator and quotes, and cut the file into cells.
 
-pyarrow parses the file, a block at a time. It lets an unclosed quote swallow rows, counts rows and
-not lines, and takes one width only, so the `csv` module cuts the first rows and irregular blocks.
+DuckDB reads a copy in UTF-8. It tells no line numbers, and ends without an error at a quote that is
+never closed, so every line of the copy is accounted for here.
 """
 
-import csv
+import contextlib
+import itertools
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import numpy as np
+import pyarrow.compute as pc
 
 from trainer.base.errors import UsageError, suggest
 
-from . import text_files
-from .request import Request
+from . import formats, text_files
+from .request import Request, listed
 from .table_numbers import is_number
 
 # Where several fit equally the first wins, as commas are the likeliest to lie inside cells.
 SEPARATORS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ","}
 SPACES, NONE = " ", ""
-SAMPLE_ROWS, _SAMPLE_CHARACTERS = 1000, 2 << 20
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
-# A cell that starts with a quote, and does not end with the closing one before the next tab.
-_ODDLY_QUOTED = re.compile(rb'"(?<=[\t\n]")(?![^"\t\n]*(""[^"\t\n]*)*"[\t\n])')
+SAMPLE_ROWS, MOST_TITLE_ROWS = 1000, 30
+_SNIFFED_LINES, _SNIFFED_BYTES = 300, 1 << 18
+_LEAST_BYTES, _BYTES_A_COLUMN, _BUFFERS = 16 << 20, 1 << 18, 4  # Of the memory that DuckDB needs.
+_CELLS_A_BATCH, _LEAST_ROWS = 1 << 18, 256
+# Each is the quote, and what escapes one inside a cell.
+_QUOTES = {"csv": ('"', '"'), "single": ("'", "'"), "plain": ("", ""), "backslash": ('"', "\\")}
+_EXCEL_HINT = re.compile(rb'"?sep=(.)"?[,;\t]*(?=\n)', re.IGNORECASE)
+_BLANK = "\0"  # No text has it. The copy has it on each empty line, which DuckDB would skip.
+_READ = "from read_csv($path, auto_detect=false, header=false, null_padding=true, parallel=false"
 
 Row = tuple[int, list[str]]  # The line that it starts on, and its cells.
 Batch = tuple[np.ndarray, list[Any]]  # Each row's line, and an Arrow array for each column.
 
 
 @dataclass(frozen=True)
-class Dialect:
-    encoding: str
-    separator: str
+class Delimited:
+    """A delimited file's copy, and how to cut it."""
+
+    name: str  # What messages call it.
+    path: Path
+    lines: int
+    longest: int  # The bytes of its longest block, which no line exceeds.
+    has_quotes: bool
+    separator: str = ","
     quotes: str = "csv"
+    width: int = 1  # No row of the first lines has more cells.
     spaced: bool = False  # A space follows every separator.
 
+    def batches(self) -> Iterator[Batch]:
+        """Every row. One that has under `width` cells ends with nulls."""
+        line = 1
+        with self._database() as database:
+            try:
+                found = database.sql(f"{_READ}, {self._named})", params=self._options)
+                for batch in found.to_arrow_reader(batch_rows(self.width)):
+                    heights, columns = self._restored(batch.columns)
+                    yield line + np.cumsum(heights) - heights, columns
+                    line += int(heights.sum())
+            except (duckdb.InvalidInputException, OSError):
+                raise self._flaw() from None
+        if line <= self.lines:  # The last row may be the one, cut off at its quote.
+            with self.path.open(encoding="utf-8") as file:
+                last = next(itertools.islice(file, max(line - 2, 0), None))
+            raise self._badly_quoted(max(line - last.count(self._options["quote"]) % 2, 1))
 
-def sniff(path: Path, request: Request) -> Dialect:
-    encoding = text_files.encoding_of(path, request.dataset_args.get("encoding"))
-    start = _lines(next(text_files.blocks(path, encoding), (1, b"\n"))[1])[:300]
-    hint = _EXCEL_HINT.fullmatch(start[0])
-    separator = _asked_separator(request)
-    if separator is None:
-        separator = hint[1] if hint else _likeliest_separator(start)
-    dialect = Dialect(encoding, separator, spaced=_is_spaced(start[bool(hint) :], separator))
-    quotes = request.choice("quotes", ("csv", "single", "plain", "backslash"))
-    return replace(dialect, quotes=quotes or _quoting(path, dialect))
+    def _database(self) -> Any:
+        """It would keep as much of the file as its memory limit allows."""
+        buffers = _BUFFERS * self._options["buffer_size"]
+        return _database(memory_limit=f"{_LEAST_BYTES + _BYTES_A_COLUMN * self.width + buffers}B")
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        quote, escape = _QUOTES[self.quotes if self.separator not in (SPACES, NONE) else "plain"]
+        longest = max(self.longest, text_files.MAX_LINE if self.has_quotes else 0) + 2
+        return {
+            "path": str(self.path),
+            "delim": {SPACES: "\t", NONE: _BLANK * 2}.get(self.separator, self.separator),
+            "quote": quote,
+            "escape": escape,
+            "comment": "",
+            "nullstr": _BLANK,
+            "columns": dict.fromkeys(map(str, range(self.width)), "VARCHAR"),
+            "max_line_size": longest,
+            "buffer_size": longest,
+        }
 
-def sample(path: Path, dialect: Dialect) -> list[Row]:
-    """The first rows that are not empty, which show the header and the types of the columns."""
-    first, size = [], 0
-    for row in islice(chain.from_iterable(pieces(path, dialect)), SAMPLE_ROWS):
-        first.append(row)
-        size += sum(map(len, row[1])) + 8 * len(row[1])
-        if size > _SAMPLE_CHARACTERS and len(first) >= 30:
-            break
-    return first
+    @property
+    def _named(self) -> str:
+        return ", ".join(f"{name}=${name}" for name in self._options if name != "path")
 
+    def _restored(self, columns: list[Any]) -> tuple[np.ndarray, list[Any]]:
+        """The lines that each row takes, and the cells as they were written."""
+        heights = np.ones(len(columns[0]), np.int64)
+        for order, column in enumerate(columns):
+            if self.has_quotes and _has_line_break(column):
+                heights += pc.count_substring(column, "\n").fill_null(0).to_numpy()
+                column = pc.replace_substring(column, _BLANK, "")
+            columns[order] = pc.ascii_ltrim(column, " ") if self.spaced else column
+        return heights, columns
 
-def pieces(path: Path, dialect: Dialect, first: int = 1, width: int = 0) -> Iterator[Any]:
-    """From the line `first` on, a batch for each block whose rows have `width` cells, else rows."""
-    open_row, problem = b"", None
-    size = max(1 << 20, width << 10)  # Each block costs some time for each column.
-    for number, block in text_files.blocks(path, dialect.encoding, size):
-        if number < first:
-            number, block = first, block.split(b"\n", first - number)[-1]
-        number, block, open_row = number - open_row.count(b"\n"), open_row + block, b""
-        if width and (batch := _parsed(block, number, dialect, width)):
-            yield batch
-            continue
-        lines, rows, done = _lines(block), [], 0
-        if number == 1 and _EXCEL_HINT.fullmatch(lines[0]):
-            lines[0] = "\n"
-        reader = _reader(lines, dialect, strict=True)
-        try:
-            for cells in reader:
-                if "".join(cells).strip():
-                    rows.append((number + done, cells))
-                done = getattr(reader, "line_num", done + 1)
-        except csv.Error as error:
-            problem = UsageError(
-                f"{path}, line {number + done:,}: a quoted cell does not end where it should "
-                f'({error}). Write a quote inside a cell as "". If quotes are ordinary text in '
-                'this file, add --dataset_args=quotes=plain; if they are written \\", '
-                "quotes=backslash."
+    def _flaw(self) -> UsageError:
+        """Reads the copy again, for the place of the first row that DuckDB cannot cut."""
+        with self._database() as database:
+            rejecting = (
+                f"select count(*) {_READ}, {self._named}, store_rejects=true, rejects_limit=1)"
             )
-            if reader.line_num < len(lines):
-                raise problem from None
-            open_row = "".join(lines[done:]).encode()  # It may end in the next block.
-        yield rows
-    if open_row and problem:
-        raise problem
+            database.execute(rejecting, self._options).fetchall()
+            found = "select line_byte_position, error_type, csv_line from reject_errors"
+            place, kind, text = database.execute(found).fetchall()[0]
+        with self.path.open("rb") as file:
+            sizes = itertools.accumulate(map(len, file))
+            line = next(number for number, size in enumerate(sizes, 1) if size >= place)
+        if kind != "TOO MANY COLUMNS":
+            return self._badly_quoted(line)
+        cells = text.strip("\n").split(self._options["delim"])
+        return wrong_width(f"{self.name}, line {line:,}", cells, self.separator, None)
 
-
-def _parsed(block: bytes, number: int, dialect: Dialect, width: int) -> Batch | None:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-    import pyarrow.csv
-
-    separator, quoted = dialect.separator, dialect.quotes != "plain" and b'"' in block
-    if separator in (SPACES, NONE) or not separator.isascii():
-        return None
-    if dialect.quotes in ("single", "backslash"):
-        return None
-    if quoted and (dialect.spaced or not _is_well_quoted(block, separator)):
-        return None
-    names = [str(column) for column in range(width)]
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(block),
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=len(block) + 1, column_names=names
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=separator,
-                quote_char=quoted and '"',
-                newlines_in_values=quoted,
-                ignore_empty_lines=False,
-            ),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False, column_types=dict.fromkeys(names, pa.string())
-            ),
+    def _badly_quoted(self, line: int) -> UsageError:
+        return UsageError(
+            f"{self.name}, line {line:,}: a quoted cell does not end where it should. Write a "
+            'quote inside a cell as "". If quotes are ordinary text in this file, add '
+            '--dataset_args=quotes=plain; if they are written \\", quotes=backslash.'
         )
-    except pa.ArrowInvalid:
-        return None
-    columns = [column.combine_chunks() for column in table.columns]
-    heights = np.ones(len(table), np.int64)
-    if quoted and len(table) != text_files.count_lines(block):
-        heights += sum(pc.count_substring(column, "\n").to_numpy() for column in columns)
-    if dialect.spaced:
-        columns = [pc.ascii_ltrim(column, " ") for column in columns]
-    return number + np.cumsum(heights) - heights, columns
 
 
-def _is_well_quoted(block: bytes, separator: str) -> bool:
-    """Whether each quote starts a cell, ends one or is doubled."""
-    codes = np.frombuffer(block, np.uint8)
-    quotes = np.flatnonzero(codes == ord('"'))
-    outside = np.concatenate([codes[quotes[0::2] - 1], codes[quotes[1::2] + 1]])
-    return len(quotes) % 2 == 0 and not outside.tobytes().translate(
-        None, f'{separator}"\n'.encode()
+def opened(path: Path, encoding: str, request: Request, copy: Path) -> Delimited:
+    """Writes the file to `copy`. What the request leaves open is found from its first lines."""
+    blocks = (block for _, block in text_files.blocks(path, encoding))
+    first, separator = next(blocks, b"\n"), _asked_separator(request)
+    if hint := _EXCEL_HINT.match(first):
+        first, separator = first[hint.end() :], hint[1].decode() if separator is None else separator
+    start = _start_of(first)
+    if separator is None and _is_numbers_between_spaces(start):
+        separator = SPACES
+    quotes = request.choice("quotes", _QUOTES)
+    if separator not in (SPACES, NONE):
+        copy.write_text("".join(start), "utf-8")
+        separator, found = _sniffed(copy, separator)
+        separator = separator or ("\t" if formats.suffix(path) == "tsv" else ",")
+        quotes = quotes or found
+    table = copied(str(path), itertools.chain([first], blocks), copy, separator, quotes or "csv")
+    table = replace(table, spaced=_is_spaced(start, separator))
+    is_open = table.has_quotes and "quotes" not in request.dataset_args
+    if is_open and separator == "\t" and _has_quotes_as_text(table):
+        return replace(table, quotes="plain")
+    return table
+
+
+def copied(
+    name: str, blocks: Iterable[bytes], copy: Path, separator: str, quotes: str
+) -> Delimited:
+    """From blocks of whole lines in UTF-8."""
+    table, quote = (
+        Delimited(name, copy, 0, 0, False, separator, quotes),
+        _QUOTES[quotes][0].encode(),
+    )
+    with copy.open("wb") as file:
+        for block in blocks:
+            if separator == SPACES:
+                rows = (line.removeprefix("# ").split() for line in block.decode().split("\n"))
+                block = "\n".join(map("\t".join, rows)).encode()
+            ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+            if ends[0] == 0 or (np.diff(ends) == 1).any():
+                block = re.sub(rb"(?m)^(?=\n)", _BLANK.encode(), block)
+            if not table.lines and separator != NONE:
+                table = replace(table, width=_widest(block, table))
+            file.write(block)
+            table = replace(
+                table,
+                lines=table.lines + len(ends),
+                longest=max(table.longest, len(block)),
+                has_quotes=table.has_quotes or (bool(quote) and quote in block),
+            )
+    return table
+
+
+def batch_rows(width: int) -> int:
+    return max(_CELLS_A_BATCH // max(width, 1), _LEAST_ROWS)
+
+
+def wrong_width(place: str, cells: list[str], separator: str, width: int | None) -> UsageError:
+    """Without a `width`, the row is known only to be too long."""
+    if width and len(cells) < width:
+        remedy = "Complete or remove the line; a cell with a line break needs quotes."
+    elif any(cell.startswith("'") for cell in cells):
+        remedy = "If ' is the quote of this file, add --dataset_args=quotes=single."
+    else:
+        remedy = f"Put quotes around cells that contain {separator!r}."
+    return UsageError(
+        f"{place} has {len(cells)} cell{'' if len(cells) == 1 else 's'} "
+        f"({listed([repr(cell[:24]) for cell in cells], 4)}), and the table has "
+        f"{width or 'fewer'} columns. {remedy}"
     )
 
 
-def _lines(block: bytes) -> list[str]:
-    return [line.decode() for line in block.splitlines(keepends=True)]
+def _database(**config: Any) -> Any:
+    return duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False, **config})
 
 
-def _reader(lines: Iterable[str], dialect: Dialect, strict: bool) -> Any:
-    if dialect.separator == SPACES:
-        return (line.removeprefix("# ").split() for line in lines)
-    if dialect.separator == NONE:
-        return ([line[:-1]] for line in lines)
-    csv.field_size_limit(max(csv.field_size_limit(), text_files.MAX_LINE))
-    return csv.reader(
-        lines,
-        delimiter=dialect.separator,
-        quoting=csv.QUOTE_NONE if dialect.quotes == "plain" else csv.QUOTE_MINIMAL,
-        quotechar="'" if dialect.quotes == "single" else '"',
-        escapechar="\\" if dialect.quotes == "backslash" else None,
-        skipinitialspace=dialect.spaced,
-        strict=strict,
+def _start_of(block: bytes) -> list[str]:
+    """The first lines that are not blank."""
+    end = block.find(b"\n", _SNIFFED_BYTES) + 1 or len(block)
+    lines = block[:end].splitlines(keepends=True)[:_SNIFFED_LINES]
+    return [line.decode() for line in lines if line.strip()]
+
+
+def _sniffed(path: Path, separator: str | None) -> tuple[str | None, str]:
+    """The separator, if there are several columns, and the quotes.
+
+    Left to choose, DuckDB cuts `1,5;2,5` at its commas. So it is asked about each separator.
+    """
+    query = (
+        "select Delimiter, Quote, Escape, SkipRows, len(Columns) from sniff_csv($1, delim=$2, "
+        "ignore_errors=$3, all_varchar=true, comment='', header=false)"
     )
+    text = path.read_text("utf-8")
+    candidates = [each for each in (separator or SEPARATORS.values()) if each in text]
+    with _database() as database:
+        for has_flaws in (False, True):  # The second goes by the first line, so not past a title.
+            found = []
+            for each in candidates:
+                with contextlib.suppress(duckdb.InvalidInputException):
+                    found += database.execute(query, [str(path), each, has_flaws]).fetchall()
+            if fitting := [row for row in found if row[4] > 1 and row[3] <= MOST_TITLE_ROWS]:
+                best, quote, escape, _, _ = min(fitting, key=lambda row: row[3])
+                return best, "single" if quote == "'" else "backslash" if escape == "\\" else "csv"
+    return separator, "csv"
+
+
+def _widest(block: bytes, table: Delimited) -> int:
+    """DuckDB must be told how many cells a row may have."""
+    text = "".join(_start_of(block))
+    if (quote := _QUOTES[table.quotes][0]) and table.separator != "\t":
+        text = re.sub(f"{quote}[^{quote}]*{quote}", "", text)
+    separator = "\t" if table.separator == SPACES else table.separator
+    return max(line.count(separator) for line in text.split("\n")) + 2
+
+
+def _has_line_break(column: Any) -> bool:
+    data = column.buffers()[2]
+    return data is not None and b"\n" in data.to_pybytes()
 
 
 def _asked_separator(request: Request) -> str | None:
@@ -184,25 +262,13 @@ def _asked_separator(request: Request) -> str | None:
     return separator
 
 
-def _likeliest_separator(start: list[str]) -> str:
-    def regularity(separator: str) -> float:
-        shares = [0.0]
-        for quotes in ("csv", "plain") if separator == "\t" else ("csv",):
-            cut = _reader(start, Dialect("", separator, quotes, spaced=True), strict=False)
-            widths = Counter(len(cells) for cells in cut if "".join(cells).strip())
-            if widths and widths[1] <= widths.total() / 2:
-                shares.append(max(n for w, n in widths.items() if w > 1) / widths.total())
-        return max(shares)
-
-    scores = {separator: regularity(separator) for separator in SEPARATORS.values()}
-    best = max(scores, key=scores.__getitem__)
-    last = [line for line in start[1:] or start if line.strip()][-20:]
+def _is_numbers_between_spaces(start: list[str]) -> bool:
+    """As `numpy.savetxt` writes them. DuckDB knows no runs of spaces."""
+    last = (start[1:] or start)[-20:]
     words = [word for line in last for word in line.split()]
-    if len(words) >= 1.5 * len(last) and sum(map(is_number, words)) > 0.6 * len(words):
-        spaced_out = not any(word[-1] in ",;|" or word[0] in ",;|" for word in words)
-        if not scores[best] or (best == "," and spaced_out):
-            return SPACES
-    return best if scores[best] else ","
+    if any("\t" in line for line in last) or any(word.strip(",;|") != word for word in words):
+        return False
+    return len(words) >= 1.5 * len(last) and sum(map(is_number, words)) > 0.6 * len(words)
 
 
 def _is_spaced(start: list[str], separator: str) -> bool:
@@ -213,16 +279,16 @@ def _is_spaced(start: list[str], separator: str) -> bool:
     return following.count(" ") > 0.9 * len(following)
 
 
-def _quoting(path: Path, dialect: Dialect) -> str:
-    """Tab-separated files often have quotes that are only text. Every line is then a whole row."""
+def _has_quotes_as_text(table: Delimited) -> bool:
+    """Whether each line of a tab-separated file is a whole row, which quotes would spoil.
 
-    def blocks() -> Iterator[bytes]:
-        return (block for _, block in text_files.blocks(path, dialect.encoding))
-
-    if dialect.separator != "\t" or not any(
-        b'"' in block and _ODDLY_QUOTED.search(b"\n" + block) for block in blocks()
-    ):
-        return "csv"
-    lines = (line for block in blocks() for line in _lines(block) if line.strip())
-    tabs = (line.count("\t") for line in lines if not _EXCEL_HINT.fullmatch(line))
-    return "plain" if len(set(dropwhile(lambda count: not count, tabs))) <= 1 else "csv"
+    Many such files of texts have no quoting, and DuckDB would let a quote swallow their rows.
+    """
+    with table.path.open("rb") as file:
+        tabs = (line.count(b"\t") for line in file if line.strip(b"\0 \t\n"))
+        if len(set(itertools.dropwhile(lambda count: not count, tabs))) > 1:
+            return False
+    try:
+        return sum(len(lines) for lines, _ in table.batches()) < table.lines
+    except UsageError:
+        return True

@@ -18,9 +18,9 @@ from . import labels, naming, table_columns, table_numbers
 from .cache import progress
 from .column_files import ColumnWriter
 from .request import Layout, Request, listed, notify
-from .table_formats import Opened, rows_of
+from .table_formats import Opened, cells_of
 from .table_header import Head, is_numeric
-from .table_rows import Batch, Row
+from .table_rows import Batch, wrong_width
 
 _SUMS = ("total", "totals", "grand_total", "subtotal", "sum", "average", "mean")
 _FLOAT32_WHOLE = 2**24  # Above it, float32 lacks some whole numbers.
@@ -58,7 +58,6 @@ def scan(
                     f"{head.place(head.body[0][0])}: the columns are not of the same kinds as in "
                     f"{first.head.name}. Narrow the pattern, or make the files alike."
                 )
-    (folder / "sheet").unlink(missing_ok=True)
     assert first
     names, used = first.columns.names, [] if first.label_gap else first.columns.labels
     entry["words"] = {names[i]: list(first.words[i]) if i in first.words else None for i in used}
@@ -104,7 +103,7 @@ class _Scan:
             marked, head.separator
         )
 
-    def write(self, pieces: Iterable[Batch | list[Row]], writer: ColumnWriter) -> None:
+    def write(self, pieces: Iterable[Batch], writer: ColumnWriter) -> None:
         columns, last, count = self.columns, None, 0
         for last in filter(None, map(self._examples, pieces)):
             lines, cells = last
@@ -181,21 +180,21 @@ class _Scan:
             )
         return notes + [f"{self.label_gap}, so the labels are not used."] * bool(self.label_gap)
 
-    def _examples(self, piece: Batch | list[Row]) -> Batch | None:
-        """A delimited file's rows, less the padding, the empty ones and repeats of the header."""
-        head = self.head
-        if isinstance(piece, tuple):
-            if head.types:
-                return piece
-            unnamed = [*(piece[1][i] for i in self.columns.blank), *piece[1][head.width :]]
-            if any(_are_blank(column).false_count for column in unnamed):
-                piece = rows_of(piece)
-        if not piece:
+    def _examples(self, batch: Batch) -> Batch | None:
+        """A delimited file's rows, less titles, padding, empty rows and repeats of the header."""
+        head, (lines, cells) = self.head, batch
+        if head.types:
+            return batch
+        if first := int(np.searchsorted(lines, head.body[0][0])):
+            lines, cells = lines[first:], [column[first:] for column in cells]
+        unnamed = [*(cells[i] for i in self.columns.blank), *cells[head.width :]]
+        if cells[head.width - 1].null_count or any(_are_blank(c).false_count for c in unnamed):
+            rows = [row for row in cells_of((lines, cells), slice(None)) if "".join(row[1]).strip()]
+            fitted = zip(*(self._fit(*row) for row in rows), strict=True)
+            lines, cells = np.array([line for line, _ in rows]), [*map(pa.array, fitted)]
+        if not len(lines):
             return None
-        if isinstance(piece, list):
-            fitted = zip(*(self._fit(*row) for row in piece), strict=True)
-            piece = np.array([line for line, _ in piece]), [pa.array(column) for column in fitted]
-        lines, cells = piece
+        cells = cells[: head.width]
         header = head.header[1][: head.width] if head.header else []
         repeats = _rows_where(map(pc.equal, cells, header))
         self.counts["repeats of the header"] += len(repeats)
@@ -206,7 +205,7 @@ class _Scan:
 
     def _fit(self, line: int, cells: list[str]) -> list[str]:
         """A row less its padding. Text that was cut at separators is joined again."""
-        head, width, count = self.head, self.head.width, len(cells)
+        head, width, written = self.head, self.head.width, list(cells)
         while len(cells) > width and not cells[-1].strip():
             cells.pop()
         if width < len(cells) <= head.padded_width and width - 1 in self.columns.texts:
@@ -219,17 +218,7 @@ class _Scan:
                     "no name. Move or remove it."
                 )
             return cells
-        if count > width and any(cell.startswith("'") for cell in cells):
-            remedy = "If ' is the quote of this file, add --dataset_args=quotes=single."
-        elif count > width:
-            remedy = f"Put quotes around cells that contain {head.separator!r}."
-        else:
-            remedy = "Complete or remove the line; a cell with a line break needs quotes."
-        raise UsageError(
-            f"{head.place(line)} has {count} cell{'s' * (count != 1)} "
-            f"({listed([repr(cell[:24]) for cell in cells], 4)}), and the table has {width} "
-            f"columns. {remedy}"
-        )
+        raise wrong_width(head.place(line), written, head.separator, width)
 
     def _check_last(self, line: int, cells: list[str]) -> None:
         word = next((cell for cell in cells if cell.strip()), "").strip()

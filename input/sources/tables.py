@@ -24,7 +24,7 @@ from .columns import Column, Mapped
 from .parts import RawDataset, RawSplit
 from .request import Layout, Request, notify
 
-_ARGS = ("inputs", "dtype", "decimal", "categories", "dates", "unlabelled", *labels.ARGS)
+_ARGS = ("inputs", "dtype", "decimal", "categories", "dates", "unlabelled", "classes", *labels.ARGS)
 _OWN_ARGS = {
     "delimited": ("separator", "encoding", "header", "quotes"),
     "JSON Lines": ("encoding",),
@@ -42,18 +42,23 @@ def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDat
         if nested_parquet.is_asked_for(files[0], request, like):
             return nested_parquet.read(files, request, like)
     own = [key for kind in kinds.values() for key in _OWN_ARGS[kind or "delimited"]]
-    request.accept("a table", ("input_columns", "label_column"), (*_ARGS, *own, "splits"))
+    request.accept(
+        "a table", ("input_columns", "label_column"), (*_ARGS, *own, "splits", "partitions")
+    )
 
     def scan(paths: Sequence[Path], like: Layout | None) -> Scanned:
         def build(folder: Path) -> dict[str, Any]:
             from . import table_formats, table_scan
 
             def opened(path: Path, like: Layout | None) -> table_formats.Opened:
-                return table_formats.of_file(path, kinds[path], request, like, folder)
+                return table_formats.of_file(path, kinds[path], request, like, folder / "copy")
 
-            return table_scan.scan(paths, opened, request, like, folder)
+            entry = table_scan.scan(paths, opened, request, like, folder)
+            (folder / "copy").unlink(missing_ok=True)
+            return entry
 
         flags = [paths, request.input_columns, request.label_column, dict(request.dataset_args)]
+        flags.append(dict(request.recorded_args))
         options = [*flags, request.table_inputs, like, _of_partitions(paths, request)]
         folder, entry = cached("columns", paths, options, build)
         return open_columns(folder, entry["columns"]), entry
@@ -64,7 +69,7 @@ def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDat
 def _of_partitions(paths: Sequence[Path], request: Request) -> Any:
     """What decides which folders are columns. Other tables share one entry among all runs."""
     is_partitioned = any("=" in path.parent.name for path in paths)
-    return [request.dataset, request.earlier.get("names")] if is_partitioned else None
+    return request.dataset if is_partitioned else None
 
 
 def from_arrow(

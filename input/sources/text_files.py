@@ -20,11 +20,6 @@ def encoding_of(path: Path, named: object = None) -> str:
         return encodings.encoding_of(file, path, named)
 
 
-def count_lines(block: bytes) -> int:
-    """A few times as fast as `bytes.count`."""
-    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
-
-
 def blocks(path: Path, encoding: str, size: int = 1 << 20) -> Iterator[tuple[int, bytes]]:
     """The number of a block's first line, and its lines as UTF-8, each ending in a newline."""
     number = 1
@@ -47,7 +42,7 @@ def blocks(path: Path, encoding: str, size: int = 1 << 20) -> Iterator[tuple[int
                     raise flaw(text.partition("\0")[0], f"has a NUL byte. {encodings.REMEDY}")
                 block = text.encode()
                 yield number, block
-                number += count_lines(block)
+                number += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
         except UnicodeEncodeError as error:
             raise flaw(text[: error.start], f"is not {encoding}. {encodings.REMEDY}") from None
         except UnicodeError:

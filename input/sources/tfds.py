@@ -16,6 +16,7 @@ import numpy as np
 
 from trainer.base.errors import UsageError
 from trainer.data import Examples
+from trainer.devices.startup import load_tensorflow
 
 from . import labels, naming, picture_columns, tfds_download
 from .array_files import in_cache
@@ -24,7 +25,7 @@ from .cache import cached
 from .columns import whole
 from .parts import RawDataset
 from .picture_columns import Decoding, Pictures
-from .record_files import Records, framed
+from .record_files import Records
 from .request import Layout, Request, Unavailable, listed, notify
 
 NAME = re.compile(r"(?P<name>\w+)(/(?P<config>[\w.-]+))?(:(?P<version>[\d*]+(\.[\d*]+){2}))?")
@@ -142,6 +143,9 @@ class _Library:
     ) -> dict[str, Any]:
         """Splits in another format than TFRecord are copied into `to`, and have no shards."""
         tfds, info = tfds_download.library(), self._builder.info
+        load_tensorflow()
+        import tensorflow as tf
+
         inputs, label = _choose(info.supervised_keys, [*self._leaves], columns, label, self._folder)
         sizes = {}
         for split, name in splits.items():
@@ -149,8 +153,9 @@ class _Library:
             if info.file_format and info.file_format.value != "tfrecord":
                 raw, shards = tfds.decode.DeserializeMethod.RAW_BYTES, []
                 source = self._builder.as_data_source(name, deserialize_method=raw)
-                with (to / split).open("wb") as file:
-                    file.writelines(map(framed, source))
+                with tf.io.TFRecordWriter(str(to / split)) as file:
+                    for record in source:
+                        file.write(record)
             sizes[split] = info.splits[name].num_examples, shards
         chosen = {key: self._leaves[key][1] for key in filter(None, [*inputs, label])}
         return {

@@ -126,7 +126,7 @@ def test_a_test_file_is_read_in_the_training_vocabulary(book, tmp_path, capsys):
         (b"abcdefghijklmnop", {}, "too short to hold out 0.1"),
         (b"a" * 100, {}, "one token over and over"),
         (b"abc " * 100 + b"\0", {}, "NUL bytes"),
-        ("é\n".encode() * 100 + b"\xff", {}, "is not all utf-8"),
+        ("é\n".encode() * 10_000 + b"\xff", {}, "is not all utf-8"),
         (b"version https://git-lfs.github.com/spec/v1\n" * 4, {}, "Git LFS pointer"),
         (TEXT.encode(), {"label_column": "none"}, "--label_column does not apply to a corpus"),
         (TEXT.encode(), {"input_columns": "a"}, "does not apply to a corpus"),

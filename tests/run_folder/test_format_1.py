@@ -217,3 +217,19 @@ def test_a_run_of_today_is_also_evaluated_by_the_loss_that_it_had(in_tmp, capsys
     assert main(["eval", "run", "--json"]) == 0
     recorded = json.loads(Path("run/summary.json").read_text())["eval"]
     assert json.loads(capsys.readouterr().out)["eval"] == pytest.approx(recorded, rel=1e-5)
+
+
+def test_a_table_keeps_the_label_classes_and_columns_that_it_is_asked_about_today(in_tmp, capsys):
+    (part := Path("table", "year=2024", "a.csv")).parent.mkdir(parents=True)
+    part.write_text("x,age\n" + "".join(f"{row / 7},{row % 30}\n" for row in range(90)))
+    told = ["--label_column=age", "--dataset_args=labels=classes,partitions=none"]
+    flags = ["--model=mlp", "--dataset=table", "--test_split=0.3", "--stratify", "--steps=2"]
+    assert main([*flags, *told, "--run_dir=run"]) == 0
+    lines = (stored := Path("run/flags.cfg")).read_text().splitlines(keepends=True)
+    stored.write_text("".join(x for x in lines if not x.startswith(("--label_c", "--dataset_a"))))
+    assert main(["eval", "run"]) == 2
+    described = json.loads((path := Path("run/run.json")).read_text())
+    path.write_text(json.dumps(described | {"format_version": 1}))
+    capsys.readouterr()
+    assert main(["eval", "run", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["eval"] == pytest.approx(records("run")[-1]["eval"])

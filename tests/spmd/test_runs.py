@@ -94,9 +94,10 @@ def test_verify_tries_the_mesh(capsys):
 def test_two_workers_read_their_own_rows_write_their_own_parts_and_serve_the_chief():
     flags = WIDE | {"model": f"{models.__file__}:watched", "steps": 30, "log_every": 10}
     train(Config(**flags, run_dir="whole", xla="off"))
-    argv = as_argv(flags | SPMD | {"run_dir": "run", "input": "feed"})
+    argv = as_argv(flags | SPMD | {"run_dir": "run"})
     finished([start(*argv, "--local_workers=2", "--stop_after=15")])
     assert len(list(Path("run/checkpoints/step_000015").glob("*.data-*"))) == 3
+    assert json.loads(Path("run/summary.json").read_text())["input"] == "stream"
     port = local.free_addresses(1)[0].rpartition(":")[2]
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(int(port) - 1), "WORLD_SIZE": "2"}
     finished([start(*argv, "--mesh=model=2", env=meeting | {"RANK": rank}) for rank in "10"])

@@ -12,6 +12,7 @@ from tests.toys import plain_data
 from trainer import Config, UsageError
 from trainer.assembly.experiment import open_experiment
 from trainer.audit import on_mesh
+from trainer.spmd.store import Store
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 slow = pytest.mark.slow
@@ -85,6 +86,34 @@ def test_fit_and_distribute_are_keras_s_and_their_weights_are_always_current():
     assert float(traced_before()) == pytest.approx(theirs.get_weights()[0].sum(), abs=1e-5)
     for own, other in zip(ours.optimizer.variables, theirs.optimizer.variables, strict=True):
         np.testing.assert_allclose(own, other, atol=1e-5)
+
+
+@slow
+def test_fit_validates_on_the_mesh_and_lends_the_host_no_weight(monkeypatch):
+    (x, y), _ = plain_data(rows=22)
+    model, lent, lend = (
+        keras.Sequential([keras.layers.Dense(8), keras.layers.Dense(4)]),
+        [],
+        Store.lend,
+    )
+    model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Store, "lend", lambda s, held, alone: (lent.append(held.shape), lend(s, held, alone))
+        )
+        found = trainer.fit(
+            model,
+            x,
+            y,
+            8,
+            validation_data=(x, y),
+            verbose=0,
+            strategy="spmd",
+            mesh="data=2,model=2",
+        ).history
+    assert lent and not {tuple(weight.shape) for weight in model.weights} & {*lent}
+    wanted = model.evaluate(x, y, 8, verbose=0)
+    assert found["val_loss"] + found["val_accuracy"] == pytest.approx(wanted, abs=1e-5)
 
 
 @slow

@@ -44,6 +44,7 @@ from trainer.input import stored
 from trainer.input.generators import Piped
 from trainer.input.loading import Data, open_data
 from trainer.input.modes.mode import InputPlan
+from trainer.input.modes.one_hot import OneHotColumns
 from trainer.input.stored import Storer
 from trainer.run_folder import checkpoint_keys, directions
 from trainer.run_folder.base_weights import BaseWeights
@@ -156,6 +157,7 @@ class Experiment:
         self.schedule = dataclasses.replace(self.schedule, has_callbacks=bool(self.callbacks))
 
         self.length_buckets = lengths.buckets_of(config, train, sample)
+        one_hot_sizes = [] if storer.encodes else data.one_hot_sizes
         plan = InputPlan(
             train,
             storer,
@@ -174,6 +176,7 @@ class Experiment:
             own_rows=store.mesh.own_rows(config.batch_size)
             if (store := self.strategy.store)
             else None,
+            one_hot=OneHotColumns.if_large(one_hot_sizes, data.examples or 0),
         )
         self.kernels = runtime.kernels(self.network)
         builder = building.StepBuilder(

@@ -52,7 +52,7 @@ def resolve(
             stored.checked(path.parent, preset, [name for name in preset if name not in top])
     chosen = overlay(declared, preset, top, merge=True)
     model = chosen.get("model", declared["model"].default)
-    recipe = parse_all(declared, _recipe(model, given.get("model")), f"RECIPE of {model}: ")
+    recipe = parse_all(declared, recipe_in(model, given.get("model")), f"RECIPE of {model}: ")
 
     said = overlay(declared, recipe, chosen, merge=True)
     resolved = {name: flag.default for name, flag in declared.items()} | said
@@ -195,20 +195,20 @@ def _reference(name: str, value: Any) -> Any:
     )
 
 
-def _recipe(model: str, passed: Any) -> Mapping[str, Any]:
-    """The literal dict RECIPE in the model's file, read without importing TensorFlow."""
+def recipe_in(model: str, passed: Any, variable: str = "RECIPE") -> Mapping[str, Any]:
+    """A literal dict in the model's file, read without importing TensorFlow."""
     if callable(passed):
-        return getattr(passed, "__globals__", {}).get("RECIPE", {})
+        return getattr(passed, "__globals__", {}).get(variable, {})
     name = "hub/causal" if is_pretrained(model) else model
     path = _MODELS / f"{name}.py" if is_ours(model) else user_code.source_file(model, "model")
     for node in ast.parse(path.read_bytes(), str(path)).body if path else []:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            if getattr(target, "id", "") == "RECIPE":
+            if getattr(target, "id", "") == variable:
                 try:
                     return dict(ast.literal_eval(node.value))
                 except (ValueError, TypeError):
                     raise UsageError(
-                        f'{path}: RECIPE must be a literal dict, such as {{"epochs": 3}}.'
+                        f'{path}: {variable} must be a literal dict, such as {{"epochs": 3}}.'
                     ) from None
     return {}

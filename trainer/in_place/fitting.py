@@ -101,9 +101,17 @@ def fit(
             if _PREPROCESSED.get()
             else model.evaluate
         )
-        return evaluate(
-            held_x, held_y, size, verbose, weights, validation_steps, callbacks, return_dict=True
-        )
+        with stepper.validating():
+            return evaluate(
+                held_x,
+                held_y,
+                size,
+                verbose,
+                weights,
+                validation_steps,
+                callbacks,
+                return_dict=True,
+            )
 
     with contextlib.ExitStack() as stack:
         folder = None

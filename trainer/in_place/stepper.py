@@ -62,6 +62,7 @@ class Stepper:
         self.reseed(int(started.strategy.exchange(b"%d" % config.seed)[0]))
         self.step = 0  # steps done
         self._has_warned = False
+        self._validation: Any  # a `MeshValidation`, once one is needed
         self.storer = Storer(self.task, self.runtime.config.precision)
         self.on_built: Callable[[Batch], None] = lambda batch: None  # once there is a `state`
         self.around_call: Callable[[int], Any] = lambda done: contextlib.nullcontext()
@@ -127,6 +128,18 @@ class Stepper:
             each.counters.metrics.assign(np.zeros_like(taken), read_value=False)
         return tallies
 
+    @contextlib.contextmanager
+    def validating(self) -> Iterator[None]:
+        """Inside, Keras's `evaluate` runs where the model's weights are."""
+        if not ((store := self.runtime.strategy.store) and self.is_built):
+            yield
+            return
+        from trainer.in_place.mesh_validation import MeshValidation  # which needs JAX
+
+        self._validation = self._validation or MeshValidation(self.task.model, store)
+        with self.runtime.modes(), self._validation.in_use():
+            yield
+
     def at(self, done: int) -> tuple[int, Loop]:
         """For a timeline: the loop that is running, and a number that tells it from the others."""
         return id(self.latest), self.latest.loop
@@ -155,6 +168,7 @@ class Stepper:
 
     def _forget(self) -> None:
         self._builder: StepBuilder | None = None
+        self._validation = None
         self._logs: dict[int, LogReader] = {}  # by the variant's id
         self._given: dict[Signature, Variant] = {}
         self._resident: dict[Signature, Variant] = {}

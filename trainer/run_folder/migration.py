@@ -106,6 +106,8 @@ def _data(found: Json, path: Path, began_in_first: bool) -> Json:
     if began_in_first:
         shapes.check_layout(data, path)
         data["reading"] |= _first_reading(found)
+    if layout.get("format") == "table":
+        _add_table_reading(data["reading"], layout)
     if layout.get("format") == "images" and layout.get("class_names"):
         data["reading"].setdefault("dataset_args", {})["labels"] = "classes"
     if {"pipeline", "padded"} & layout.keys():  # it cut all batches anew, and ran stages in turn
@@ -116,6 +118,16 @@ def _data(found: Json, path: Path, began_in_first: bool) -> Json:
     if layout.get("format") == "tfds" and len(spec["label_shape"] or ()) == 3:
         data["fingerprint"] = dict.fromkeys(data["fingerprint"])  # unknown: its masks were blurred
     return data
+
+
+def _add_table_reading(reading: Json, layout: Json) -> None:
+    """Format 1 knew no partitions, and chose labels and classes where today's readers would ask."""
+    label, arguments = layout.get("label"), reading.setdefault("dataset_args", {})
+    arguments["partitions"] = "none"
+    if label:
+        reading["label_column"] = label if isinstance(label, str) else ",".join(label)
+        columns = layout.get("label_columns") or {label: layout}
+        arguments["classes"] = [name for name in columns if "class_names" in columns[name]]
 
 
 def _first_reading(found: Json) -> Json:

@@ -8,8 +8,8 @@ import numpy as np
 
 from trainer.data import DataSpec
 from trainer.engine.loss.task_checks import overrides
-from trainer.input import dates
 from trainer.input.table_features import Features, features_in
+from trainer.serving import date_ops
 from trainer.serving.names import INPUTS
 from trainer.task import Task
 
@@ -44,7 +44,7 @@ class TableInputs:
             self._characters = keras.layers.TextVectorization(
                 standardize=None,
                 split="character",
-                output_sequence_length=dates.WIDTH,
+                output_sequence_length=date_ops.WIDTH,
                 vocabulary=_CHARACTERS,
             )
 
@@ -58,7 +58,7 @@ class TableInputs:
         text_dates = []
         for name, day_first in features.text_dates.items():
             codes = ops.cast(self._characters(raw[name]), "float64") + (32 - _FIRST_ID)
-            text_dates.append(dates.of_text(ops, codes, day_first))
+            text_dates.append(date_ops.of_codes(ops, codes, day_first))
         parts = []
         if features.means:
             parts = features.scaled(ops, features.quantities(ops, numbers, text_dates))

@@ -1,7 +1,10 @@
 """Files that are easily misread give their right examples, or a message with the cause."""
 
 import io
+import os
 import struct
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -31,11 +34,15 @@ def test_times_with_dots_are_categories_and_months_are_dates(awkward):
     assert list(months["text_dates"]) == ["Month"]
 
 
-def test_a_second_header_single_quotes_and_folders_of_texts_are_read(awkward, every):
+def test_a_second_header_a_strict_workbook_single_quotes_and_folders_of_texts_are_read(
+    awkward, every
+):
     data = awkward("two_header_rows.csv", label_column="grade")
     assert data.examples == 40 and data.layout["columns"] == ["length", "width"]
+    data = awkward("strict_workbook.xlsx")
+    assert (data.examples, data.spec.input_shape, data.spec.num_classes) == (40, (2,), 2)
     whole = {"test_split": 0, "validation_split": 0}
-    data = awkward("single_quotes.csv", "text_classifier", dataset_args="quotes=single", **whole)
+    data = awkward("single_quotes.csv", "text_classifier", **whole)
     second = 'stone stone dog green; dog small river "round" cat river'
     assert data.examples == 40 and every(data.dataset.train).inputs[1] == second
     data = awkward("text_folders", "text_classifier", **whole)
@@ -47,10 +54,8 @@ def test_a_second_header_single_quotes_and_folders_of_texts_are_read(awkward, ev
     ("name", "flags", "message"),
     [
         ("whole_number_quantity.csv", {"label_column": "visitors"}, "classes or quantities"),
-        ("strict_workbook.xlsx", {}, "Strict Open XML"),
         ("shapes.arff", {}, "ARFF"),
         ("sparse.libsvm", {}, "LIBSVM"),
-        ("single_quotes.csv", {}, "quotes=single"),
         ("sentence_pairs.jsonl", {"model": "text_classifier"}, "reads one text: choose it"),
     ],
 )
@@ -64,7 +69,6 @@ def test_many_whole_numbers_are_classes_only_if_something_says_so(load, refusal,
     frame.to_csv(path, index=False)
     assert "labels=regression" in refusal(path, label_column="age")
     told = load(path, label_column="age", dataset_args={"labels": "classes"})
-    assert load(path, label_column="age", earlier=told.layout).class_names == told.class_names
     frame.rename(columns={"age": "class"}).to_csv(path, index=False)
     assert load(path).class_names == told.class_names == tuple(map(str, range(30)))
     for kind, classes in ((int, 30), (float, None)):
@@ -85,7 +89,7 @@ def test_the_folders_of_a_partitioned_table_are_columns(load, refusal, every, tm
         (folder := tmp_path / "text" / f"year={year}").mkdir(parents=True)
         rows.drop(columns="year").to_csv(folder / "part.csv", index=False)
     assert "holds the column year" in refusal(tmp_path / "text")
-    assert len(load(tmp_path / "text", earlier={"names": ["x", "label"]}).train) == 8
+    assert len(load(tmp_path / "text", dataset_args={"partitions": "none"}).train) == 8
 
 
 @pytest.mark.parametrize(("lowest", "is_used"), [(0, False), (-1, True)])
@@ -114,7 +118,7 @@ def workbook(path, last_row):
     return path
 
 
-def test_a_formula_needs_its_value_and_a_workbook_keeps_to_its_limits(load, refusal, tmp_path):
+def test_a_formula_needs_its_value_and_an_error_is_no_gap(load, refusal, tmp_path):
     def with_cell(cell, row=4):
         xml = f'<row r="{row}"><c r="A{row}"{cell}</c><c r="B{row}"><v>1</v></c></row>'
         return workbook(tmp_path / f"{len(xml)}.xlsx", xml.encode())
@@ -122,8 +126,37 @@ def test_a_formula_needs_its_value_and_a_workbook_keeps_to_its_limits(load, refu
     assert "cell A4: its formula was never" in refusal(with_cell("><f>A3*2</f><v/>"))
     for cell in ("><f>A3*2</f><v>5</v>", ' t="str"><f>""</f><v></v>', ">"):
         assert len(load(with_cell(cell), table_inputs="features").train) == 3
-    assert "below row 1,048,576" in refusal(with_cell("><v>1</v>", row=2_000_000_000))
-    assert "unpacks to 30 MB" in refusal(with_cell(f' t="str"><v>{"a" * 30_000_000}</v>'))
+    error = with_cell(' t="e"><f>1/0</f><v>#DIV/0!</v>')
+    assert "line 4, column x: '#DIV/0!' is not" in refusal(error)
+
+
+CAPPED = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_DATA, (1 << 30,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (60,) * 2)
+resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20,) * 2)
+from trainer.cli.main import main
+for flag in sys.argv[1:]:
+    assert main(["--model=mlp", flag]) == 2
+"""
+
+
+def test_what_is_past_a_limit_is_refused_under_caps_on_memory_time_and_disk(in_tmp):
+    cells = {
+        "below row 1,048,576": '<row r="2000000000"><c r="A2000000000"><v>1</v></c></row>',
+        "nearly empty": '<row r="1000000"><c r="XFD1000000"><v>1</v></c></row>',
+        "unpacks to 30 MB": f'<row r="4"><c r="A4" t="str"><v>{"a" * 30_000_000}</v></c></row>',
+    }
+    books = [workbook(f"{n}.xlsx", xml.encode()) for n, xml in enumerate(cells.values())]
+    flags = [*(f"--dataset={book}" for book in books), "--batch_size=1000000000"]
+    done = subprocess.run(
+        [sys.executable, "-c", CAPPED, *flags],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+    )
+    assert done.returncode == 0, done.stderr
+    assert all(cause in done.stderr for cause in (*cells, "at most 16777216")), done.stderr
 
 
 def test_a_picture_with_a_mistyped_tag_is_turned_upright():

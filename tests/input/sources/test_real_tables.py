@@ -11,9 +11,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from trainer.input import dates, loading, sources, table_features
+from trainer.input.modes import one_hot
 from trainer.input.sources import text_files
 
+from tests.support import largest_difference
 from trainer import Config, UsageError
+from trainer.assembly.experiment import open_experiment
+from trainer.serving import date_ops
 
 OWN = "tests.toys:mixed"
 
@@ -156,7 +160,8 @@ def test_an_own_model_still_gets_raw_numbers(opened, every, capsys):
 
 def test_names_that_inputs_have_too_are_not_taken_for_the_label(opened):
     rows = "".join(f"{i}.5,{i % 3},{i},{'ab'[i % 2]}\n" for i in range(12))
-    assert opened("x,y,z,gesture\n" + rows).layout["label"] == "gesture"
+    with pytest.raises(UsageError, match="--label_column"):
+        opened("x,y,z,gesture\n" + rows)
     assert opened("x,y,z,class\n" + rows).layout["label"] == "class"
     rows = "".join(f"{i % 2},{'ab'[i % 2]},{'cd'[i % 2]},{i}\n" for i in range(12))
     with pytest.raises(UsageError, match="--label_column"):
@@ -194,11 +199,47 @@ def test_several_label_columns_in_several_files(opened, every, tmp_path):
     assert data.spec.label_classes == {"kind": ("cat", "dog", "emu")}
 
 
+def test_each_of_several_label_columns_is_asked_about(opened):
+    text = "a,age,code\n" + "".join(f"0.5,{i % 30},{i % 3}\n" for i in range(90))
+    with pytest.raises(UsageError, match=r"column age: its 30 .* classes=A\+B"):
+        opened(text, label_column="age,code")
+    data = opened(text, label_column="age,code", dataset_args="classes=code")
+    assert data.spec.label_classes == {"code": ("0", "1", "2")}
+    with pytest.raises(UsageError, match="label columns has no 'a'"):
+        opened(text, label_column="age,code", dataset_args="classes=a")
+
+
 def test_new_rows_may_have_gaps_and_unseen_categories(opened, tmp_path, capsys):
     data = opened("a,town,label\n1,x,0\n3,y,1\n")
     (new := tmp_path / "new.csv").write_text("town,a,label\nz,,\n,3,1\ny,1e9,0\n")
     assert new_rows(new, data).inputs.tolist() == [[0, 0, 0], [1, 0, 0], [10, 0, 1]]
     assert "none of its categories: 'z'" in capsys.readouterr().err
+
+
+def as_an_export_does(texts, day_first):
+    codes = np.asarray(texts, f"U{date_ops.WIDTH}").view(np.uint32).reshape(len(texts), -1)
+    return date_ops.of_codes(np, np.where(codes < 128, codes, 0).astype(float), day_first)
+
+
+@pytest.fixture(params=[dates.of_texts, as_an_export_does])
+def read(request):
+    return request.param
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_export_reads_every_date_as_training_does(seed):
+    draw, texts = random.Random(seed), []
+    days = "%Y-%m-%d", "%Y/%-m/%-d", "%-d.%-m.%Y", "%m/%d/%y", "%d-%m-%y", "%d-%b-%y", "%-d. %B %Y"
+    days += "%b. %-d, %Y", "%a %-dth %b %Y", "%A, %B %d %y", "%y-%m-%d", "%d/%b/%Y", "%B %-d, %Y"
+    times = "", "T%H:%M:%SZ", " %-I:%M %p", ", %I.%M%p", " at %H:%M:%S.%f +0100", " %H:%M PMT"
+    for _ in range(1000):
+        moment = datetime.datetime(1970, 1, 1) + datetime.timedelta(draw.uniform(0, 30_000))
+        texts.append(moment.strftime(draw.choice(days) + draw.choice(times)))
+    for day_first in (False, True):
+        found, wanted = as_an_export_does(texts, day_first), dates.of_texts(texts, day_first)
+        differs = ~np.isclose(found, wanted, 0, 1e-9, equal_nan=True).all(1)
+        assert not list(itertools.compress(texts, differs))
+        assert np.isnan(wanted).mean() < 0.25
 
 
 @pytest.mark.parametrize(
@@ -216,24 +257,22 @@ def test_new_rows_may_have_gaps_and_unseen_categories(opened, tmp_path, capsys):
         "%d.%m.%Y %H.%M.%S",
     ],
 )
-def test_dates_agree_with_the_standard_library(spelling):
+def test_dates_agree_with_the_standard_library(spelling, read):
     draw, zero = random.Random(0), datetime.datetime(1970, 1, 1)
     moments = [zero + datetime.timedelta(minutes=draw.randrange(50_000_000)) for _ in range(200)]
     texts = [moment.strftime(spelling) for moment in moments]
-    assert all(map(dates.PATTERN.fullmatch, texts))
-    found = dates.of_text(np, dates.codes_of(texts), spelling.startswith("%d"))
+    found = read(texts, spelling.startswith("%d"))
     days = [(moment - zero) / datetime.timedelta(days=1) for moment in moments]
     np.testing.assert_allclose(found[:, 0], days, rtol=1e-12)
     weekdays = [math.sin(math.tau * (moment.weekday() - 3) / 7) for moment in moments]
     np.testing.assert_allclose(found[:, 3], weekdays, atol=1e-9)
 
 
-def test_months_dotted_hours_and_days_that_no_calendar_has():
+def test_months_dotted_hours_and_days_that_no_calendar_has(read):
     def days(*texts):
-        return dates.of_text(np, dates.codes_of(texts), False)[:, 0]
+        return read(texts, False)[:, 0]
 
     months = "2015-03", "2015/03", "3/2015", "March 2015", "Mar-2015"
-    assert all(map(dates.PATTERN.fullmatch, months))
     assert set(days(*months)) == {np.datetime64("2015-03-01").astype(float)}
     assert days("1/1/70 6:00 p.m.", "1/1/70 12:00 A.M.", "1/1/70 24:00").tolist() == [0.75, 0, 1]
     assert np.isnan(days("1/1/70 25:00", "1/1/70 1:60", "18.00.00", "2015-13", "5/7", "")).all()
@@ -289,3 +328,20 @@ def test_rows_and_lines_do_not_depend_on_the_blocks(
     for flaw in ("b,x\n", '"b,0\n"c",1\n', "b\n"):
         path.write_text(content + flaw + "c,0\n")
         assert f"line {line:,}" in refusal(path)
+
+
+@pytest.mark.parametrize("numbers", [["x"], []])
+def test_resident_categories_are_kept_as_positions_and_train_alike(numbers, monkeypatch):
+    draw = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": draw.normal(size=90), "label": np.arange(90) % 2})
+    frame["a"] = [f"a{row % 30}" if row < 80 else f"rare{row}" for row in range(90)]
+    frame["b"] = draw.choice(np.array(["p", "q", None]), 90)
+    frame, weights = frame[[*numbers, "a", "b", "label"]], []
+    monkeypatch.setattr(one_hot, "_LEAST_CELLS", 1)
+    for mode in ("feed", "resident"):
+        with open_experiment(Config(model="mlp", dataset=frame, input=mode, towers=2)) as run:
+            run.advance(4)
+            weights.append(run.weights())
+    (held, *_) = run.inputs._variables.values()
+    assert [v.shape[1] for v in held.inputs.values()] == [len(numbers), 2]
+    assert largest_difference(*weights) < 1e-6

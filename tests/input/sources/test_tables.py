@@ -98,8 +98,8 @@ def test_messy_files_read_as_the_clean_one(variant, write, load, every):
         (CLEAN + "q9,odd label,yes\n", "line 11, column target: 'yes' is not"),
         (CLEAN + "q9,far label,255\n", "line 11: the label 255 is out of range"),
         (CLEAN + "Total,,3\n", "line 11: the last row, 'Total'"),
-        (CLEAN.encode() + b"q9,caf\xe9,1\n", "line 11 is not utf-8"),
-        (b"text,label\n\xec\xe8\xf0\xf3,1\n\xe4\xe5\xed\xfc,0\n", "encoding=NAME"),
+        (CLEAN.encode() * 100 + b"q9,caf\xe9,1\n", "line 1,001 is not utf-8"),
+        (b"text,label\n" + bytes(range(1, 256)), "encoding=NAME"),
         ("text,label\na b,spam\nc d,Spam\n", "two spellings"),
         ("text,label\n" + "a,0\nb,1\n" * 9 + "c,1.5\n", "line 20: the label 1.5 is a fraction"),
         (
@@ -220,6 +220,15 @@ def test_a_flaw_in_a_later_shard_is_placed_there(write, refusal, tmp_path):
 def test_a_few_signs_do_not_mislead_about_the_encoding(encoding, write, load, every):
     path = write("text;label\n£5;1\n€6;0\n".encode(encoding))
     assert every(load(path).train).inputs.tolist() == ["£5", "€6"]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("как дела сегодня", "cp1251"), ("東京の天気は晴れです", "sjis"), ("今天天气很好", "gbk")],
+)
+def test_other_scripts_are_not_read_as_western_ones(text, encoding, write, load, every):
+    path = write(f"text,label\n{text},1\nplain,0\n".encode(encoding))
+    assert every(load(path).train).inputs.tolist() == [text, "plain"]
 
 
 def test_new_rows_get_the_training_order_of_columns(write, load):

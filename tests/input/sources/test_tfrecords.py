@@ -116,7 +116,7 @@ def test_damaged_files_are_named(write, refusal):
     content = path.read_bytes()
     third = f"record 3 (byte {len(content) * 2 // 3})"
     for damaged, message in (
-        (content[:-5], f"{third} is cut short"),
+        (content[:-5], f"{third} is damaged or cut short"),
         (content[:-6] + b"\xff" + content[-5:], f"{third} is damaged"),
         (gzip.compress(content)[:-12], "damaged or cut short"),
     ):
