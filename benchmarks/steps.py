@@ -28,6 +28,10 @@ _FIELDS = {
         *("trainer", "trainer --towers=2", "trainer, stock layers"),
         *("fit, XLA, our layers", "PyTorch, eager", "PyTorch, compiled", "JAX, jitted"),
     ),
+    **dict.fromkeys(
+        ("resnet18", "unet"),
+        ("trainer", "trainer --towers=2", "fit, tuned", "PyTorch, eager", "PyTorch, compiled"),
+    ),
 }
 _IN_PLACE = ("trainer.fit", "fit, default"), ("trainer.distribute", "train_on_batch")
 _INPUTS = ("trainer", "trainer --input=stream", "trainer --input=feed")
@@ -94,6 +98,8 @@ def main() -> None:
             _print(model, times)
             if absent := [name for name in _FIELDS[model] if name not in names]:
                 print(f"Not installed (see --peers_python): {'; '.join(absent)}.")
+            if model not in _FLOPS:
+                continue
             ours = _FLOPS[model] / times[names[0]] / 1e6
             print(
                 f"GFLOP/s: ours {spread(ours)}, a 2048 matmul {spread(machine)}; our share "

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras import layers
 
 from trainer import Batch, DataSpec, Group, Split, Task, UsageError, augmentation
+from trainer.kernels import batch_norm
 
 RECIPE = {
     "dataset": "cifar10",
@@ -241,22 +242,12 @@ class FusedBatchNorm(layers.BatchNormalization):
     def call(self, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> tf.Tensor:
         if inputs.dtype == tf.float64 or self.synchronized:  # the kernel can do neither
             return super().call(inputs, training, mask)
-        ones, offset = tf.ones(self.beta.shape), tf.convert_to_tensor(self.beta)
-        kept = [tf.convert_to_tensor(v) for v in (self.moving_mean, self.moving_variance)]
-        outputs, mean, variance = tf.compat.v1.nn.fused_batch_norm(
-            inputs,
-            ones,
-            offset,
-            *([] if training else kept),
-            epsilon=self.epsilon,
-            is_training=bool(training),
-        )
         if training:
-            count = inputs.shape[:3].num_elements()
-            variance *= max(count - 1, 1) / count  # the kernel's is unbiased, and Keras's is not
-            self.moving_mean.assign(kept[0] * self.momentum + mean * (1 - self.momentum))
-            self.moving_variance.assign(kept[1] * self.momentum + variance * (1 - self.momentum))
-        return outputs
+            return batch_norm.in_training(self, inputs)
+        kept = map(tf.convert_to_tensor, (self.beta, self.moving_mean, self.moving_variance))
+        return tf.compat.v1.nn.fused_batch_norm(
+            inputs, tf.ones(self.beta.shape), *kept, epsilon=self.epsilon, is_training=False
+        )[0]
 
     def as_keras(self, inputs: Any) -> Any:
         """The stock layer, for a `.keras` file that loads without this module."""

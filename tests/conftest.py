@@ -25,7 +25,7 @@ load_tensorflow()
 
 import tensorflow as tf  # noqa: E402
 
-from tests import fork_server  # noqa: E402
+from tests import fork_server, op_stacks  # noqa: E402
 from tests.simulated_gpu import launch  # noqa: E402
 from tests.support import ROOT, SHARED_DATA  # noqa: E402
 
@@ -35,6 +35,7 @@ tf.config.set_logical_device_configuration(
 REAL_GPUS = tf.config.list_physical_devices("GPU")
 tf.config.set_visible_devices([], "GPU")  # the tests marked `gpu` start processes of their own
 fork_server.install()
+op_stacks.leave_out()
 pytest_plugins = ["tests.durations"]
 
 

@@ -143,7 +143,9 @@ def main():
 
     importlib.import_module("trainer.training.session")
     tf.get_logger().setLevel("ERROR")
+    importlib.import_module("tests.op_stacks").leave_out()
     gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
     request = _serve(listener)
 
     os.environ.clear()

@@ -207,11 +207,19 @@ def test_an_example_runs_by_the_commands_of_its_docstring(in_tmp, example, pictu
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", ["wgan_gp", "simclr", "distillation"])
-def test_verify_passes(example, teacher_run, capsys):
+@pytest.mark.parametrize(
+    ("example", "ways"),
+    [  # for phases, for rows that meet, and for a frozen teacher
+        ("wgan_gp", "resume,mirrored,sharded,keras"),
+        ("simclr", "multi_worker,pipeline,keras"),
+        ("distillation", "resume,sharded,remat,keras"),
+    ],
+    ids=lambda value: "" if "," in value else value,
+)
+def test_verify_passes(example, ways, teacher_run, capsys):
     flags = [f"--model={EXAMPLES}/{example}.py:build", f"--dataset={teacher_run.parent}/data.npz"]
     own = f"teacher={teacher_run}" if example == "distillation" else "width=4"
-    flags += ["--only=resume,mirrored,multi_worker,sharded,pipeline,remat,keras"]
+    flags += [f"--only={ways}"]
     flags += ["--precision=float64"] * (example != "distillation")  # which decides in any case
     assert main(["verify", *flags, f"--model_args={own}", "--batch_size=13", "--steps=5"]) == 0
     output = capsys.readouterr().out

@@ -8,13 +8,15 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from benchmarks.peers import serving
+from benchmarks.peers import serving, vision_keras
 from benchmarks.peers.serving import BATCH, Run
 
-_STEPS_PER_EXECUTION = {"mlp": 100, "cifar_cnn": 4}
+_STEPS_PER_EXECUTION = {"mlp": 100, "cifar_cnn": 4, "resnet18": 2, "unet": 2}
 
 
 def network(model: str) -> keras.Model:
+    if model in vision_keras.NETWORKS:
+        return vision_keras.NETWORKS[model]()
     if model == "mlp":
         return keras.Sequential([keras.Input((784,)), layers.Dense(128, "relu"), layers.Dense(10)])
 

@@ -6,11 +6,13 @@ from functools import partial
 import torch
 from torch import nn
 
-from benchmarks.peers import gpt_torch, serving
+from benchmarks.peers import gpt_torch, serving, vision_torch
 from benchmarks.peers.serving import BATCH, Run
 
 
 def network(model: str) -> nn.Module:
+    if model in vision_torch.NETWORKS:
+        return vision_torch.NETWORKS[model]().to(memory_format=torch.channels_last)
     if model == "mlp":
         return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
     size = 2 * serving.LRN_RADIUS + 1  # PyTorch divides alpha by it

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from trainer.models import gpt
 
-from benchmarks.peers import serving
+from benchmarks.peers import serving, vision_keras
 from benchmarks.peers.serving import Run
 from trainer import Config
 from trainer.assembly.experiment import open_experiment
@@ -45,6 +45,10 @@ def trainer(model: str, build: Any = None, **flags: Any) -> Run:
     quiet = {"eval_every": 0, "checkpoint_every": 0, "log_every": _RECORD_EVERY.get(model, 100)}
     # A schedule this long keeps a warm-up's rate low, and the weights finite on noise.
     recipe = gpt.RECIPE if build else {}
+    if model in vision_keras.NETWORKS:
+        build, data = vision_keras.NETWORKS[model], serving.floats(model)
+        recipe = {"optimizer": "momentum", "learning_rate": serving.RATE}
+        recipe |= {"batch_size": serving.BATCH[model], "lr_schedule": "constant"}
     config = Config(model=build or model, dataset=data, **recipe | quiet | flags | {"steps": 10**7})
     experiment = OPEN.enter_context(open_experiment(config))
     folder, progress = Path(OPEN.enter_context(tempfile.TemporaryDirectory())), Progress()

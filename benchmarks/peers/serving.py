@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 Run = Callable[[int], object]  # runs this many steps and waits for them
-BATCH = {"mlp": 32, "cifar_cnn": 128}
+BATCH = {"mlp": 32, "cifar_cnn": 128, "resnet18": 32, "unet": 16}
+RESNET_WIDTHS, UNET_WIDTHS = (64, 64, 128, 128, 256, 256, 512, 512), (32, 64, 128, 256)
 RATE, MOMENTUM = 0.01, 0.9
 LRN_RADIUS, LRN_ALPHA, LRN_BETA = 4, 0.001 / 9, 0.75
 
@@ -25,6 +26,11 @@ def floats(model: str) -> tuple[np.ndarray, np.ndarray]:
     images, labels = pixels(model)
     if model == "mlp":
         return images.reshape(len(images), -1).astype(np.float32) / 255, labels
+    if model == "resnet18":
+        return images[:3200].astype(np.float32) / 255, labels[:3200]
+    if model == "unet":  # with a class for each pixel
+        images = images[:1280].reshape(-1, 64, 64, 3)
+        return images.astype(np.float32) / 255, images[..., 0].astype(np.int64) % 10
     return (images[:12_800, 4:28, 4:28].astype(np.float32) - 127.5) / 74, labels[:12_800]
 
 

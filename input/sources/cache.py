@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.base.errors import UsageError
+from trainer.base.files import cache_root
 
 from . import claims, locks
 
@@ -18,18 +19,12 @@ _FORMAT = 3  # Raise it when a reader changes what it writes.
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
-def root() -> Path:
-    if own := os.environ.get("TRAINER_CACHE"):
-        return Path(own).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trainer"
-
-
 def cached(
     kind: str, files: Sequence[Path], options: Any, build: Callable[[Path], dict[str, Any]]
 ) -> tuple[Path, dict[str, Any]]:
     """The folder that `build` filled for these files and options, and the JSON that it returned."""
     slot = f"{kind}-{_digest([_FORMAT, options, os.path.abspath(files[0]), len(files)])}"
-    folder = root() / "data" / f"{slot}-{_stamp(files)}"
+    folder = cache_root() / "data" / f"{slot}-{_stamp(files)}"
     claims.claim(folder)
     if not (entry := _entry(folder)):
         with locks.exclusive(folder.with_name(f"{slot}.lock"), f"reading {files[0]}", _unwritable):
@@ -109,7 +104,7 @@ def _fill(folder: Path, slot: str, build: Callable[[Path], dict[str, Any]]) -> d
 
 def _unwritable(error: OSError) -> UsageError:
     return UsageError(
-        f"The cache {root()} cannot be written: {error.strerror}. "
+        f"The cache {cache_root()} cannot be written: {error.strerror}. "
         "Set TRAINER_CACHE to a writable folder with room for the unpacked data."
     )
 

@@ -76,8 +76,6 @@ def _images(records: np.ndarray) -> np.ndarray:
 
 def _names(path: Path, count: int) -> tuple[str, ...]:
     content = path.read_bytes() if path.is_file() else b""
-    text = content.decode(
-        encoding_of(io.BytesIO(content), path, remedy="Save it as UTF-8."), "replace"
-    )
+    text = content.decode(encoding_of(io.BytesIO(content)), "replace")
     names = tuple(line.strip() for line in text.lstrip("\ufeff").splitlines() if line.strip())
     return names or tuple(str(number) for number in range(count))

@@ -94,7 +94,7 @@ def blocks_of(path: Path, request: Request) -> Iterator[str]:
     """Whole lines, with "\\n" for every kind of line ending, and with no byte-order mark."""
     plain = packed.plain(path)
     with plain.open("rb") as file:
-        codec = encoding.encoding_of(file, path, request.dataset_args.get("encoding"))
+        codec = encoding.encoding_of(file, request.dataset_args.get("encoding"))
     try:
         with plain.open(encoding=codec) as text:
             while block := text.read(_BLOCK_CHARACTERS) + text.readline():

@@ -180,7 +180,7 @@ def _rows(path: Path, request: Request) -> Iterator[tuple[str, Any]]:
             ) from None
         return
     with plain.open("rb") as file:
-        codec = encoding.encoding_of(file, path, request.dataset_args.get("encoding"))
+        codec = encoding.encoding_of(file, request.dataset_args.get("encoding"))
     number = 0
     try:
         with plain.open(encoding=codec) as lines:

@@ -17,7 +17,7 @@ MAX_LINE = 16 << 20
 
 def encoding_of(path: Path, named: object = None) -> str:
     with packed.reading(path) as file:
-        return encodings.encoding_of(file, path, named)
+        return encodings.encoding_of(file, named)
 
 
 def blocks(path: Path, encoding: str, size: int = 1 << 20) -> Iterator[tuple[int, bytes]]:

@@ -8,8 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from trainer import UsageError
-
-from ...input.sources import cache
+from trainer.base.files import cache_root
 
 _FORMAT = 1  # Raise it when an encoder's output changes.
 _TEXTS_A_COMMIT = 1024  # the most work that an interruption loses
@@ -19,7 +18,7 @@ def cached(
     checksum: str, texts: list[bytes], dim: int, encode: Callable[[list[bytes]], np.ndarray]
 ) -> np.ndarray:
     """A float32 vector for each text. `encode` sees only those new to the encoder `checksum`."""
-    path = cache.root() / "encodings" / f"{_FORMAT}-{checksum[:32]}.sqlite"
+    path = cache_root() / "encodings" / f"{_FORMAT}-{checksum[:32]}.sqlite"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.closing(sqlite3.connect(path, timeout=600)) as database:

@@ -55,7 +55,7 @@ def blocks(file: IO[bytes], name: str, notes: list[str], named: str | None) -> I
     encoding = "utf-8"
     if named is not None or (is_wide(start) and not is_binary):
         remedy = f"If it is not a GloVe or word2vec file, check the path. Otherwise {_NAME_IT}"
-        encoding = encoding_of(file, name, named, remedy)
+        encoding = encoding_of(file, named, remedy)
         file.seek(0)
     if header and is_binary:
         found = _binary(file, name, int(header[1]), int(header[2]), encoding)

@@ -51,6 +51,11 @@ def groups(cases, size, quick):
     return [pytest.param(names[:quick], "off", id="-".join(names[:quick]))] * bool(quick) + slow
 
 
+def towers_for(xla):
+    """Three towers trace the whole batch too, so one is tried only where XLA compiles it whole."""
+    return (3,) if xla == "off" else tuple(CUTS)
+
+
 def experiment_of(build, **flags):
     usual = {"batch_size": BATCH, "steps": STEPS, "xla": "off", "eval_batch_size": EVAL_BATCH}
     return open_experiment(Config(model=lambda spec: build(), **usual | flags))

@@ -84,11 +84,11 @@ def assert_matches(names, run, model, loss, evaluation):
 @pytest.mark.parametrize(("names", "xla"), harness.groups(MATCHING, 12, quick=3))
 def test_they_match_keras_on_the_whole_batch(names, xla):
     cases = {name: MATCHING[name] for name in names}
-    one, three = (ours(cases, towers=towers, xla=xla) for towers in CUTS)
-    want = plain_keras(cases, one.first, CUTS[1])
-    assert_matches(names, one, *want)
-    assert_matches(names, three, *want)
-    assert three.meetings == ()
+    runs = [ours(cases, towers=towers, xla=xla) for towers in harness.towers_for(xla)]
+    want = plain_keras(cases, runs[0].first, CUTS[1])
+    for run in runs:
+        assert_matches(names, run, *want)
+        assert run.meetings == ()
 
 
 @pytest.mark.slow

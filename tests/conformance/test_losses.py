@@ -37,12 +37,12 @@ def examples(cases, count, seed, weights):
     return inputs, targets, random.uniform(0, 2, (count, *weights)).astype("float32")
 
 
-def assert_match(cases, masked=False, weights=None, xla="off", towers=tuple(CUTS)):
+def assert_match(cases, masked=False, weights=None, xla="off"):
     train, test = examples(cases, BATCH, 0, weights), examples(cases, TEST_ROWS, 1, weights)
     flags = {"xla": xla} | ({"eval_batch_size": TEST_ROWS} if cases.keys() & JOINING else {})
     runs = [
         harness.run(lambda: branches(cases, masked), test, dataset=train, towers=count, **flags)
-        for count in towers
+        for count in harness.towers_for(xla)
     ]
     model = branches(cases, masked)
     model.set_weights(runs[0].first)
@@ -76,7 +76,7 @@ def test_they_match_keras_with_masks_and_a_weight_for_each_position(names, xla):
 )
 def test_each_reduction_matches_keras_with_one_of_those_or_neither(masked, weights):
     names = [name for name in MATCHING if name.startswith("MeanSquaredError")]
-    assert_match({name: MATCHING[name] for name in names}, masked, weights, towers=[3])
+    assert_match({name: MATCHING[name] for name in names}, masked, weights)
 
 
 @pytest.mark.slow

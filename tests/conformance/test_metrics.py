@@ -79,12 +79,12 @@ def plain_keras(model, data):
     return results
 
 
-def assert_match(cases, masked, weighted, xla="off", towers=tuple(CUTS)):
+def assert_match(cases, masked, weighted, xla="off"):
     train = examples(cases, BATCH * STEPS, 0, weighted)
     test, model = examples(cases, TEST_ROWS, 1, weighted), passing(cases, masked, weighted)
     record, evaluation = plain_keras(model, train), plain_keras(model, test)
     assert len(record) >= len(cases) and all(record.values())
-    for count in towers:
+    for count in harness.towers_for(xla):
         run = harness.run(
             lambda: passing(cases, masked, weighted), test, dataset=train, towers=count, xla=xla
         )
@@ -101,7 +101,8 @@ def test_they_match_keras_with_masks_and_weights(names, xla):
 @pytest.mark.slow
 @pytest.mark.parametrize("masked", [False, True])
 def test_all_match_keras_without_weights(masked):
-    assert_match(MATCHING, masked, False, towers=[3])
+    names = sorted(MATCHING)[masked::2]  # each has had masks beside weights
+    assert_match({name: MATCHING[name] for name in names}, masked, False)
 
 
 @pytest.mark.slow

@@ -59,11 +59,9 @@ def test_a_run_records_its_threads_and_one_that_recorded_none_keeps_tensorflow_s
     def threads_of_start(step):
         flags = ["--model=mlp", "--dataset=fashion_sample", "--devices=CPU:0,CPU:1", "--xla=off"]
         flags += ["--steps=4", f"--stop_after={step}", f"--run_dir={tmp_path}"]
-        subprocess.run(
-            [sys.executable, "-m", "trainer", *flags],
-            check=True,
-            preexec_fn=lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2]),
-        )
+        cores = sorted(os.sched_getaffinity(0))
+        on_two = {"preexec_fn": lambda: os.sched_setaffinity(0, cores[:2])} if cores[2:] else {}
+        subprocess.run([sys.executable, "-m", "trainer", *flags], check=True, **on_two)
         return json.loads(description.read_text())["starts"][-1]["intra_op_threads"]
 
     assert [threads_of_start(1), threads_of_start(2)] == [1, 1]

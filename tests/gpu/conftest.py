@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import tensorflow as tf
 
+from tests import op_stacks
 from tests.simulated_gpu import launch
 from tests.support import as_argv, saved_weights, start
 
@@ -77,7 +78,7 @@ def on_gpus():
     spawning = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, spawning) as process:
         with mock.patch.dict(os.environ, environment):
-            process.submit(int).result()
+            process.submit(op_stacks.leave_out).result()
 
         def call(function, *arguments, cards=1):
             machine_with(cards)

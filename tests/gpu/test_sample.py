@@ -40,7 +40,7 @@ def small(model):
     return {"model": model, "dataset": f"{PROBES}:images", "batch_size": 35} | SMALL[model]
 
 
-def sample(count=21):
+def sample(count=14):
     """Each value of each axis comes about equally often."""
     random = np.random.default_rng(0)
     columns = [

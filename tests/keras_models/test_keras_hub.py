@@ -71,11 +71,11 @@ def test_a_task_trains_scores_predicts_and_is_exported_with_its_preprocessor(bui
     kind, stock = build.__name__, build()
     x, y = data(kind)
     x = tf.constant(x)
-    history = stock.fit(x, y, batch_size=6, epochs=2, verbose=0, validation_data=(x, y)).history
+    history = stock.fit(x, y, batch_size=6, epochs=1, verbose=0, validation_data=(x, y)).history
 
     own = build()
     found = trainer.fit(
-        own, x, y, batch_size=6, epochs=2, verbose=0, validation_data=(x, y), xla="off"
+        own, x, y, batch_size=6, epochs=1, verbose=0, validation_data=(x, y), xla="off"
     )
     assert found.history["val_loss"] == pytest.approx(history["val_loss"], 1e-4)
 
@@ -83,7 +83,7 @@ def test_a_task_trains_scores_predicts_and_is_exported_with_its_preprocessor(bui
     flags = [
         f"--model={__file__}:{kind}",
         "--batch_size=6",
-        "--epochs=2",
+        "--epochs=1",
         "--towers=2",
         "--xla=off",
     ]

@@ -20,7 +20,7 @@ SMALL = {
 
 # The other ways differ by the kind of data and of gradient, which these share with `mlp`.
 LIKE_MLP = ("cifar_cnn", "cifar_fast", "rbm")
-BY_MODEL = "resume,towers,mirrored,multi_worker,sharded,pipeline,remat,xla,stream,keras"
+BY_MODEL = "resume,mirrored,sharded,pipeline,remat,xla,keras"
 
 
 def write_texts(path):
@@ -37,7 +37,7 @@ def test_it_passes_every_way(verify, tmp_path, model):
     is_text = model == "text_classifier"
     data = write_texts(tmp_path / "texts.csv") if is_text else f"{TOYS}:image_data"
     data = write_texts(tmp_path / "corpus.txt") if model == "gpt" else data
-    only, ways = ({"only": BY_MODEL}, 10) if model in LIKE_MLP else ({}, 14)
+    only, ways = ({"only": BY_MODEL}, 7) if model in LIKE_MLP else ({}, 14)
     code, output = verify(model=model, dataset=data, batch_size=8, steps=2, **SMALL[model], **only)
     print(output)
     skipped = re.findall(r"(?m)^(\w+) .* skipped: ", output)

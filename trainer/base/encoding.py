@@ -16,8 +16,8 @@ _CANDIDATES = (
 _SAMPLE_BYTES = 1 << 13
 
 
-def encoding_of(file: IO[bytes], name: object, named: object = None, remedy: str = REMEDY) -> str:
-    """The codec that is `named`, or else the one that chardet finds. Messages call the file `name`.
+def encoding_of(file: IO[bytes], named: object = None, remedy: str = REMEDY) -> str:
+    """The codec that is `named`, or else the one that chardet finds.
 
     The library is shown the first part of `file` that is not ASCII. Decode strictly, as a later
     line may be damaged. The text may start with a byte-order mark.
@@ -32,9 +32,8 @@ def encoding_of(file: IO[bytes], name: object, named: object = None, remedy: str
     while part and part.isascii():
         part = file.read(_SAMPLE_BYTES)
     sample = part + file.read(_SAMPLE_BYTES) or start
-    if not (found := chardet.detect(sample, include_encodings=_CANDIDATES)["encoding"]):
-        raise UsageError(f"{name} is not text in a known encoding. {remedy}")
-    return codecs.lookup(found).name
+    found = chardet.detect(sample, include_encodings=_CANDIDATES)["encoding"]
+    return codecs.lookup(found or "utf-8").name  # It has no answer for many control characters.
 
 
 def is_wide(start: bytes) -> bool:

@@ -75,3 +75,10 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def cache_root() -> Path:
+    """The folder for what can be made again: unpacked data, encodings and programs."""
+    if own := os.environ.get("TRAINER_CACHE"):
+        return Path(own).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trainer"

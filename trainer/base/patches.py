@@ -133,6 +133,7 @@ R2_RESULT = Patch((keras.metrics.R2Score, "result"))
 SUMMARY = Patch((tf.summary, "write"), (tf.compat.v2.summary, "write"))
 
 # Kernels
+BATCH_NORM = Patch((keras.layers.BatchNormalization, "call"))
 BATCH_PRODUCT = Patch((gen_math_ops, "batch_mat_mul_v2"))
 DENSE = Patch((keras.layers.Dense, "call"))
 DOT_PRODUCT_ATTENTION = Patch((backend.ops.nn, "dot_product_attention"))

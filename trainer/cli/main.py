@@ -11,7 +11,7 @@ from absl import flags
 import trainer
 from trainer.base import stores
 from trainer.base.errors import Interrupted, RunError, UsageError, suggest
-from trainer.cli import commands
+from trainer.cli import commands, program_cache
 from trainer.cli import help as help_text
 from trainer.cli.command import Command, Invocation
 from trainer.config import values
@@ -20,7 +20,8 @@ from trainer.config.schema import FLAGS
 
 
 def run() -> NoReturn:
-    sys.exit(main(sys.argv[1:]))
+    with program_cache.in_use():
+        sys.exit(main(sys.argv[1:]))
 
 
 def main(argv: Sequence[str]) -> int:

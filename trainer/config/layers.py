@@ -140,7 +140,7 @@ def read_flagfile(path: Path, including: tuple[Path, ...] = ()) -> dict[str, Any
         raise UsageError(f"{path} includes itself. Remove that --flagfile line.")
     try:
         raw = path.read_bytes()
-        encoding = encoding_of(io.BytesIO(raw), path, remedy="Save it as UTF-8.")
+        encoding = encoding_of(io.BytesIO(raw))
         lines = raw.decode(encoding).removeprefix("\ufeff")
     except (OSError, UnicodeError) as error:
         raise UsageError(f"{path} cannot be read as a flagfile: {error}.") from None

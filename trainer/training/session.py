@@ -10,7 +10,7 @@ from typing import Any
 from trainer.assembly import description, out_of_memory, overview
 from trainer.assembly.experiment import Experiment
 from trainer.assembly.runtime import Runtime, open_runtime
-from trainer.base import console, stores
+from trainer.base import console, garbage, stores
 from trainer.base.errors import RunError, UsageError
 from trainer.base.signals import stop_requests
 from trainer.config import no_effect, rules
@@ -31,6 +31,7 @@ from trainer.training.replay import Replay
 from trainer.training.watchdog import Watchdog
 
 
+@garbage.rarely_collected()
 def run(
     config: Config, data: Data, layout: Layout, callbacks: Sequence[Any] = ()
 ) -> tuple[dict[str, Any], int]:

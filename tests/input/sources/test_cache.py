@@ -9,6 +9,7 @@ from trainer.input.sources import cache
 
 from tests.support import ROOT
 from trainer.base.errors import UsageError
+from trainer.base.files import cache_root
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_an_interrupted_build_leaves_nothing(source):
 
     with pytest.raises(KeyboardInterrupt):
         cache.cached("kind", [source], None, build)
-    assert not [path for path in (cache.root() / "data").iterdir() if path.is_dir()]
+    assert not [path for path in (cache_root() / "data").iterdir() if path.is_dir()]
 
 
 def test_a_cache_that_cannot_be_written_is_named(source, monkeypatch):

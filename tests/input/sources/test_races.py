@@ -12,6 +12,7 @@ import pytest
 from trainer.input.sources import Unavailable, cache, tfds_download
 
 from tests.support import ROOT
+from trainer.base.files import cache_root
 
 WORKERS = 3
 
@@ -67,7 +68,7 @@ def test_one_worker_downloads_and_all_get_the_whole(race, server, job):
 
 def test_workers_unpack_one_archive(race):
     assert race("archive") == ["1000"] * WORKERS
-    entries = [path.name for path in (cache.root() / "data").iterdir() if path.is_dir()]
+    entries = [path.name for path in (cache_root() / "data").iterdir() if path.is_dir()]
     assert len(entries) == len({name.partition("-")[0] for name in entries}) == 2
 
 
@@ -77,7 +78,7 @@ def test_workers_fill_one_cache_of_encodings(race):
 
 def test_machines_that_cannot_lock_each_other_out_still_get_a_whole_entry(race):
     assert race("unlocked_machines") == ["whole"] * WORKERS
-    assert len([path for path in (cache.root() / "data").iterdir() if path.is_dir()]) == 1
+    assert len([path for path in (cache_root() / "data").iterdir() if path.is_dir()]) == 1
 
 
 def test_a_machine_with_its_own_copy_leaves_the_entry_of_another(tmp_path, monkeypatch):

@@ -1,0 +1,90 @@
+"""A stock batch norm of pictures is one op on a CPU, and trains as Keras's does."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import trainer
+from trainer import Config
+from trainer.assembly.experiment import open_experiment
+from trainer.kernels import batch_norm
+from trainer.kernels.choice import Kernels
+
+
+def traced(layer, inputs, **options):
+    def both_ways(x):
+        with (
+            tf.GradientTape() as tape,
+            Kernels(fuses_batch_norm=True).installed(),
+            batch_norm.installed(),
+        ):
+            tape.watch(x)
+            y = layer(x, **options)
+            loss = tf.reduce_sum(tf.sin(tf.cast(y, x.dtype)))
+        return y, tape.gradient(loss, x)
+
+    layer.build(inputs.shape)
+    function = tf.function(both_ways, autograph=False).get_concrete_function(tf.constant(inputs))
+    return function, "FusedBatchNormV3" in {op.type for op in function.graph.get_operations()}
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": False}, {"center": False, "epsilon": 1e-9}])
+@pytest.mark.parametrize("mean", [0, 100])
+def test_it_agrees_with_the_closed_form_in_float64(options, mean):
+    x = np.random.default_rng(0).normal(mean, 1, (3, 2, 5, 4)).astype("float32")
+    layer = keras.layers.BatchNormalization(momentum=0.75, **options)
+    function, is_fused = traced(layer, x, training=True)
+    y, gradient = function(tf.constant(x))
+    x, axes = x.astype(float), (0, 1, 2)
+    deviation = np.sqrt(x.var(axes) + layer.epsilon)
+    wanted = (x - x.mean(axes)) / deviation
+    upstream = np.cos(wanted)
+    of_x = (upstream - upstream.mean(axes) - wanted * (upstream * wanted).mean(axes)) / deviation
+    assert is_fused
+    np.testing.assert_allclose([y, gradient], [wanted, of_x], atol=5e-5)
+    np.testing.assert_allclose(layer.moving_mean, x.mean(axes) / 4, atol=1e-5)
+    np.testing.assert_allclose(layer.moving_variance, 0.75 + x.var(axes) / 4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "call"),
+    [
+        ({"axis": 1}, {}),
+        ({"renorm": True}, {}),
+        ({"trainable": False}, {}),
+        ({"dtype": "float64"}, {}),
+        ({}, {"training": False}),
+        ({}, {"mask": tf.ones((2, 2, 2), bool)}),
+    ],
+)
+def test_any_other_keeps_keras_s_ops(options, call):
+    layer = keras.layers.BatchNormalization(**options)
+    assert not traced(layer, np.ones((2, 2, 2, 2), "float32"), **{"training": True} | call)[1]
+
+
+def pictures(spec=None):
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Conv2D(3, 2, use_bias=False), keras.layers.BatchNormalization()]
+    model = keras.Sequential(
+        [keras.Input((4, 4, 2)), *layers, keras.layers.Flatten(), keras.layers.Dense(1)]
+    )
+    model.compile("sgd", "mse")
+    return model
+
+
+def test_a_run_uses_it_except_in_a_fixed_order_and_fit_gives_keras_s_weights():
+    x = np.random.default_rng(0).normal(size=(8, 4, 4, 2)).astype("float32")
+    y = x.sum((1, 2, 3))[:, None]
+    for reduce in ("auto", "ordered"):
+        with open_experiment(
+            Config(model=pictures, dataset=(x, y), batch_size=4, reduce=reduce)
+        ) as run:
+            (function,) = run.updates[0].traces.by_rows.values()
+            types = {op.type for op in function.graph.get_operations()}
+        assert ("FusedBatchNormV3" in types) == (reduce == "auto")
+    ours, theirs = pictures(), pictures()
+    trainer.fit(ours, x, y, 4, shuffle=False, verbose=0)
+    theirs.fit(x, y, 4, shuffle=False, verbose=0)
+    for found, wanted in zip(ours.get_weights(), theirs.get_weights(), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
