@@ -16,7 +16,7 @@ def traced(layer, inputs, **options):
     def both_ways(x):
         with (
             tf.GradientTape() as tape,
-            Kernels(fuses_batch_norm=True).installed(),
+            Kernels(for_onednn=True).installed(),
             batch_norm.installed(),
         ):
             tape.watch(x)
@@ -65,7 +65,7 @@ def test_any_other_keeps_keras_s_ops(options, call):
 
 def pictures(spec=None):
     keras.utils.set_random_seed(0)
-    layers = [keras.layers.Conv2D(3, 2, use_bias=False), keras.layers.BatchNormalization()]
+    layers = [keras.layers.Conv2D(3, 2, activation="tanh"), keras.layers.BatchNormalization()]
     model = keras.Sequential(
         [keras.Input((4, 4, 2)), *layers, keras.layers.Flatten(), keras.layers.Dense(1)]
     )
@@ -73,7 +73,7 @@ def pictures(spec=None):
     return model
 
 
-def test_a_run_uses_it_except_in_a_fixed_order_and_fit_gives_keras_s_weights():
+def test_only_a_fixed_order_keeps_the_stock_ops_and_fit_gives_keras_s_weights():
     x = np.random.default_rng(0).normal(size=(8, 4, 4, 2)).astype("float32")
     y = x.sum((1, 2, 3))[:, None]
     for reduce in ("auto", "ordered"):
@@ -81,10 +81,39 @@ def test_a_run_uses_it_except_in_a_fixed_order_and_fit_gives_keras_s_weights():
             Config(model=pictures, dataset=(x, y), batch_size=4, reduce=reduce)
         ) as run:
             (function,) = run.updates[0].traces.by_rows.values()
-            types = {op.type for op in function.graph.get_operations()}
+            types = [op.type for op in function.graph.get_operations()]
+        biases = types.count("BiasAddGrad")
         assert ("FusedBatchNormV3" in types) == (reduce == "auto")
+        assert biases == (1 if reduce == "auto" else 2)  # the dense layer's stays
     ours, theirs = pictures(), pictures()
     trainer.fit(ours, x, y, 4, shuffle=False, verbose=0)
     theirs.fit(x, y, 4, shuffle=False, verbose=0)
     for found, wanted in zip(ours.get_weights(), theirs.get_weights(), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+class Penalised(keras.Sequential):
+    def train_step(self, x):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                total = tf.reduce_sum(tf.sin(self(x, training=True)))
+            loss = total + tf.reduce_mean(tf.square(inner.gradient(total, x)))
+        self.optimizer.apply(outer.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {"loss": loss}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [{}, {"towers": 2}, {"grad_accum": 2, "remat": "*"}], ids=str)
+def test_a_gradient_penalty_goes_through_it_as_through_keras_s_ops(flags, monkeypatch):
+    def weights():
+        model = Penalised([keras.Input((4, 4, 2)), *pictures().layers])
+        model.compile("sgd")
+        x = np.random.default_rng(0).normal(size=(8, 4, 4, 2)).astype("float32")
+        trainer.fit(model, x, batch_size=4, shuffle=False, verbose=0, **flags)
+        return model.get_weights()
+
+    fused = weights()
+    monkeypatch.setattr(batch_norm, "_fits", lambda *_: False)
+    for found, wanted in zip(fused, weights(), strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5)

@@ -84,7 +84,7 @@ class Runtime(NamedTuple):
         if xla == "off" or self.config.eager or not gpus:
             # oneDNN's sums depend on its threads, and so have no fixed order.
             is_stock = gpus or self.config.eager or self.strategy.ordered
-            return Kernels(recurrent_layers, fuses_batch_norm=not is_stock)
+            return Kernels(recurrent_layers, for_onednn=not is_stock)
         oldest, fused = min(cards.capability(gpu, self.layout) for gpu in gpus), None
         # Nothing shows that the fused gradient has the same bits every time.
         if oldest >= cudnn_attention.FIRST_CARDS and not self.strategy.ordered:

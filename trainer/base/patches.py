@@ -135,6 +135,7 @@ SUMMARY = Patch((tf.summary, "write"), (tf.compat.v2.summary, "write"))
 # Kernels
 BATCH_NORM = Patch((keras.layers.BatchNormalization, "call"))
 BATCH_PRODUCT = Patch((gen_math_ops, "batch_mat_mul_v2"))
+BIAS_GRADIENT = Patch((gen_nn_ops, "bias_add_grad"))
 DENSE = Patch((keras.layers.Dense, "call"))
 DOT_PRODUCT_ATTENTION = Patch((backend.ops.nn, "dot_product_attention"))
 GELU = Patch((tf.nn, "gelu"))

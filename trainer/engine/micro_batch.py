@@ -31,6 +31,7 @@ from trainer.engine.model import recomputation, summaries, sync_batch_norm
 from trainer.engine.model.network import Network
 from trainer.engine.model.weight_scope import WeightScope
 from trainer.global_batch import Add, GlobalBatch
+from trainer.kernels import conv_bias
 from trainer.kernels.choice import Kernels
 from trainer.randomness import BatchSlice, LayerDraws, Shape, seed_of_phase
 
@@ -148,6 +149,10 @@ class MicroBatchFunction:
 
     def trace(self, specs: Specs, for_xla: bool = False, data_sums: int = 0) -> TracedMicroBatch:
         """It serves all micro-batches of its size. `data_sums` saves a trace if it is known."""
+        with conv_bias.installed(self.kernels):
+            return self._trace_either_way(specs, for_xla, data_sums)
+
+    def _trace_either_way(self, specs: Specs, for_xla: bool, data_sums: int) -> TracedMicroBatch:
         try:
             if self.split.micro_batches > 1:
                 self._check_global_batch(specs)

@@ -11,12 +11,12 @@ from trainer.kernels import choice
 
 
 def installed() -> contextlib.AbstractContextManager[None]:
-    """Inside, a stock layer that trains has this form wherever `Kernels.fuses_batch_norm`."""
+    """Inside, a stock layer that trains has this form wherever `Kernels.for_onednn`."""
 
     def replaced(
         stock: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None
     ) -> Any:
-        is_wanted = choice.current().fuses_batch_norm and training is True and mask is None
+        is_wanted = choice.current().for_onednn and training is True and mask is None
         if not (is_wanted and _fits(layer, inputs)):
             return stock(layer, inputs, training, mask)
         return tf.cast(in_training(layer, tf.cast(inputs, tf.float32)), layer.compute_dtype)

@@ -25,7 +25,7 @@ class Kernels:
     xla_gpus: frozenset[str] = frozenset()  # the devices that are GPUs for which XLA compiles
     fused: "FusedAttention | None" = None  # if those have cuDNN's attention
     is_partitioned: bool = False  # whether XLA will split the trace, which merged axes would hinder
-    fuses_batch_norm: bool = False
+    for_onednn: bool = False  # whether the ops may take the forms that are fastest on a CPU
 
     def without_xla(self) -> "Kernels":
         return dataclasses.replace(self, xla_gpus=frozenset(), fused=None)
