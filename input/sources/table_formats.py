@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from trainer.base.errors import UsageError
 
-from . import packed, partitions, table_header, table_rows, text_files, workbooks
+from . import packed, partitions, table_dialect, table_header, table_rows, text_files, workbooks
 from .request import Layout, Request
 from .table_header import Head
 from .table_rows import SAMPLE_ROWS, Batch, Row, batch_rows
@@ -40,9 +40,9 @@ def of_file(
         encoding = text_files.encoding_of(path, request.dataset_args.get("encoding"))
         if not encoding.startswith("utf") and "encoding" not in request.dataset_args:
             notes.append(f"it is not UTF-8, and is read as {encoding}")
-        table = table_rows.opened(path, encoding, request, copy)
+        table = table_dialect.opened(path, encoding, request, copy)
         if like and _is_bare_text(path, table, request, like):
-            table = replace(table, separator=table_rows.NONE, width=1)
+            table = replace(table, separator=table_rows.NONE, width=1, spaced=False)
     sample, batches = _with_sample(table.batches())
     head = table_header.find(table.name, sample, request, like)
     names = [cell.strip() for cell in head.header[1]] if head.header else []

@@ -14,7 +14,7 @@ from trainer.base.errors import UsageError
 from . import naming
 from .request import Layout, Request, listed
 from .table_numbers import is_missing, is_number
-from .table_rows import MOST_TITLE_ROWS, Row
+from .table_rows import Row
 
 TEXT_NAMES = (
     ("text", "question_text", "comment_text", "sentence", "message", "review"),
@@ -22,7 +22,7 @@ TEXT_NAMES = (
 )
 _USUAL = {name for tier in (*naming.LABEL_NAMES, *TEXT_NAMES, naming.ID_NAMES) for name in tier}
 _YES = ("true", "yes", "1")
-_COLUMNS_COMPARED = 100
+MOST_TITLE_ROWS, _COLUMNS_COMPARED = 30, 100
 
 
 @dataclass(frozen=True)
@@ -111,12 +111,13 @@ def _named_row(sample: list[Row], names: set[str], usual: int) -> int | None:
 
 
 def _is_title(rows: list[Row], usual: int) -> bool:
-    """Whether the first row is a comment, or a lone cell above a table."""
+    """Whether the first row is a comment, a lone cell, or a short row above a header."""
     first, *others = cells = rows[0][1]
     if first.startswith("#") and len(cells) != usual:
         return True
     is_lone = usual > 1 and first.strip() and not "".join(others).strip()
-    return bool(is_lone) and not _is_example(rows)
+    is_above_header = len(cells) < usual and not _is_example(rows[1:])
+    return bool(is_lone or is_above_header) and not _is_example(rows)
 
 
 def _is_header(path: str, rows: list[Row], is_new: bool) -> bool:
@@ -134,6 +135,8 @@ def _is_header(path: str, rows: list[Row], is_new: bool) -> bool:
             return not all(numbers)
     elif not all(map(_could_be_name, cells)) or (is_new and (len(cells) < 2 or len(rows) <= 10)):
         return False
+    elif any(other == cells for _, other in rows[1:]):
+        pass  # Headers recur in joined files, and so do examples.
     elif (has_classes := any(is_categorical(column) for _, column in _columns(rows))) or is_new:
         return has_classes
     shown = listed([cell[:20] for cell in cells], 4)

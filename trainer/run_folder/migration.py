@@ -121,9 +121,9 @@ def _data(found: Json, path: Path, began_in_first: bool) -> Json:
 
 
 def _add_table_reading(reading: Json, layout: Json) -> None:
-    """Format 1 knew no partitions, and chose labels and classes where today's readers would ask."""
+    """Format 1 found no partitions or single quotes, and chose labels where today's would ask."""
     label, arguments = layout.get("label"), reading.setdefault("dataset_args", {})
-    arguments["partitions"] = "none"
+    arguments |= {"partitions": "none", "quotes": "csv"}
     if label:
         reading["label_column"] = label if isinstance(label, str) else ",".join(label)
         columns = layout.get("label_columns") or {label: layout}

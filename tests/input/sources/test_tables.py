@@ -163,6 +163,15 @@ def test_quotes_in_a_tsv_swallow_no_rows(write, load, every):
     assert every(load(write(content, "messages")).train).inputs.tolist() == texts
 
 
+def test_apostrophes_are_no_quotes_and_the_cache_s_path_is_no_pattern(
+    write, load, every, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("TRAINER_CACHE", str(tmp_path / "job=[1]"))
+    texts = ["'tis true", "the dogs'", "'quoted'", "plain", "a\\b", "more"]
+    content = "text,label\n" + "".join(f"{text},{i % 2}\n" for i, text in enumerate(texts))
+    assert every(load(write(content)).train).inputs.tolist() == texts
+
+
 def test_a_label_called_y_is_not_a_header(write, load):
     assert len(load(write("y,good film\nn,bad film\ny,fine\nn,dull\n")).train) == 4
 
