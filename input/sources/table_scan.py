@@ -164,7 +164,8 @@ class _Scan:
                 n for i, n in enumerate(names) if not (i in self.inputs or i in columns.labels)
             ]
             chosen += f"; label: {', '.join(names[i] for i in columns.labels) or 'none'}"
-            chosen += f"; not used: {listed(unused)}" * bool(unused)
+            if unused:
+                chosen += f"; not used: {listed(unused)}"
         if like is None or (head.header and not like.get("header")):
             notes.insert(0, chosen)
         if self.spilled:
@@ -178,7 +179,9 @@ class _Scan:
                 f"{self.rounded}, so the model gets it rounded unless the run has "
                 "--precision=float64 or --table_inputs=features."
             )
-        return notes + [f"{self.label_gap}, so the labels are not used."] * bool(self.label_gap)
+        if self.label_gap:
+            notes.append(f"{self.label_gap}, so the labels are not used.")
+        return notes
 
     def _examples(self, batch: Batch) -> Batch | None:
         """A delimited file's rows, less titles, padding, empty rows and repeats of the header."""
@@ -276,12 +279,10 @@ class _Scan:
             cell = self._text(cells, column)[row].as_py().strip()
             self.label_gap = f"{self._place(lines[row], column)}: the value is missing ({cell!r})"
             if self._like is None:
-                raise UsageError(
-                    f"{self.label_gap}. Fill it in, or leave such rows out with "
-                    "--dataset_args=unlabelled=skip."
-                    + " If it is a class, add --dataset_args=labels=classes."
-                    * bool(cell and words)
-                )
+                remedy = "Fill it in, or leave such rows out with --dataset_args=unlabelled=skip."
+                if cell and words:
+                    remedy += " If it is a class, add --dataset_args=labels=classes."
+                raise UsageError(f"{self.label_gap}. {remedy}")
         return values
 
     def _numbers(self, lines: np.ndarray, cells: list[Any], columns: list[int]) -> np.ndarray:
