@@ -10,7 +10,7 @@ import numpy as np
 from trainer.data import Arrays, Examples, Split
 
 from . import dates
-from .sources.labels import GAPS
+from .sources.gap_words import GAPS
 from .sources.request import Layout, listed, notify
 
 KEY = "column_features"  # In a layout.

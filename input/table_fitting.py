@@ -15,7 +15,7 @@ from trainer.data import Dataset, Split
 from . import dates
 from .sources import naming
 from .sources.assemble import LaidOut
-from .sources.labels import GAPS
+from .sources.gap_words import GAPS
 from .sources.request import Layout, Request, listed, notify
 from .table_features import KEY, Features, FeatureSplit, dates_of, features_in
 

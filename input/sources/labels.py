@@ -13,21 +13,15 @@ from trainer.data import Arrays, Examples
 from .. import sequences
 from . import naming
 from .columns import Column, Mapped, blocks, whole
+from .label_forms import IGNORED, OneHot, class_name, class_numbers, one_a_row
 from .parts import RawSplit, as_floats, is_integer
 from .request import Layout, Request, listed, notify
-from .table_numbers import MISSING, is_missing
 
 ARGS = ("labels", "num_classes")
 MAX_CLASSES = 1_000_000
-GAPS = {"?", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
 _KINDS = ("classes", "regression")
 _FEW_CLASSES = 20
 _CLASS_COLUMNS = ("label", "labels", "class", "category")
-_ANSWERS = {"yes", "no", "y", "n", "true", "false", "t", "f"}
-_IGNORED = (
-    "If it marks places to ignore, put 0 there and give them a sample weight of 0; or declare no "
-    "classes, and compile the model with a loss that has `ignore_class`."
-)
 
 
 def decide(part: RawSplit, request: Request, declared: tuple[str, ...], by_value: bool) -> Layout:
@@ -64,9 +58,9 @@ def decide(part: RawSplit, request: Request, declared: tuple[str, ...], by_value
     if declared:
         if count not in (None, len(declared)):
             raise UsageError(f"--dataset_args: num_classes={count}, but {len(declared)} are named.")
-        several = len(_one_a_row(part).labels.shape) > 1
+        several = len(one_a_row(part).labels.shape) > 1
         return {"labels": "indices" if several else "index", "class_names": list(declared)}
-    part = _one_a_row(part)
+    part = one_a_row(part)
     if part.words is not None:
         if count not in (None, len(part.words)):
             raise UsageError(
@@ -81,7 +75,7 @@ def decide(part: RawSplit, request: Request, declared: tuple[str, ...], by_value
         return {"labels": "integers" if is_integer(part.labels) else "regression"}
     if count:
         return numbered(count)
-    if isinstance(part.labels, _OneHot):
+    if isinstance(part.labels, OneHot):
         return numbered(part.labels.width)
     return _decide_numbers(part, bool(asked), by_value)
 
@@ -151,16 +145,6 @@ def of_column(layout: Layout | None, name: str) -> Layout:
     return layout.get("label_columns", {}).get(name, layout)
 
 
-def words_for_gaps(cells: list[str]) -> set[str]:
-    """The words that mean "not known" among these labels. `none` or `NA` may be a class."""
-    others = {cell for cell in cells if not is_missing(cell)}
-    if others and {cell.lower() for cell in others} <= _ANSWERS:
-        return {spell(word) for word in MISSING for spell in (str, str.upper, str.title)} | GAPS
-    is_codes = len(others) > 2 and all(len(cell) == 2 and cell.isupper() for cell in others)
-    is_signs = len(others) > 2 and not any(cell.isalnum() or len(cell) > 1 for cell in others)
-    return GAPS - {"NA" * is_codes, "?" * is_signs}
-
-
 def numbered(count: int) -> Layout:
     return {"labels": "index", "class_names": [str(number) for number in range(count)]}
 
@@ -180,9 +164,9 @@ def given_as(part: RawSplit, layout: Layout) -> list[str]:
     """What `convert` changes in the look of class labels, as `DataSpec.labels_given_as` has it."""
     if layout["labels"] not in ("index", "value"):
         return []
-    plain = _one_a_row(part)
+    plain = one_a_row(part)
     found = {
-        "one_hot": isinstance(plain.labels, _OneHot),
+        "one_hot": isinstance(plain.labels, OneHot),
         "column": part.labels.shape[1:] == (1,),
         "value": layout["labels"] == "value" and plain.words is None,
         # A table's numbers have no type of their own.
@@ -201,7 +185,7 @@ def convert(part: RawSplit, layout: Layout) -> Arrays:
     if isinstance(part.labels, dict) or layout["labels"] == "named":
         return _named_alike(part, layout)
     if layout["labels"] == "indices":
-        return _class_numbers(part, len(layout["class_names"]))
+        return class_numbers(part, len(layout["class_names"]))
     if layout["labels"] in ("regression", "integers"):
         if part.words is not None or part.labels.dtype.kind == "O":
             raise UsageError(
@@ -209,7 +193,7 @@ def convert(part: RawSplit, layout: Layout) -> Arrays:
             )
         as_given = layout["labels"] == "integers" or part.labels.dtype.kind == "f"
         return part.labels if as_given else Mapped(part.labels, as_floats)
-    part, names = _one_a_row(part), layout["class_names"]
+    part, names = one_a_row(part), layout["class_names"]
     if len(part.labels.shape) > 1:
         raise UsageError(
             f"{part.where(0)}: labels of shape {part.labels.shape} are not classes as in the "
@@ -221,8 +205,8 @@ def convert(part: RawSplit, layout: Layout) -> Arrays:
         if wrong.any():
             row = int(wrong.argmax())
             raise UsageError(
-                f"{part.where(row)}: the label {_name(values[row])} is out of range: the classes "
-                f"are 0 to {len(names) - 1}. Correct it or, if there are more classes, add "
+                f"{part.where(row)}: the label {class_name(values[row])} is out of range: the "
+                f"classes are 0 to {len(names) - 1}. Correct it or, if there are more classes, add "
                 "--dataset_args=num_classes=N."
             )
         return values.astype(np.int64)
@@ -230,7 +214,7 @@ def convert(part: RawSplit, layout: Layout) -> Arrays:
     if words is None:
         distinct = np.unique(values)
         values = np.searchsorted(distinct, values)
-        words = [_name(value) for value in distinct]
+        words = [class_name(value) for value in distinct]
     # macOS stores the accents in a folder's name apart from their letters.
     positions = {_composed(name): position for position, name in enumerate(names)}
     positions = {f"{name}.": position for name, position in positions.items()} | positions
@@ -268,36 +252,15 @@ def _named_alike(part: RawSplit, layout: Layout) -> dict[str, Column]:
 
 def _count_classes(part: RawSplit) -> int:
     """How many classes there are, by the highest of several class numbers an example."""
-    _class_numbers(part, MAX_CLASSES)
+    class_numbers(part, MAX_CLASSES)
     highest = max(int(rows.max()) for _, rows in blocks(part.labels))
     if highest == 255 and not any((rows == 254).any() for _, rows in blocks(part.labels)):
         row = next(s + np.argwhere(r == 255)[0, 0] for s, r in blocks(part.labels) if 255 in r)
         raise UsageError(
             f"{part.where(int(row))}: the label 255 stands apart from the other class numbers. "
-            f"{_IGNORED} If it is a class, add --dataset_args=num_classes=256."
+            f"{IGNORED} If it is a class, add --dataset_args=num_classes=256."
         )
     return max(highest + 1, 2)
-
-
-def _class_numbers(part: RawSplit, count: int) -> Column:
-    """Several class numbers an example, in a byte each if that holds them."""
-    if part.labels.dtype.kind == "O" or len(part.labels.shape) < 2:
-        raise UsageError(
-            f"{part.where(0)}: these labels, of shape {part.labels.shape}, must be several class "
-            "numbers an example. Number the classes from 0, and shape all sets alike."
-        )
-    for start, rows in blocks(part.labels):
-        wrong = (rows < 0) | (rows >= np.int64(count))
-        if rows.dtype.kind == "f":
-            wrong |= rows != np.round(rows)
-        if wrong.any():
-            place = tuple(np.argwhere(wrong)[0])
-            raise UsageError(
-                f"{part.where(start + int(place[0]))}: the label {_name(rows[place])} is not a "
-                f"class number from 0 to {count - 1:,}. Correct it, or the number of classes. "
-                f"{_IGNORED}"
-            )
-    return Mapped(part.labels, lambda rows: rows.astype(np.uint8 if count <= 256 else np.int64))
 
 
 def _decide_numbers(part: RawSplit, asked: bool, by_value: bool) -> Layout:
@@ -321,14 +284,14 @@ def _decide_numbers(part: RawSplit, asked: bool, by_value: bool) -> Layout:
     if plausible and not (asked or by_value):
         return numbered(high + 1)
     if plausible or asked or distinct.tolist() in ([-1, 1], [-1, 0, 1]):
-        return {"labels": "value", "class_names": [_name(value) for value in distinct]}
+        return {"labels": "value", "class_names": [class_name(value) for value in distinct]}
     # Classes recur, whereas many a price occurs only once.
     if by_value and len(distinct) >= 20 and (counts == 1).sum() >= max(3, len(distinct) / 20):
         notify(f"the labels, from {low:,} to {high:,}, are taken as quantities, for a regression.")
         return {"labels": "regression"}
     row = int(values.argmin() if low < 0 else values.argmax())
     raise UsageError(
-        f"{part.where(row)}: the label {_name(values[row])} is out of range for class numbers "
+        f"{part.where(row)}: the label {class_name(values[row])} is out of range for class numbers "
         f"({len(distinct):,} distinct labels, from {low} to {high}). Correct it, or say what the "
         "labels are with --dataset_args: labels=regression for quantities, labels=classes for a "
         "class a value, or num_classes=N for class numbers from 0."
@@ -366,49 +329,5 @@ def _check_words(part: RawSplit) -> None:
         notify(f"{message}.")
 
 
-class _OneHot(Mapped):
-    def __init__(self, column: Column) -> None:
-        super().__init__(column, lambda rows: rows.argmax(axis=1))
-        self.width = column.shape[1]
-
-
-def _one_a_row(part: RawSplit) -> RawSplit:
-    """The part with (N, 1) labels flattened, one-hot rows as numbers and text as `words`."""
-    labels = part.labels
-    if labels.shape[1:] == (1,):
-        labels = whole(labels)[:, 0]
-    elif _is_one_hot(part):
-        labels = _OneHot(labels)
-    if labels.dtype.kind != "O" or len(labels.shape) > 1:
-        return replace(part, labels=labels)
-    codes: dict[str, int] = {}
-    coded = np.fromiter(
-        (codes.setdefault(word.strip(), len(codes)) for _, rows in blocks(labels) for word in rows),
-        np.int64,
-    )
-    if "" in codes:
-        row = int((coded == codes[""]).argmax())
-        raise UsageError(
-            f"{part.where(row)}: the label is empty. Fill it in or remove the example."
-        )
-    return replace(part, labels=coded, words=list(codes))
-
-
-def _is_one_hot(part: RawSplit) -> bool:
-    """Rows with a weight for each of their numbers are tags, however few of them are 1."""
-    labels = part.labels
-    is_tags = getattr(part.weights, "shape", None) == labels.shape
-    if len(labels.shape) != 2 or labels.dtype.kind == "O" or is_tags:
-        return False
-    return all(
-        ((rows == 0) | (rows == 1)).all() and (rows.sum(axis=1) == 1).all()
-        for _, rows in blocks(labels)
-    )
-
-
 def _composed(word: str) -> str:
     return unicodedata.normalize("NFC", word)
-
-
-def _name(value: Any) -> str:
-    return str(int(value)) if value == int(value) else str(value)

@@ -14,13 +14,13 @@ import pyarrow.parquet as pq
 from trainer.base.errors import UsageError
 
 from .. import sequences
-from . import labels, naming, packed, partitions, picture_columns, pictures, ragged
+from . import feature_choice, labels, naming, packed, partitions, picture_columns, pictures, ragged
 from .cache import cached, progress
 from .column_files import ColumnWriter, open_columns
 from .columns import Column, OpenFile
 from .parts import RawDataset, RawSplit
 from .picture_columns import Decoding, Pictures
-from .request import Layout, Request, listed, notify
+from .request import Layout, Request
 from .table_header import TEXT_NAMES
 
 _FORMAT, _PICTURES = "nested Parquet", "pictures"
@@ -41,7 +41,9 @@ def is_asked_for(path: Path, request: Request, like: Layout | None) -> bool:
 def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
     first = _opened(files[0])
     types = _types(first)
-    inputs, label = _choose(types, files[0], request, like)
+    inputs, label = feature_choice.choose(
+        types, lambda name: _is_picture(types[name]), files[0], request, like
+    )
     pictured = any(_is_picture(types[name]) for name in inputs)
     if not (pictured or like or request.input_columns):
         partitions.refuse(files[0], [*types], request)
@@ -68,30 +70,6 @@ def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDat
     names = stated.get("info", {}).get("features", {}).get(label, {}).get("names", ())
     raw = RawDataset(parts if like else labels.without_withheld(parts), layout, tuple(names))
     return ragged.alike(raw, longest, varying) if longest else raw
-
-
-def _choose(
-    types: dict[str, Any], path: Path, request: Request, like: Layout | None
-) -> tuple[list[str], str | None]:
-    """The inputs are the pictures if there are any, and else all but the identifiers."""
-    label = naming.obvious(types, naming.LABEL_NAMES)
-    if like:
-        label = like["label"] if like["label"] in types else None
-    elif request.label_column and not request.unlabelled:
-        label = naming.find(request.label_column, types, "--label_column", path)
-    elif not (label or request.unlabelled):
-        raise UsageError(
-            f"{path} has {listed(types)}. Name the labels with --label_column, or pass "
-            "--label_column=none."
-        )
-    others = [name for name in types if name != label]
-    if wanted := like["columns"] if like else request.input_columns:
-        inputs = [naming.find(name, others, "--input_columns", path) for name in wanted]
-    else:
-        inputs = [name for name in others if _is_picture(types[name])]
-        inputs = inputs or [name for name in others if naming.key(name) not in naming.ID_NAMES]
-        notify(f"{path}: inputs: {listed(inputs)}; label: {label or 'none'}.")
-    return inputs, None if request.unlabelled else label
 
 
 class _Rows:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from trainer.base.errors import UsageError
 
-from . import labels, naming, table_columns, table_numbers
+from . import gap_words, labels, naming, table_columns, table_numbers
 from .cache import progress
 from .column_files import ColumnWriter
 from .request import Layout, Request, listed, notify
@@ -91,7 +91,7 @@ class _Scan:
             is_words = not all(map(table_numbers.is_number, cells)) and declared
             if is_words or not is_numeric(cells) or own.get("label_words"):
                 self.words[column] = codes[order]
-            gaps = set() if declared else labels.words_for_gaps(cells)
+            gaps = set() if declared else gap_words.words_for_gaps(cells)
             self._no_label[column] = {"", *gaps} - set(own.get("class_names", ()))
         marked = (
             (self._place(line, i), cells[i])

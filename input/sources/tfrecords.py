@@ -16,12 +16,12 @@ import numpy as np
 
 from trainer.base.errors import UsageError
 
-from . import labels, naming, picture_columns, pictures, record_tables
+from . import feature_choice, labels, naming, picture_columns, pictures, record_tables
 from .columns import Column, Mapped, blocks
 from .parts import RawDataset, RawSplit
 from .picture_columns import Decoding
 from .record_files import Features, Records, examples, features
-from .request import Layout, Request, listed, notify
+from .request import Layout, Request, listed
 
 _SIDES = (("height", "rows"), ("width", "cols"), ("depth", "channels"))
 
@@ -32,7 +32,13 @@ def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDat
     if _is_table(groups["train"], first, request, like):
         return record_tables.read(groups, request, like)
     before = like if like and like.get("format") == "tfrecord" else {}
-    inputs, label = _choose(first, where, request, like, before)
+    inputs, label = feature_choice.choose(
+        sorted(first),
+        lambda name: _is_picture(first[name]) or bool(_raw_shape(name, first)),
+        where,
+        request,
+        None if like is None else before,
+    )
     kinds = {name: _kind(name, first, where, request, before) for name in inputs}
     pictured = any(kind[0] == "picture" for kind in kinds.values())
     shaped = len(inputs) == 1 and kinds[inputs[0]][0] in ("raw", "float_list", "int64_list")
@@ -81,36 +87,6 @@ def _is_cell(name: str, example: Features) -> bool:
     kind, values = example[name]
     is_binary = kind == "bytes_list" and any(b"\0" in value for value in values)
     return len(values) <= 1 and not (is_binary or _raw_shape(name, example))
-
-
-def _choose(
-    first: Features, where: str, request: Request, like: Layout | None, before: Layout
-) -> tuple[list[str], str | None]:
-    names = sorted(first)
-    if request.label_column and not request.unlabelled and like is None:
-        label: str | None = naming.find(request.label_column, names, "--label_column", where)
-    else:
-        known = [name for name in (request.label_column, before.get("label")) if name in names]
-        label = known[0] if known else naming.obvious(names, naming.LABEL_NAMES)
-    if label is None and like is None and not request.unlabelled:
-        raise UsageError(
-            f"{where} has {listed(names)}. Name the labels with --label_column, or pass "
-            "--label_column=none."
-        )
-    if request.unlabelled and label in request.input_columns:
-        label = None
-    others = [name for name in names if name != label]
-    if wanted := request.input_columns or before.get("columns"):
-        inputs = [naming.find(name, others, "--input_columns", where) for name in wanted]
-    else:
-        inputs = [name for name in others if naming.key(name) not in naming.ID_NAMES]
-        images = [name for name in inputs if _is_picture(first[name]) or _raw_shape(name, first)]
-        inputs = images or inputs
-        if not inputs:
-            raise UsageError(f"{where} has only {listed(names)}. Name --input_columns.")
-        if unused := [name for name in others if name not in inputs]:
-            notify(f"the inputs are {listed(inputs)}; not used: {listed(unused)}.")
-    return inputs, None if request.unlabelled else label
 
 
 def _kind(name: str, first: Features, where: str, request: Request, before: Layout) -> list[Any]:

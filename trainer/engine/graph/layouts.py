@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from trainer.base import spans
 from trainer.base.spans import Kind, Span
-from trainer.engine.graph import meetings, op_types, row_rules
+from trainer.engine.graph import meetings, op_types, row_rules, strided_slices
 from trainer.engine.graph.row_rules import Counts, Demand, Flow, RowAxis, Sizes
 
 
@@ -301,7 +301,7 @@ def _sizes_taken(op: tf.Operation) -> Any:
     vector = op.inputs[0]
     if not vector.dtype.is_integer or vector.shape.rank != 1:
         return None
-    sizes, places = tf.get_static_value(vector), row_rules.picked(op)
+    sizes, places = tf.get_static_value(vector), strided_slices.picked(op)
     return None if sizes is None or places is None else sizes[places].reshape(op.outputs[0].shape)
 
 

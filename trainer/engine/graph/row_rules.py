@@ -9,10 +9,10 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
-from trainer.engine.graph import known_sizes, op_types
+from trainer.engine.graph import known_sizes, op_types, strided_slices
+from trainer.engine.graph.static_values import Unknown, dims_of, values_of
 
 
 class RowAxis(NamedTuple):
@@ -58,10 +58,6 @@ class _Axes(NamedTuple):
     reduction: str | None = None
 
 
-class _Unknown(Exception):
-    """Only a run would show a rank, a size or an axis that the rule needs."""
-
-
 def flow(op: tf.Operation, index: int, rows: RowAxis, batch_size: int) -> Flow | None:
     """Given the rows of one input. None if the op mixes them."""
     try:
@@ -70,21 +66,9 @@ def flow(op: tf.Operation, index: int, rows: RowAxis, batch_size: int) -> Flow |
         )
         if not found and op.type in _AXES:
             found = _by_names(op, _AXES[op.type](op), index, rows)
-    except _Unknown:
+    except Unknown:
         return None
     return found
-
-
-def picked(op: tf.Operation) -> list[int] | None:
-    """The entries of a vector that this StridedSlice takes."""
-    try:
-        (entry,), size = _entries(op, 1), _dims(op.inputs[0])[0]
-        if not entry or size is None:
-            return None
-        places = range(size)
-        return [places[entry.begin]] if entry.drops else list(places[_as_slice(entry)])
-    except (_Unknown, ValueError):
-        return None
 
 
 def _by_names(op: tf.Operation, axes: _Axes, index: int, rows: RowAxis) -> Flow | None:
@@ -107,27 +91,13 @@ def _by_names(op: tf.Operation, axes: _Axes, index: int, rows: RowAxis) -> Flow 
     return Flow(inputs, outputs, axes.reduction) if axes.reduction else None
 
 
-def _dims(tensor: tf.Tensor) -> list[int | None]:
-    if tensor.shape.rank is None:
-        raise _Unknown
-    return tensor.shape.as_list()
-
-
 def _axes_of(tensor: tf.Tensor) -> list[Any]:
-    return list(range(len(_dims(tensor))))
-
-
-def _values(tensor: tf.Tensor) -> list[Any]:
-    """An entry that only a run would show is None."""
-    found = tf.get_static_value(tensor, partial=True)
-    if found is None:
-        raise _Unknown
-    return [None if each is None else int(each) for each in np.ravel(found)]
+    return list(range(len(dims_of(tensor))))
 
 
 def _named_axes(tensor: tf.Tensor, rank: int) -> list[int]:
-    if None in (values := _values(tensor)):
-        raise _Unknown
+    if None in (values := values_of(tensor)):
+        raise Unknown
     return [axis % max(rank, 1) for axis in values]
 
 
@@ -143,7 +113,7 @@ def _elementwise(op: tf.Operation) -> _Axes:
     if len(op.inputs) == 1:  # which may be a list, or of unknown rank
         return _Axes([_ANY], [_ANY])
     out = _axes_of(op.outputs[0])
-    numbers = (() if t.dtype == tf.resource else _dims(t) for t in op.inputs)
+    numbers = (() if t.dtype == tf.resource else dims_of(t) for t in op.inputs)
     return _Axes([_broadcast(dims, len(out)) for dims in numbers], [out])
 
 
@@ -161,13 +131,15 @@ def _select(op: tf.Operation) -> _Axes:
 
 def _batched(op: tf.Operation) -> _Axes:
     batched = op_types.BATCHED[op.type]
-    inputs = [[0] if n in batched and _dims(t)[:1] != [1] else () for n, t in enumerate(op.inputs)]
+    inputs = [
+        [0] if n in batched and dims_of(t)[:1] != [1] else () for n, t in enumerate(op.inputs)
+    ]
     return _Axes(inputs, [[0]] * len(op.outputs))
 
 
 def _on_last_axes(op: tf.Operation) -> _Axes:
     count, operands = op_types.ON_LAST_AXES[op.type]
-    batches = [_dims(tensor)[:-count] for tensor in op.inputs[:operands]]
+    batches = [dims_of(tensor)[:-count] for tensor in op.inputs[:operands]]
     rank = max(map(len, batches))
     return _Axes([_broadcast(each, rank) for each in batches], [range(rank)] * len(op.outputs))
 
@@ -206,10 +178,10 @@ def _stack(op: tf.Operation) -> _Axes:
 
 
 def _squeeze(op: tf.Operation) -> _Axes:
-    dims = _dims(op.inputs[0])
+    dims = dims_of(op.inputs[0])
     named = [op.get_attr("axis")] if op.type == "Unpack" else op.get_attr("squeeze_dims")
     if not named and None in dims:
-        raise _Unknown
+        raise Unknown
     gone = [axis % len(dims) for axis in named] or [n for n, size in enumerate(dims) if size == 1]
     axes = range(len(dims))
     return _Axes([_but(axes, gone)], [[n for n in axes if n not in gone]] * len(op.outputs))
@@ -228,7 +200,7 @@ def _concat(op: tf.Operation) -> _Axes:
 def _split_operands(op: tf.Operation) -> tuple[int, int]:
     """The number of the input that is split, and the axis."""
     index, axis = (1, 0) if op.type == "Split" else (0, 2)
-    return index, _named_axes(op.inputs[axis], len(_dims(op.inputs[index])))[0]
+    return index, _named_axes(op.inputs[axis], len(dims_of(op.inputs[index])))[0]
 
 
 def _split(op: tf.Operation) -> _Axes:
@@ -238,14 +210,14 @@ def _split(op: tf.Operation) -> _Axes:
 
 
 def _pad(op: tf.Operation) -> _Axes:
-    axes, amounts = _axes_of(op.inputs[0]), _values(op.inputs[1])
+    axes, amounts = _axes_of(op.inputs[0]), values_of(op.inputs[1])
     padded = [axis for axis in axes if amounts[2 * axis : 2 * axis + 2] != [0, 0]]
     return _Axes([_but(axes, padded)], [axes])
 
 
 def _broadcast_to(op: tf.Operation) -> _Axes:
     out = _axes_of(op.outputs[0])
-    return _Axes([_broadcast(_dims(op.inputs[0]), len(out)), Sizes.OF_OUTPUT], [out])
+    return _Axes([_broadcast(dims_of(op.inputs[0]), len(out)), Sizes.OF_OUTPUT], [out])
 
 
 def _gather(op: tf.Operation) -> _Axes:
@@ -259,9 +231,9 @@ def _gather(op: tf.Operation) -> _Axes:
 
 
 def _gather_nd(op: tf.Operation) -> _Axes:
-    *places, depth = _dims(op.inputs[1])
+    *places, depth = dims_of(op.inputs[1])
     if depth is None:
-        raise _Unknown
+        raise Unknown
     axes, picks = _axes_of(op.inputs[0]), [("index", n) for n in range(len(places))]
     return _Axes([_but(axes, range(depth)), picks], [[*picks, *axes[depth:]]])
 
@@ -287,9 +259,9 @@ def _bincount(op: tf.Operation) -> _Axes:
 
 def _product(op: tf.Operation) -> _Axes:
     flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
-    rank = len(_dims(op.outputs[0])) - 2
+    rank = len(dims_of(op.outputs[0])) - 2
     inputs = [
-        [*_broadcast(_dims(tensor)[:-2], rank), *(names[::-1] if op.get_attr(flag) else names)]
+        [*_broadcast(dims_of(tensor)[:-2], rank), *(names[::-1] if op.get_attr(flag) else names)]
         for tensor, names, flag in zip(op.inputs, ("ik", "kj"), flags, strict=True)
     ]
     return _Axes(inputs, [[*range(rank), "i", "j"]], "Sum")
@@ -297,7 +269,7 @@ def _product(op: tf.Operation) -> _Axes:
 
 def _einsum(op: tf.Operation) -> _Axes:
     def names(term: str, tensor: tf.Tensor) -> list[Any]:
-        dims, (first, _, last) = _dims(tensor), term.partition("...")
+        dims, (first, _, last) = dims_of(tensor), term.partition("...")
         every = [*first, *range(len(first) + len(last) - len(dims), 0), *last]
         return [None if size == 1 else name for name, size in zip(every, dims, strict=True)]
 
@@ -322,86 +294,31 @@ def _cudnn_rnn(op: tf.Operation) -> _Axes:
     return _Axes([steps, state, cell, (), [0]][: len(op.inputs)], [steps, state, cell])
 
 
-class _Entry(NamedTuple):
-    """What a StridedSlice does with one axis. A bound that is left open is None."""
-
-    position: int  # in the op's vectors
-    begin: Any
-    end: Any
-    stride: Any
-    drops: bool
-
-
-def _as_slice(entry: _Entry) -> slice:
-    return slice(entry.begin, entry.end, entry.stride)
-
-
-def _slice_axes(op: tf.Operation, rank: int) -> tuple[list[int | None], list[int | None]]:
-    """For each axis of the input its position in the op's vectors, and the output's axes."""
-    (count,) = _dims(op.inputs[1])
-    if count is None:
-        raise _Unknown
-    new, dropped, rest = (op.get_attr(f"{n}_mask") for n in ("new_axis", "shrink_axis", "ellipsis"))
-    skipped = rank - sum(not (new | rest) >> n & 1 for n in range(count))
-    positions: list[int | None] = []
-    out: list[int | None] = []
-    for position in range(count):
-        if rest >> position & 1:
-            out += range(len(positions), len(positions) + skipped)
-            positions += [None] * skipped
-        elif new >> position & 1:
-            out.append(None)
-        else:
-            out += [] if dropped >> position & 1 else [len(positions)]
-            positions.append(position)
-    out += range(len(positions), rank)
-    return positions + [None] * (rank - len(positions)), out
-
-
-def _entry(op: tf.Operation, position: int | None) -> _Entry | None:
-    if position is None:
-        return None
-    drops = bool(op.get_attr("shrink_axis_mask") >> position & 1)
-
-    def value(index: int, mask: str = "") -> int | None:
-        if mask and op.get_attr(mask) >> position & 1 and not drops:
-            return None
-        if (found := _values(op.inputs[index])[position]) is None:
-            raise _Unknown
-        return found
-
-    return _Entry(position, value(1, "begin_mask"), value(2, "end_mask"), value(3), drops)
-
-
-def _entries(op: tf.Operation, rank: int) -> list[_Entry | None]:
-    return [_entry(op, position) for position in _slice_axes(op, rank)[0]]
-
-
 def _strided_slice(op: tf.Operation, index: int, rows: RowAxis, batch_size: int) -> Flow | None:
-    dims = _dims(op.inputs[0])
-    positions, out = _slice_axes(op, len(dims))
+    dims = dims_of(op.inputs[0])
+    positions, out = strided_slices.axes(op, len(dims))
     if index or rows.axis not in out:
         return None
-    entry, size = _entry(op, positions[rows.axis]), dims[rows.axis]
+    entry, size = strided_slices.entry_at(op, positions[rows.axis]), dims[rows.axis]
     result = rows._replace(axis=out.index(rows.axis))
     if not entry or (not entry.begin and entry.end is None and entry.stride == 1):
         return Flow([rows, None, None, None], [result])
     if (
         size is None
         or entry.stride != 1
-        or None in (*_values(op.inputs[1]), *_values(op.inputs[2]))
+        or None in (*values_of(op.inputs[1]), *values_of(op.inputs[2]))
     ):
         return None
-    start, stop, _ = _as_slice(entry).indices(size)
+    start, stop, _ = entry.as_slice().indices(size)
     copies, counts = _copies_in(rows, size, start, stop - start), Counts([entry.position])
     return Flow([rows, counts, counts, None], [result._replace(copies=copies)]) if copies else None
 
 
 def _strided_slice_gradient(op: tf.Operation, index: int, rows: RowAxis, _: int) -> Flow | None:
-    positions, out = _slice_axes(op, len(_dims(op.outputs[0])))
+    positions, out = strided_slices.axes(op, len(dims_of(op.outputs[0])))
     if index != 4 or (axis := out[rows.axis]) is None:
         return None
-    entry = _entry(op, positions[axis])
+    entry = strided_slices.entry_at(op, positions[axis])
     if entry and (entry.begin or entry.end is not None or entry.stride != 1):
         return None
     return Flow([Sizes.OF_OUTPUT, None, None, None, rows], [rows._replace(axis=axis)])
@@ -416,10 +333,10 @@ def _copies_in(rows: RowAxis, size: int, start: int, length: int | None) -> int:
 def _slice(op: tf.Operation, index: int, rows: RowAxis, batch_size: int) -> Flow | None:
     if index:
         return None
-    size, length = _dims(op.inputs[0])[rows.axis], _dims(op.outputs[0])[rows.axis]
+    size, length = dims_of(op.inputs[0])[rows.axis], dims_of(op.outputs[0])[rows.axis]
     if size is not None and size == length:
         return Flow([rows, None, Sizes.OF_OUTPUT], [rows])
-    if size is None or None in (begin := _values(op.inputs[1])):
+    if size is None or None in (begin := values_of(op.inputs[1])):
         return None
     copies = _copies_in(rows, size, begin[rows.axis], length)
     inputs: list[Demand] = [rows, Counts([rows.axis]), Sizes.OF_OUTPUT]
@@ -427,32 +344,32 @@ def _slice(op: tf.Operation, index: int, rows: RowAxis, batch_size: int) -> Flow
 
 
 def _split_rows(op: tf.Operation, index: int, rows: RowAxis, batch_size: int) -> Flow | None:
-    size = _dims(op.inputs[index])[rows.axis]
+    size = dims_of(op.inputs[index])[rows.axis]
     if (index, rows.axis) != _split_operands(op) or size is None:
         return None
-    copies = [_copies_in(rows, size, 0, _dims(each)[rows.axis]) for each in op.outputs]
+    copies = [_copies_in(rows, size, 0, dims_of(each)[rows.axis]) for each in op.outputs]
     inputs = [None, rows] if op.type == "Split" else [rows, Counts(range(len(copies))), None]
     return Flow(inputs, [rows._replace(copies=n) for n in copies]) if all(copies) else None
 
 
 def _concat_rows(op: tf.Operation, index: int, rows: RowAxis, batch_size: int) -> Flow | None:
     *parts, axis = op.inputs
-    size = _dims(op.inputs[index])[rows.axis]
-    if _named_axes(axis, len(_dims(op.outputs[0]))) != [rows.axis] or size is None:
+    size = dims_of(op.inputs[index])[rows.axis]
+    if _named_axes(axis, len(dims_of(op.outputs[0]))) != [rows.axis] or size is None:
         return None
-    copies = [_copies_in(rows, size, 0, _dims(each)[rows.axis]) for each in parts]
+    copies = [_copies_in(rows, size, 0, dims_of(each)[rows.axis]) for each in parts]
     inputs = [rows._replace(copies=count) for count in copies]
     return Flow([*inputs, None], [rows._replace(copies=sum(copies))]) if all(copies) else None
 
 
 def _tile(op: tf.Operation, index: int, rows: RowAxis, batch_size: int) -> Flow | None:
-    times = None if index else _values(op.inputs[1])[rows.axis]
+    times = None if index else values_of(op.inputs[1])[rows.axis]
     return Flow([rows, None], [rows._replace(copies=rows.copies * times)]) if times else None
 
 
 def _space_and_batch(op: tf.Operation, index: int, rows: RowAxis, batch_size: int) -> Flow | None:
     """A dilated convolution puts its phases one after the other, as copies of the batch."""
-    if index or rows.axis or None in (block := _values(op.inputs[1])):
+    if index or rows.axis or None in (block := values_of(op.inputs[1])):
         return None
     phases, is_spread = math.prod(block), op.type == "SpaceToBatchND"
     copies, rest = (rows.copies * phases, 0) if is_spread else divmod(rows.copies, phases)
@@ -461,7 +378,7 @@ def _space_and_batch(op: tf.Operation, index: int, rows: RowAxis, batch_size: in
 
 def _reshape(op: tf.Operation, index: int, rows: RowAxis, batch_size: int) -> Flow | None:
     """The rows stay apart if one axis of the result covers all of them."""
-    old, new = _dims(op.inputs[0]), _dims(op.outputs[0])
+    old, new = dims_of(op.inputs[0]), dims_of(op.outputs[0])
     if index or None in old[: rows.axis]:
         return None
     if new.count(None) > 1 and op.type == "Reshape" and op.inputs[1].shape == [len(new)]:

@@ -19,7 +19,7 @@ import tensorflow as tf
 from trainer.base import graph_internals, internals, scopes, spans
 from trainer.base.errors import UsageError
 from trainer.base.spans import Kind
-from trainer.engine.graph import control_flow, layouts, op_types, row_rules
+from trainer.engine.graph import control_flow, layouts, op_types, strided_slices
 from trainer.engine.graph.control_flow import Argument, NeedsChange
 from trainer.engine.graph.layouts import Layout, Layouts
 from trainer.engine.graph.meetings import Meeting, MicroBatch, can_travel
@@ -255,7 +255,7 @@ class RowSplit:
             return self._sizes(op)
         source = op.inputs[0].op if op.type == "StridedSlice" else op
         rows = source.type == "Shape" and self.layouts.of(source.inputs[0]).rows
-        if rows and rows.axis not in (row_rules.picked(op) or [rows.axis]):  # no count of rows
+        if rows and rows.axis not in (strided_slices.picked(op) or [rows.axis]):  # no count of rows
             rest = [self._as(each, None, op) for each in op.inputs[1:]]
             return self._twin_or_copy(op, [*self._once(self._own_sizes, source), *rest])
         return self._twin_or_copy(op, [self._as(each, None, op) for each in op.inputs])
