@@ -1,1 +1,1 @@
-"""Benchmarks. Run each from the checkout, as in `python -m benchmarks.steps`."""
+"""Benchmarks. In a checkout, `python -m benchmarks` runs all, and `-m benchmarks.steps` one."""

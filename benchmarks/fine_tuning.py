@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.racing import ROOT, hardware
+from benchmarks.racing import ROOT, UNCACHED, hardware
 from trainer.base.console import table
 from trainer.run_folder import records
 
@@ -32,7 +32,7 @@ def batches(steps: range, folder: str) -> Iterator[tuple[np.ndarray, np.ndarray]
 
 def _timed(command: list[str]) -> dict[str, float]:
     started = time.perf_counter()
-    process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(command, cwd=ROOT, env=UNCACHED, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{' '.join(command)} failed.")

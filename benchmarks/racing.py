@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
+# For a command whose time includes compiling: it finds no program that an earlier one has kept.
+UNCACHED = os.environ | {"TF_XLA_FLAGS": "--tf_xla_persistent_cache_directory="}
 # These have a process of their own, with the threads that `python -m trainer --towers=2` chooses.
 _AS_COMMAND = ("trainer --towers=2", "MirroredStrategy loop, our threads")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.racing import ROOT, hardware, spread
+from benchmarks.racing import ROOT, UNCACHED, hardware, spread
 from trainer.run_folder import records
 
 
@@ -18,6 +18,7 @@ def _seconds_until(line_start: str, command: list[str]) -> float:
     with subprocess.Popen(
         [sys.executable, "-u", *command],
         cwd=ROOT,
+        env=UNCACHED,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

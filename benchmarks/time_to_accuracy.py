@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.racing import ROOT, Stable, hardware, spread
+from benchmarks.racing import ROOT, UNCACHED, Stable, hardware, spread
 from trainer import Config
 from trainer.base.console import table
 from trainer.run_folder import records
@@ -26,7 +26,7 @@ def _train(preset: str, seed: int, flags: list[str]) -> tuple[dict[str, Any], li
 
         def trainer(*argv: str) -> bytes:
             command = [sys.executable, "-m", "trainer", *argv, f"--run_dir={folder}"]
-            return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
+            return subprocess.check_output(command, cwd=ROOT, env=UNCACHED)
 
         trainer(
             f"--config={preset}",

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.racing import ROOT, Stable, hardware, spread
+from benchmarks.racing import ROOT, UNCACHED, Stable, hardware, spread
 from trainer import Config
 from trainer.base.console import table
 
@@ -23,7 +23,7 @@ def _train(preset: str, text: Path, seed: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         flags = [f"--config={preset}", f"--dataset={text}", f"--seed={seed}", "--eval_every=0"]
         command = [sys.executable, "-m", "trainer", *flags, f"--run_dir={folder}"]
-        subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, cwd=ROOT, env=UNCACHED, check=True, stdout=subprocess.DEVNULL)
         summary = json.loads(Path(folder, "summary.json").read_text())
     return summary["eval"]["loss"], summary["train_seconds"]
 
