@@ -8,8 +8,9 @@ from typing import Any
 from trainer.assembly import phases
 from trainer.assembly.runtime import Runtime
 from trainer.data import DataSpec, Split
-from trainer.engine.evaluation import BatchHooks, Evaluator, Room
+from trainer.engine.evaluation import Evaluator
 from trainer.engine.evaluation_batch import BatchFunction
+from trainer.engine.evaluation_programs import BatchHooks, Room
 from trainer.engine.graph.cut import Cut
 from trainer.engine.loss.objective import Objective
 from trainer.engine.loss.task_checks import overrides

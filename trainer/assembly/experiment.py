@@ -32,7 +32,7 @@ from trainer.config import layers, rules
 from trainer.config.flag import Trait, having
 from trainer.config.schema import FLAGS, Config
 from trainer.data import Split
-from trainer.engine.evaluation import BatchHooks
+from trainer.engine.evaluation_programs import BatchHooks
 from trainer.engine.length_loops import LengthLoops
 from trainer.engine.loop import Loop
 from trainer.engine.loss import model_steps, task_checks

@@ -13,7 +13,7 @@ from keras.callbacks import Callback
 
 from trainer.assembly.callbacks import has_hook
 from trainer.base import console, internals
-from trainer.engine.evaluation import BatchHooks
+from trainer.engine.evaluation_programs import BatchHooks
 from trainer.engine.model.live_optimizer import LiveOptimizer
 from trainer.run_folder import checkpoint_keys
 from trainer.training import snapshot
