@@ -30,3 +30,19 @@ def test_a_copy_has_the_settings_and_none_of_the_state():
         made.apply([tf.constant(7.0)], [weight])
     assert weight.numpy() == 1 - 0.5 - 0.75
     assert len(made.variables) == 2 and original.iterations.numpy() == 0
+
+
+def test_state_is_assigned_by_weight_unless_it_is_held_in_another_way():
+    class Keyed(optimizers.SGD):
+        def build(self, variables):
+            super().build(variables)
+            self.sums = {v.path: self.add_variable_from_reference(v) for v in variables}
+
+    weights = [keras.Variable(0.0), keras.Variable([0.0])]
+    adam, keyed, single = optimizers.Adam(0.5), Keyed(), Keyed()
+    for optimizer, own in ((adam, weights), (keyed, weights), (single, weights[1:])):
+        optimizer.build(own)
+    state = optimizer_internals.adam_state(tf.constant([2.0]), tf.constant([3.0]))
+    assert optimizer_internals.assign_state(adam, {1: state})
+    assert [each.numpy().sum() for each in adam.variables] == [0, 0.5, 0, 0, 2, 3]
+    assert not optimizer_internals.assign_state(keyed, {1: vars(single)})

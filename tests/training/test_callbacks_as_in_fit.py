@@ -166,6 +166,35 @@ def test_checkpoints_boards_testing_hooks_and_added_logs():
     assert [each[2] for each in found] == pytest.approx([each[2] for each in wanted], rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("AdamW", {"towers": 2, "strategy": "replicated"}),
+        ("Nadam", {"towers": 2}),
+        ("Adafactor", {}),
+        ("Muon", {}),
+        ("SGD", {}),
+    ],
+)
+def test_a_checkpoint_has_the_optimizer_state_that_fit_saves(kind, flags):
+    def make():
+        model = build()
+        model.compile(getattr(keras.optimizers, kind)(0.01), model.loss, jit_compile=False)
+        return model
+
+    def saving(name):
+        whole = stock.ModelCheckpoint(f"{name}.keras")
+        return [whole, stock.ModelCheckpoint(f"{name}.weights.h5", save_weights_only=True)]
+
+    wanted = fitted(saving("fit"), make).optimizer.variables
+    trained(saving("ours"), make, **flags)
+    assert_close(keras.saving.load_model("ours.keras").optimizer.variables, wanted)
+    model = make()
+    model.optimizer.build(model.trainable_variables)
+    model.load_weights("ours.weights.h5")
+    assert_close(model.optimizer.variables, wanted)
+
+
 def with_summaries(folder, has_step):
     writer = tf.summary.create_file_writer(folder)
 

@@ -1,7 +1,7 @@
 """The private parts of Keras's optimizers. tests/base/test_optimizer_internals.py pins it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -48,7 +48,7 @@ def on_keras_variables() -> Iterator[None]:
         yield
 
 
-def unbuilt_copy(optimizer: keras.Optimizer, learning_rate: Callable[[], Any]) -> keras.Optimizer:
+def unbuilt_copy(optimizer: keras.Optimizer, learning_rate: Any) -> keras.Optimizer:
     """One with the same settings and no state, which excludes no variable from its decay.
 
     `from_config` would lose the settings of a subclass that has no `get_config` of its own.
@@ -63,6 +63,33 @@ def unbuilt_copy(optimizer: keras.Optimizer, learning_rate: Callable[[], Any]) -
         if not (is_state and optimizer.built):  # which `build` makes again
             setattr(made, name, _copied(value))
     return made
+
+
+def adam_state(mean: Any, square: Any) -> dict[str, list[Any]]:
+    """The attributes in which Keras's Adam holds these for a single weight."""
+    return {"_momentums": [mean], "_velocities": [square]}
+
+
+def assign_state(optimizer: keras.Optimizer, parts: Mapping[int, Mapping[str, Any]]) -> bool:
+    """`parts` has the attributes of optimizers of a single weight, by its place in `optimizer`.
+
+    False unless all state is in single variables and in lists with an entry for each weight.
+    """
+    plain = vars(keras.Optimizer(0.0))
+    for name, held in vars(optimizer).items():
+        has_state = any(isinstance(leaf, keras.Variable) for leaf in keras.tree.flatten(held))
+        if name in plain or name.startswith("_self_") or not has_state:
+            continue
+        is_list = isinstance(held, list) and len(held) == len(optimizer._trainable_variables)
+        for index, part in parts.items():
+            if name not in part:
+                return False
+            own, value = (held[index], part[name][0]) if is_list else (held, part[name])
+            if isinstance(own, keras.Variable):
+                own.assign(value)
+            elif own is not None:
+                return False
+    return True
 
 
 def _copied(value: Any) -> Any:

@@ -57,6 +57,9 @@ class KerasOptimizer:
             for number, same in enumerate(zip(*states, strict=True))
         }
 
+    def made_for(self, copy: tf.Variable) -> keras.Optimizer:
+        return self._made[id(copy)][0]
+
     def at(self, params: StepParams) -> Apply:
         def apply(weight: tf.Variable, slots: Slots, gradient: Gradient) -> None:
             optimizer, twin = self._made[id(weight)]

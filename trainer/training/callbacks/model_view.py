@@ -1,5 +1,6 @@
 """What a callback has as `self.model`: the task's model, with the run's optimizer and its stop."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -77,8 +78,15 @@ class ModelView:
     optimizer: OptimizerView
     wants_new_step: bool
 
-    def __init__(self, model: keras.Layer, optimizer: OptimizerView) -> None:
-        vars(self).update(_model=model, optimizer=optimizer, stop_training=False, history=None)
+    def __init__(
+        self,
+        model: keras.Layer,
+        optimizer: OptimizerView,
+        saving: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        """The model is saved inside `saving`."""
+        vars(self).update(_model=model, _saving=saving, optimizer=optimizer)
+        vars(self).update(stop_training=False, history=None)
         self.wants_new_step = False
         if isinstance(model, keras.Model):
             model.jit_compile = (
@@ -92,6 +100,14 @@ class ModelView:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._model(*args, **kwargs)
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        with self._saving():
+            self._model.save(*args, **kwargs)
+
+    def save_weights(self, *args: Any, **kwargs: Any) -> None:
+        with self._saving():
+            self._model.save_weights(*args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
         self.wants_new_step |= force

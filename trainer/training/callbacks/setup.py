@@ -16,7 +16,7 @@ from trainer.base.device_names import HOST
 from trainer.base.errors import UsageError
 from trainer.engine.optim import compiled_optimizer
 from trainer.run_folder import checkpoint_keys
-from trainer.training.callbacks import encoding, monitors
+from trainer.training.callbacks import encoding, monitors, saved_optimizer
 from trainer.training.callbacks.epochs import EpochMetrics, Epochs
 from trainer.training.callbacks.layer_settings import LayerSettings
 from trainer.training.callbacks.model_view import ModelView, OptimizerView, RunRate
@@ -55,7 +55,7 @@ def runner_of(experiment: Experiment) -> Callbacks | None:
     )
     runner = Callbacks(
         callbacks,
-        ModelView(experiment.task.model, optimizer),
+        ModelView(experiment.task.model, optimizer, lambda: saved_optimizer.with_state(experiment)),
         _rate(experiment),
         variables_of(experiment),
         _epochs(experiment),
