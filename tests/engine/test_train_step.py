@@ -83,6 +83,7 @@ def test_one_update_a_batch_makes_no_micro_batch_wait():
         assert experiment.updates[0].traces.rounds == 2
 
 
+@pytest.mark.slow
 def test_its_optimizers_resume_on_other_towers_and_a_callback_sets_their_rate(in_tmp):
     def train(folder, **flags):
         halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)

@@ -75,6 +75,7 @@ def test_a_run_resumes_from_the_store_and_leaves_an_ordinary_folder_there(store,
     assert [r["loss"] for r in records(copy)] == [r["loss"] for r in records("local")]
 
 
+@pytest.mark.slow
 def test_every_command_opens_it_and_fetches_only_what_it_needs(store, url, capsys):
     train(url, validation_split=0.2)
     stores._copies.clear()
@@ -115,6 +116,7 @@ def test_fit_resumes_from_the_store(url):
     assert Checkpoints(stores.local(url)).steps() == [2, 4]
 
 
+@pytest.mark.slow
 def test_a_kill_after_any_request_leaves_a_whole_checkpoint(store, url, monkeypatch):
     """One checkpoint is kept, and that of step 2 is replaced, as a callback's last change does."""
     train(url, stop_after=1, keep_checkpoints=1)

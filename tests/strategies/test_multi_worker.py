@@ -24,6 +24,7 @@ LONG = toy(
 )
 
 
+@pytest.mark.slow
 def test_two_workers_with_two_devices_give_the_weights_of_four_towers(tmp_path, fresh_processes):
     # The batch does not divide, the table's gradient is sparse, and each worker streams its rows.
     flags = toy(

@@ -17,6 +17,7 @@ def verify(capsys, only, *names, **flags):
     return code, capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_sound_model_passes_and_rounding_is_told_apart(capsys):
     code, output = verify(capsys, "resume,ring,stream", towers=3)
     assert code == 0 and "OK: the same weights in 3 of 3 ways" in output

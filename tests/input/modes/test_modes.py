@@ -145,6 +145,7 @@ def test_a_generator_s_exception_ends_the_run_with_its_traceback():
         ("die_at=5", "step 5 died with exit code 3"),
     ],
 )
+@pytest.mark.slow
 def test_a_failed_feed_worker_does_not_hang_the_run(fault, message):
     with pytest.raises(RunError, match=message):
         trained_weights(**generated(feed_workers=1, dataset_args=fault))
