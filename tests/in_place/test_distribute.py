@@ -16,6 +16,7 @@ import trainer
 from tests.engine.keras_models import X, Y, assert_close, seeded, stack
 from tests.support import ROOT
 from trainer import Task, UsageError
+from trainer.timeline import trace_files
 from trainer.assembly import variants
 from trainer.in_place import batches
 
@@ -134,7 +135,8 @@ def test_a_new_model_resumes_the_run_folder(kind, tmp_path):
     assert [second.train_on_batch(X, Y)[0] for _ in range(2)] == pytest.approx(losses[2:], rel=1e-5)
     assert_close(resumed.get_weights(), whole.get_weights())
     assert second.test_on_batch(X, Y)[0] == pytest.approx(LOGITS(Y, second.predict_on_batch(X)))
-    assert list((tmp_path / "cut" / "timeline").rglob("step_000002.json"))
+    (traced,) = trace_files.summaries(tmp_path / "cut", 0, [2])
+    assert traced["step"] == 2 and "length" not in traced
 
 
 @pytest.mark.parametrize(

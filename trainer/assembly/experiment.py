@@ -301,9 +301,9 @@ class Experiment:
             )
 
     def at(self, done: int) -> tuple[int | None, Loop]:
-        """For a timeline: the loop that took the step after `done`, and what tells it apart."""
+        """For a timeline: the length bucket of the step after `done`, if any, and its loop."""
         variant = self._other_shapes.by_step.get(done + 1)
-        return (id(variant), variant.loop) if variant else self.loop.at(done)
+        return (None, variant.loop) if variant else self.loop.at(done)
 
     def restore(self, values: Mapping[str, np.ndarray]) -> None:
         """Loads a checkpoint's values, before the first step."""

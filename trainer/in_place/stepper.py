@@ -140,9 +140,9 @@ class Stepper:
         with self.runtime.modes(), self._validation.in_use():
             yield
 
-    def at(self, done: int) -> tuple[int, Loop]:
-        """For a timeline: the loop that is running, and a number that tells it from the others."""
-        return id(self.latest), self.latest.loop
+    def at(self, done: int) -> tuple[None, Loop]:
+        """For a timeline: no length bucket, and the loop that is running."""
+        return None, self.latest.loop
 
     def _check_same_on_workers(self, batch: Batch) -> None:
         arrays = (

@@ -34,7 +34,7 @@ _NO_GPU_EVENTS = (
 
 class Loops(Protocol):
     def at(self, done: int) -> tuple[int | None, Loop]:
-        """The loop that takes the step after `done`, and a number that tells it from any others."""
+        """The length bucket of the step after `done`, if there are such, and the loop for it."""
 
 
 class Tracer(Observer):
@@ -70,7 +70,7 @@ class Tracer(Observer):
         self._written = 0
         self._watch = InputWatch(inputs.name, inputs.clock)
         self._programs = Programs()
-        self._placed: dict[int | None, Placed] = {}  # by length bucket
+        self._placed: dict[Loop, Placed] = {}
         had = trace_files.traced_steps(folder).get(self._worker, [])
         kept = sum(step <= done and self._is_wanted(step) for step in had)
         if missed := self._count(range(1, done + 1)) - kept:
@@ -123,9 +123,9 @@ class Tracer(Observer):
 
     def _sets_up(self, step: int) -> bool:
         """Whether it is this process's first step of some phase, or of its length bucket."""
-        start, length = self._started_at, self._loop.at(step - 1)[0]
+        start, loop = self._started_at, self._loop.at(step - 1)[1]
         is_new_phase = any(step % n == 0 and step - n <= start for n in self._periods)
-        return is_new_phase or all(self._loop.at(d)[0] != length for d in range(start, step - 1))
+        return is_new_phase or all(self._loop.at(d)[1] is not loop for d in range(start, step - 1))
 
     def _is_wanted(self, step: int) -> bool:
         return any(step in steps for steps in self._wanted)
@@ -147,9 +147,9 @@ class Tracer(Observer):
             devices = tuple(names[: len(names) // strategy.workers])
             found = spans.on_mesh(read, self._programs)
         else:
-            if length not in self._placed:
-                self._placed[length] = Placed(loop.placed, strategy.home)
-            found = spans.of_step(read, self._placed[length], self._programs)
+            if loop not in self._placed:
+                self._placed[loop] = Placed(loop.placed, strategy.home)
+            found = spans.of_step(read, self._placed[loop], self._programs)
         if not found:
             console.warn(f"The profiler saw no op of step {step:,}, so it has no timeline.")
             return
