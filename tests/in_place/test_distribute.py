@@ -16,9 +16,9 @@ import trainer
 from tests.engine.keras_models import X, Y, assert_close, seeded, stack
 from tests.support import ROOT
 from trainer import Task, UsageError
-from trainer.timeline import trace_files
 from trainer.assembly import variants
 from trainer.in_place import batches
+from trainer.timeline import trace_files
 
 LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 

@@ -1,5 +1,7 @@
 """`trainer.fit` gives the weights, the history and the callbacks' calls of Keras's `fit`."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -160,6 +162,12 @@ def test_a_run_that_was_cut_resumes_with_its_callbacks_and_can_be_reported(tmp_p
     assert {"--model=<from Python>", "--dataset=<from Python>"} <= set(lines)
     assert main(["eval", str(tmp_path / "cut")]) == 2
     assert "stay with your program" in capsys.readouterr().err
+
+
+def test_the_summary_tells_of_the_full_batches_and_not_of_a_short_last_one(tmp_path):
+    model = compiled(stack(layers.Dense(3)))
+    trainer.fit(model, X, Y, 6, verbose=0, run_dir=tmp_path, xla="off")
+    assert json.loads((tmp_path / "summary.json").read_text())["input"] == "resident"
 
 
 @pytest.mark.parametrize("seed", [3, None])

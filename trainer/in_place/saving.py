@@ -186,9 +186,9 @@ class RunFolder:
         choices |= {"strategy": runtime.config.strategy, "devices": runtime.all_devices}
         choices |= {
             "micro_batches": self._progress.micro_batches,
-            "xla": stepper.latest.built.xla.level,
+            "xla": stepper.usual.built.xla.level,
         }
-        choices |= {"input": stepper.latest.inputs.name}
+        choices |= {"input": stepper.usual.inputs.name}
         counters = [update.counters for update in stepper.state.updates]
         return Summarizer(
             choices, self._rows, None, runtime.layout.devices, counters, self._progress, False

@@ -86,6 +86,11 @@ class Stepper:
         return self.latest.built.state
 
     @property
+    def usual(self) -> Variant:
+        """The step for full batches. The latest may be that of an epoch's short last one."""
+        return [*self._resident.values(), *self._given.values(), self.latest][0]
+
+    @property
     def is_built(self) -> bool:
         return self._builder is not None
 

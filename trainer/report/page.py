@@ -1,5 +1,6 @@
 """Builds report.html from the files of a run folder alone."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ def write(run: Path) -> Path:
         summary = {}  # that of an earlier start, which this run has since gone beyond
     model = description.get("experiment", {}).get("model", "a model")
     data = description.get("data", {}).get("name", "its data")
+    model = re.sub(r"(@[0-9a-f]{7})[0-9a-f]{33}$", r"\1", model)  # a commit of the Hub
     title = f"{model} on {Path(data).name}"
     devices = summary.get("devices") or description.get("devices", [])
     sections: dict[str, Callable[[], Markup]] = {
