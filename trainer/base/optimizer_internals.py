@@ -59,8 +59,7 @@ def unbuilt_copy(optimizer: keras.Optimizer, learning_rate: Any) -> keras.Optimi
     for name, value in vars(optimizer).items():
         if name in vars(made) or name.startswith(("_self_", "_exclude_from_weight_decay")):
             continue
-        is_state = any(isinstance(leaf, keras.Variable) for leaf in keras.tree.flatten(value))
-        if not (is_state and optimizer.built):  # which `build` makes again
+        if not (_has_variables(value) and optimizer.built):  # which `build` makes again
             setattr(made, name, _copied(value))
     return made
 
@@ -77,8 +76,7 @@ def assign_state(optimizer: keras.Optimizer, parts: Mapping[int, Mapping[str, An
     """
     plain = vars(keras.Optimizer(0.0))
     for name, held in vars(optimizer).items():
-        has_state = any(isinstance(leaf, keras.Variable) for leaf in keras.tree.flatten(held))
-        if name in plain or name.startswith("_self_") or not has_state:
+        if name in plain or name.startswith("_self_") or not _has_variables(held):
             continue
         is_list = isinstance(held, list) and len(held) == len(optimizer._trainable_variables)
         for index, part in parts.items():
@@ -90,6 +88,10 @@ def assign_state(optimizer: keras.Optimizer, parts: Mapping[int, Mapping[str, An
             elif own is not None:
                 return False
     return True
+
+
+def _has_variables(value: Any) -> bool:
+    return any(isinstance(leaf, keras.Variable) for leaf in keras.tree.flatten(value))
 
 
 def _copied(value: Any) -> Any:
