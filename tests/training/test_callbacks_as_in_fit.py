@@ -195,6 +195,18 @@ def test_a_checkpoint_has_the_optimizer_state_that_fit_saves(kind, flags):
     assert_close(model.optimizer.variables, wanted)
 
 
+def test_a_checkpoint_has_the_weights_alone_if_a_group_has_another_optimizer():
+    class Grouped(trainer.Task):
+        def groups(self):
+            return [trainer.Group("bias", optimizer=keras.optimizers.RMSprop)]
+
+    model = build()
+    model.compile("adam", model.loss)
+    weights = trained([stock.ModelCheckpoint("ours.keras")], lambda: Grouped(model))
+    with pytest.warns(UserWarning, match="Skipping variable loading for optimizer"):
+        assert_close(keras.saving.load_model("ours.keras").weights, weights)
+
+
 def with_summaries(folder, has_step):
     writer = tf.summary.create_file_writer(folder)
 

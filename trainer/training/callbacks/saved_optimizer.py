@@ -20,7 +20,7 @@ from trainer.engine.optim.optimizers import Adam
 
 @contextlib.contextmanager
 def with_state(experiment: Experiment) -> Iterator[None]:
-    """Inside, the model's optimizer has the run's state, if one Keras optimizer can hold that."""
+    """Inside, the model's optimizer has the run's state, unless that is spread or mixed."""
     attributes = vars(experiment.task.model)
     if (joined := _joined(experiment)) is None:
         yield
@@ -38,7 +38,8 @@ def _joined(experiment: Experiment) -> keras.Optimizer | None:
     is_followed = experiment.optimization.compiled and not experiment.facts[0].update
     is_spread = state.whole or state.phases or experiment.strategy.store
     wrappers = keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimizer
-    if not is_followed or is_spread or isinstance(compiled, wrappers):
+    has_others = any(group.optimizer for group in experiment.task.groups())
+    if not is_followed or is_spread or has_others or isinstance(compiled, wrappers):
         return None
     weights = experiment.task.model.trainable_variables
     with tf.device(HOST):
