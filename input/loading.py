@@ -19,6 +19,7 @@ from trainer.data import ArraySplit, Dataset, DataSpec, Examples, Generated, Spl
 from trainer.devices.startup import load_tensorflow
 
 from . import (
+    earlier_run,
     fallback,
     fingerprint,
     generators,
@@ -32,7 +33,7 @@ from . import (
 from .crops import RandomCrops
 from .fingerprint import Fingerprinted, digest, spread
 from .sources import holdout, tf_data
-from .sources.assemble import LaidOut
+from .sources.assemble import LaidOut, layout_of
 from .sources.parts import FloatTargets, is_integer, several_integers
 from .sources.request import notify
 
@@ -163,11 +164,11 @@ def open_data(
     A pipeline's batches may set its batch size too. `devices_first` takes `before_first_op`.
     With `repeats`, a pipeline is to give the same batches each time that it is read.
     """
-    earlier = table_runs.earlier(config)
+    earlier = earlier_run.of(config)
     if layers.is_pretrained(config.model):
         config = config.replace(model=hub.pinned(config.model, earlier.layout.get("pretrained")))
     if repeats:
-        earlier = earlier._replace(reading={**earlier.reading, "deterministic_input": True})
+        earlier = earlier.with_reading(deterministic_input=True)
     with devices_first(config, config.dataset, before_first_op):
         config, data = _described(config, earlier)
         named = {f"eval_{n}": _named_set(config, p, data) for n, p in config.eval_sets.items()}
@@ -200,7 +201,7 @@ def reopen_data(config: Config, layout: dict[str, Any]) -> Data:
     elif "pipeline" in layout:
         config = config.replace(**{"epochs" if layout["counted"] else "steps": 1})
     with devices_first(config, config.dataset):
-        return _described(config, table_runs.earlier(config))[1]
+        return _described(config, earlier_run.of(config))[1]
 
 
 @contextlib.contextmanager
@@ -229,7 +230,7 @@ def devices_first(
         yield
 
 
-def _described(config: Config, earlier: table_runs.Earlier) -> tuple[Config, Data]:
+def _described(config: Config, earlier: earlier_run.Earlier) -> tuple[Config, Data]:
     missing = None
     try:
         config, dataset = _open(config, earlier)
@@ -239,6 +240,8 @@ def _described(config: Config, earlier: table_runs.Earlier) -> tuple[Config, Dat
         missing, config = config.dataset, config.replace(dataset=fallback.DATASET, data_dir=None)
         console.warn(f"{error}\nGoing on, briefly, with {config.dataset} in place of {missing}.")
         config, dataset = _open(config, earlier)
+    if (ordered := earlier_run.in_its_order(earlier, config, layout_of(dataset))) is not earlier:
+        return _described(config, ordered)
     config, dataset = table_runs.prepared(config, dataset, request_of(config), earlier)
 
     is_corpus = isinstance(dataset.train, windows.Windows)
@@ -266,6 +269,7 @@ def _described(config: Config, earlier: table_runs.Earlier) -> tuple[Config, Dat
     if beside_generator:
         dataset = _with_test_like(dataset, sample)
     layout = sources.layout(dataset)
+    earlier_run.refuse_renumbered(earlier, layout, dataset.class_names)
     if layers.is_pretrained(config.model):
         layout["pretrained"] = config.model
     spec = dataclasses.replace(
@@ -334,7 +338,7 @@ def _tell_of_weights(data: Data) -> None:
         notify(f"there are sample weights for {' and '.join(weighted)} data{rest}.")
 
 
-def _open(config: Config, earlier: table_runs.Earlier) -> tuple[Config, Dataset]:
+def _open(config: Config, earlier: earlier_run.Earlier) -> tuple[Config, Dataset]:
     passed = rules.passed_object(config, "dataset")
     if passed is None and config.dataset.startswith("<"):
         raise UsageError(

@@ -1,44 +1,15 @@
 """What a run's flags, its model and its saved weights decide about the reading of a table."""
 
 import dataclasses
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple
 
-from trainer.base import stores
-from trainer.config import layers, rules, table_recipe
+from trainer.config import rules, table_recipe
 from trainer.config.schema import Config
 from trainer.data import Dataset, Split
-from trainer.run_folder import folder
 
 from . import table_fitting
+from .earlier_run import Earlier
 from .sources.assemble import layout_of
 from .sources.request import Layout, Request, notify
-
-
-class Earlier(NamedTuple):
-    """The run whose weights this one takes up: itself at an earlier start, or --init_from's."""
-
-    layout: Layout
-    exists: bool = True
-    reading: Mapping[str, Any] = MappingProxyType({})  # see `run_folder.folder`
-
-
-def earlier(config: Config) -> Earlier:
-    own = stores.local(config.run_dir or "")
-    has_checkpoint = config.run_dir and any((own / folder.CHECKPOINTS).glob("step_*"))
-    if has_checkpoint and (own / folder.DESCRIPTION).is_file():
-        data = folder.read_description(own)["data"]
-        return Earlier(data["layout"], True, data["reading"])
-    if config.fork_from:
-        data = folder.read_description(layers.checkpoint_in(config.fork_from)[0])["data"]
-        return Earlier(data["layout"], True, data["reading"])
-    other = stores.local(config.init_from or "")
-    other = other.parent if other.name == folder.WEIGHTS else other
-    if config.init_from and (other / folder.DESCRIPTION).is_file():
-        layout = folder.read_description(other)["data"]["layout"]
-        return Earlier(layout, layout.get("format") == "table")
-    return Earlier({}, False)
 
 
 def with_inputs_chosen(request: Request, config: Config, before: Earlier) -> Request:

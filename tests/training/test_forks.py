@@ -167,3 +167,58 @@ def test_a_run_starts_from_a_file_of_keras_s_or_of_safetensors(name):
 
     train(Config(model=compiled, dataset=data, steps=1, init_from=name, run_dir="run", xla="off"))
     assert_weights("run", model.get_weights())
+
+
+def table(name, **columns):
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    Path(name).write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+    return name
+
+
+A, B, C = X.T[:3]
+TABLES = {"model": "mlp", "xla": "off", "batch_size": 4}
+
+
+@pytest.mark.parametrize("inputs", ["raw", "features"])
+@pytest.mark.parametrize("flag", ["fork_from", "init_from"])
+def test_weights_meet_their_own_columns_in_a_table_of_another_order(flag, inputs):
+    flags = TABLES | {"table_inputs": inputs}
+    same, other = table("same.csv", a=A, b=B, c=C, y=Y), table("other.csv", c=C, a=A, b=B, y=Y)
+    train(Config(**flags, dataset=same, steps=2, run_dir="parent"))
+    flags |= {flag: "parent", "steps": 4, "lr_schedule": "constant"}
+    train(Config(**flags, dataset=same, run_dir="same"))
+    train(Config(**flags, dataset=other, run_dir="other", stop_after=3))
+    Path("parent").rename("gone")
+    train(Config(config="other", run_dir="other"))
+    assert_weights("other", saved_weights("same").values())
+
+
+def test_a_fork_of_a_regression_takes_whole_numbers_for_quantities():
+    train(Config(**TABLES, dataset=table("a.csv", a=A, b=B, y=C), steps=2, run_dir="parent"))
+    train(
+        Config(fork_from="parent", dataset=table("b.csv", a=A, b=B, y=Y), steps=3, run_dir="fork")
+    )
+    assert "accuracy" not in records("fork")[-1] and records("fork")[-1]["step"] == 3
+
+
+def test_data_that_gives_the_weights_another_meaning_is_refused():
+    def animals(other):
+        return np.where(Y, "cat", other)
+
+    train(
+        Config(**TABLES, dataset=table("a.csv", a=A, b=B, y=animals("dog")), steps=2, run_dir="p")
+    )
+    for columns, message in [
+        (
+            {"a": A, "b": B, "y": animals("ant")},
+            "'cat' as number 0, and in this data it is number 1",
+        ),
+        ({"b": B, "c": C, "y": animals("dog")}, "for the columns a, b, and b.csv has b, c"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            train(Config(fork_from="p", dataset=table("b.csv", **columns), steps=3, run_dir="fork"))
+    Path("a.txt").write_text("bcd" * 99), Path("b.txt").write_text("abc" * 99)
+    gpt = {"model": "gpt", "model_args": "layers=1,width=8,heads=1", "context": 4, "xla": "off"}
+    train(Config(**gpt, dataset="a.txt", steps=1, run_dir="text"))
+    with pytest.raises(UsageError, match="'b' as number 0, .* one --tokenizer"):
+        train(Config(**gpt, dataset="b.txt", steps=1, init_from="text", run_dir="other"))
