@@ -87,9 +87,13 @@ class Resident(InputMode):
         with tf.device(device):
             if buckets := self.plan.length_buckets:  # the host has their order, as it runs them
                 return tuple(map(tf.identity, buckets.examples_at(done, self._steps, rows)))
-            steps = tf.range(self._steps, dtype=tf.int64)[:, None]
-            positions = steps * stride + tf.range(len(rows), dtype=tf.int64) + done * stride + start
+            # NumPy works out a short run's only window before TensorFlow has set its function up.
+            by_numpy = self.plan.steps <= self._steps and device_names.kind(device) == "CPU"
+            count = functools.partial(np.arange if by_numpy else tf.range, dtype="int64")
+            positions = (count(self._steps)[:, None] + done) * stride + count(len(rows)) + start
             size, seed = self._size_of(part), (self.plan.seed + part * 0x632BE5AB) % 2**32
+            if by_numpy:
+                return tuple(map(tf.constant, order.examples_at(positions, size, seed)))
             # Compiling it saves a small model 3% of its time, which only a long run earns back.
             if self.compiled and self.plan.steps > 100 * self._steps:
                 return _COMPILED_ORDER(positions, size, seed)
