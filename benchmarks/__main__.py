@@ -36,6 +36,7 @@ COMMANDS = {
     "time_to_loss": [
         "benchmarks.time_to_loss --dataset={data}/tiny_shakespeare.txt --peers_python={peers}"
     ],
+    "published_loss": ["benchmarks.peers.published_loss {data}/tiny_shakespeare.txt"],
     "ordered": ["benchmarks.ordered speed"],
     **{
         f"large_{part}": [f"benchmarks.large_models {part}"]
@@ -91,8 +92,9 @@ def measure(commands: list[str], result: Path, **places: object) -> bool:
         for command in commands:
             arguments = [part.format(runs=runs, **places) for part in command.split()]
             print(f"$ python -m {shlex.join(arguments)}", file=output)
+            python = places["peers"] if command.startswith("benchmarks.peers.") else sys.executable
             done = subprocess.run(
-                [sys.executable, "-m", *arguments], cwd=ROOT, stdout=output, stderr=output
+                [str(python), "-m", *arguments], cwd=ROOT, stdout=output, stderr=output
             )
             if done.returncode:
                 return False

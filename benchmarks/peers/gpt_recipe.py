@@ -12,7 +12,7 @@ def blocks(paths: Iterable[str]) -> list[str]:
     return [f"block{number}" for number in range(sum(path.endswith("/qkv") for path in paths))]
 
 
-def first_weights() -> dict[str, np.ndarray]:
+def first_weights(seed: int = 0) -> dict[str, np.ndarray]:
     matrices = {"tokens/embeddings": (VOCABULARY, WIDTH), "positions/embeddings": (CONTEXT, WIDTH)}
     gains = ["norm/gain"]
     for block in (f"block{number}" for number in range(LAYERS)):
@@ -24,8 +24,11 @@ def first_weights() -> dict[str, np.ndarray]:
             ("down", 4, 1),
         ):
             matrices[f"{block}/{name}"] = rows * WIDTH, columns * WIDTH
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     weights = {path: random.normal(0, 0.02, shape) for path, shape in matrices.items()}
+    for path in weights:
+        if path.endswith(("projection", "down")):  # These add to the residual stream.
+            weights[path] /= np.sqrt(2 * LAYERS)
     weights |= {path: np.ones(WIDTH) for path in gains}
     return {path: value.astype(np.float32) for path, value in weights.items()}
 

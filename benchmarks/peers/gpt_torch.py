@@ -46,7 +46,9 @@ class Training:
         self._optimizer = adamw(self.weights, recipe.RATE)
         self._loss = torch.compile(loss, dynamic=False) if compiled else loss
 
-    def step(self, windows: np.ndarray) -> torch.Tensor:
+    def step(self, windows: np.ndarray, rate: float = recipe.RATE) -> torch.Tensor:
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
         self._optimizer.zero_grad()
         value = self._loss(self.weights, torch.from_numpy(windows), recipe.HEADS)
         value.backward()
