@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from trainer.input import waits
@@ -67,6 +69,15 @@ def test_the_bottleneck(extra, speed, first, kind, words):
     even = [span(n, n + 1, "forward", f"l{n}") for n in range(5)]
     found = breakdown.summarize(even + extra, speed, ["CPU:0"], first)["bottleneck"]
     assert found["kind"] == kind and words in found["sentence"]
+
+
+@pytest.mark.parametrize("phase", ["aggregate", "update", None])
+def test_a_mesh_is_not_told_of_gradients_or_of_flags_that_it_refuses(phase):
+    def told(on_mesh):
+        summary = breakdown.summarize([span(0, 9, phase)], RESIDENT, ["CPU:0"], False, (), on_mesh)
+        return re.findall("gradients|--xla|lazy_adam", summary["bottleneck"]["sentence"])
+
+    assert told(False) and not told(True)
 
 
 def test_readings_that_our_own_work_slowed_are_not_believed(monkeypatch):

@@ -11,7 +11,7 @@ _CALLBACKS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 Summary = Mapping[str, Any]
 
 
-def name(summary: Summary) -> dict[str, Any]:
+def name(summary: Summary, on_mesh: bool) -> dict[str, Any]:
     """`kind` is input, layer, compute, aggregate, update, copies, overhead, other or warm_up."""
     parts, layers = summary["parts_ms"], summary["layers"]
     costs = {
@@ -45,7 +45,8 @@ def name(summary: Summary) -> dict[str, Any]:
         kind = "warm_up"
         sentence = f"The bottleneck is the first step's set-up, {share}; trace a later one."
     else:
-        sentence = "The bottleneck is " + _PLAIN[kind].format(share=share)
+        sentences = _PLAIN | _ON_MESH if on_mesh else _PLAIN
+        sentence = "The bottleneck is " + sentences[kind].format(share=share)
     return {"kind": kind, "layer": layer, "sentence": sentence}
 
 
@@ -58,6 +59,13 @@ _PLAIN = {
     "other": "ops of no phase, {share}, such as those that XLA left unnamed; --xla=off names them.",
     "overhead": "the time between ops, {share}, as the ops are too small to fill it; try a larger "
     "--batch_size, or XLA if it is off.",
+}
+# A mesh also exchanges weights and activations, and refuses --xla=off and lazy_adam.
+_ON_MESH = {
+    "aggregate": "the mesh's collectives, with any wait for other devices, {share}; `audit` counts "
+    "them, and `tune` times other meshes.",
+    "update": "the optimizer's update, {share}; try a larger --batch_size, or `fsdp` in --mesh.",
+    "other": "ops that XLA left unnamed, {share}.",
 }
 
 

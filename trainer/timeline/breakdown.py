@@ -33,6 +33,7 @@ def summarize(
     devices: Sequence[str],
     first: bool,
     pipeline: Sequence[stages.Stage] = (),
+    on_mesh: bool = False,
 ) -> dict[str, Any]:
     """`devices` are the replicas', and `first` says that some of the code had not run before."""
     compute_ms = (max(span.end for span in spans) - min(span.start for span in spans)) / 1e3
@@ -64,7 +65,7 @@ def summarize(
     }
     if pipeline:
         summary["pipeline"] = stages.summarize(spans, pipeline, step_ms)
-    return _rounded(summary | {"bottleneck": bottleneck.name(summary)})
+    return _rounded(summary | {"bottleneck": bottleneck.name(summary, on_mesh)})
 
 
 def shares(spans: Sequence[Span]) -> np.ndarray:

@@ -155,7 +155,9 @@ class Tracer(Observer):
             return
         first = self._sets_up(step)
         summary = {"step": step, "worker": self._worker} | ({"length": length} if length else {})
-        summary |= breakdown.summarize(found, self._watch.speed(), devices, first, self._pipeline)
+        summary |= breakdown.summarize(
+            found, self._watch.speed(), devices, first, self._pipeline, bool(strategy.store)
+        )
         blind = any(d.startswith("GPU") for d in devices) and not any(read.gpus.values())
         whole = summary | {"notes": [_NO_GPU_EVENTS] * blind}
         path = trace_files.path_of(self.folder, self._worker, step)
