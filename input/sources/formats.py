@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from trainer.base.errors import UsageError
@@ -87,3 +88,12 @@ def refuse_known(path: Path, start: bytes) -> None:
     for name, (pattern, reader) in _OF_OTHER_LIBRARIES.items():
         if re.match(pattern, start) or suffix(path) == name.lower():
             raise UsageError(f"{path} is in the {name} format, which {reader} reads. {_TO_CSV}")
+
+
+def refuse_conversations(name: object, types: Iterable[object]) -> None:
+    """For a table with columns of these Arrow types, none of which was named as its input."""
+    if any(re.match(r"list<.*struct<.*\brole: ", str(each)) for each in types):
+        raise UsageError(
+            f"{name} holds conversations, which need a pretrained model's chat template. Give "
+            "--model=hf:NAME, or name other columns with --input_columns."
+        )

@@ -14,7 +14,17 @@ import pyarrow.parquet as pq
 from trainer.base.errors import UsageError
 
 from .. import sequences
-from . import feature_choice, labels, naming, packed, partitions, picture_columns, pictures, ragged
+from . import (
+    feature_choice,
+    formats,
+    labels,
+    naming,
+    packed,
+    partitions,
+    picture_columns,
+    pictures,
+    ragged,
+)
 from .cache import cached, progress
 from .column_files import ColumnWriter, open_columns
 from .columns import Column, OpenFile
@@ -41,6 +51,8 @@ def is_asked_for(path: Path, request: Request, like: Layout | None) -> bool:
 def read(files: Sequence[Path], request: Request, like: Layout | None) -> RawDataset:
     first = _opened(files[0])
     types = _types(first)
+    if not (like or request.input_columns or any(map(_is_picture, types.values()))):
+        formats.refuse_conversations(files[0], types.values())
     inputs, label = feature_choice.choose(
         types, lambda name: _is_picture(types[name]), files[0], request, like
     )

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from trainer.base.errors import UsageError
 
-from . import naming, table_numbers
+from . import formats, naming, table_numbers
 from .request import Layout, Request, listed
 from .table_header import TEXT_NAMES, Head, is_categorical
 from .table_numbers import is_missing
@@ -172,6 +172,7 @@ def _remaining_label(head: Head, names: list[str], among: list[int]) -> int:
         return few[0]
     if len(among) == 2 and len(few) == 1 and set(among) - set(few) <= set(words):
         return few[0]  # A text and its class.
+    formats.refuse_conversations(head.name, (head.types[i] for i in among if head.types))
     raise UsageError(
         f"{head.name} has the columns {_shown(head, names)}. Name the labels with --label_column, "
         "or pass --label_column=none."

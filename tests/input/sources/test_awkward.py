@@ -64,6 +64,14 @@ def test_a_refusal_names_the_cause(name, flags, message, awkward):
         awkward(name, **flags)
 
 
+def test_conversations_are_sent_to_a_pretrained_model(awkward, real_data, refusal, tmp_path):
+    with pytest.raises(UsageError, match="holds conversations.*--model=hf:NAME"):
+        awkward("conversations.jsonl", "gpt")
+    chats = pd.read_json(real_data / "awkward" / "conversations.jsonl", lines=True)
+    chats.to_parquet(tmp_path / "chats.parquet")
+    assert "holds conversations" in refusal(tmp_path / "chats.parquet")
+
+
 def test_many_whole_numbers_are_classes_only_if_something_says_so(load, refusal, tmp_path):
     frame, path = pd.DataFrame({"x": 0.5, "age": np.arange(90) % 30}), tmp_path / "a.csv"
     frame.to_csv(path, index=False)
