@@ -45,8 +45,8 @@ def open_mode(asked: str, plan: InputPlan, limit: CardLimit) -> tuple[InputMode,
         _check_crops(asked, plan)
         if asked == "auto":
             name, why = "stream", "each crop is cut from its image's file"
-    if name == "auto" and plan.own_rows and len(plan.own_rows) < plan.split.batch_size:
-        name, why = "stream", "each worker reads only its own rows"
+    if name == "auto" and plan.own_rows:  # whatever is free on its host, as all must choose alike
+        name, why = "stream", "each worker reads only the rows that it needs"
     if name in ("auto", "resident"):
         forced = name == "resident" or plan.resident_split
         place, need, free = _tightest(plan, len(plan.source), limit)

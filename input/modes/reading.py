@@ -32,8 +32,10 @@ class Reader:
         first, last = min(plan.devices), max(plan.devices)
         self.columns = range(plan.split.rows_of(first).start, plan.split.rows_of(last).stop)
         self.columns = plan.own_rows or self.columns
-        step_bytes = plan.sample.bytes_per_example() * len(self.columns)
-        step_seconds = max(plan.seconds_per_example * len(self.columns), 1e-9)
+        # Workers that share a step need windows of one length, though their rows may differ.
+        rows = plan.split.batch_size if plan.own_rows else len(self.columns)
+        step_bytes = plan.sample.bytes_per_example() * rows
+        step_seconds = max(plan.seconds_per_example * rows, 1e-9)
         most = min(_WINDOW_BYTES / step_bytes, _WINDOW_STEPS)
         steps = min(most, _WINDOW_SECONDS / step_seconds)
         if plan.steps_per_loop:

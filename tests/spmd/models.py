@@ -1,6 +1,8 @@
 """Models for the tests of `spmd`, which workers load from this file."""
 
 import json
+import os
+import time
 from pathlib import Path
 
 import keras
@@ -11,7 +13,9 @@ from keras import layers
 from tests.language import random_text, written
 from tests.models import tiny_hub
 from tests.support import toy
+from tests.toys import plain_data
 from trainer import Task
+from trainer.data import ArraySplit, Dataset, Examples
 
 
 def resnet(spec):
@@ -75,6 +79,26 @@ def watched(spec):
             return [Halving()]
 
     return Watched(wide(spec))
+
+
+def is_worker_1():
+    return '"index": 1' in os.environ.get("TF_CONFIG", "")
+
+
+def slow_on_worker_1():
+    """By its own time alone, that worker would take one step's rows at once, and the chief all."""
+
+    class Slow(ArraySplit):
+        def take(self, rows):
+            time.sleep(0.01 * len(rows) * is_worker_1())
+            return super().take(rows)
+
+    return Dataset(Slow(Examples(*plain_data()[0])), class_names=tuple("abcd"))
+
+
+def other_on_worker_1(spec):
+    last = layers.Dense(spec.num_classes, "tanh" if is_worker_1() else None)
+    return keras.Sequential([keras.Input(spec.input_shape), last, layers.Dense(spec.num_classes)])
 
 
 SHORT = {"batch_size": 8, "steps": 4, "optimizer": "momentum", "learning_rate": 0.05}

@@ -106,6 +106,17 @@ def test_two_workers_read_their_own_rows_write_their_own_parts_and_serve_the_chi
     assert len(wanted) == 3 and found == pytest.approx(wanted, abs=1e-5)
 
 
+def test_workers_that_read_at_other_speeds_run_one_program_and_other_programs_are_stopped():
+    flags = WIDE | {"dataset": f"{models.__file__}:slow_on_worker_1", "steps": 12}
+    train(Config(**flags, run_dir="whole", xla="off"))
+    finished([start(*as_argv(flags | SPMD), "--local_workers=2", "--run_dir=run")])
+    assert largest_difference(saved_weights("run"), saved_weights("whole")) < 1e-5
+
+    flags = WIDE | SPMD | {"model": f"{models.__file__}:other_on_worker_1", "run_dir": "other"}
+    job = start(*as_argv(flags), "--local_workers=2")
+    assert "traced different programs" in job.communicate()[0] and job.returncode == 1
+
+
 @pytest.mark.parametrize(("lost", "how"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
 def test_workers_listen_on_loopback_and_a_lost_one_ends_the_other_with_its_name(lost, how):
     flags = WIDE | SPMD | {"steps": 10**6, "log_every": 5, "worker_timeout": 4, "run_dir": "run"}

@@ -14,6 +14,7 @@ from trainer.assembly import (
     building,
     lengths,
     model_loading,
+    on_mesh,
     optimizing,
     phases,
     warm_start,
@@ -158,11 +159,12 @@ class Experiment:
 
         self.length_buckets = lengths.buckets_of(config, train, sample)
         one_hot_sizes = [] if storer.encodes else data.one_hot_sizes
+        own_rows, seconds_per_example = on_mesh.shared_input(runtime, data.seconds_per_example)
         plan = InputPlan(
             train,
             storer,
             sample,
-            data.seconds_per_example,
+            seconds_per_example,
             self.split,
             dict(enumerate(self.strategy.devices, self.strategy.first_replica)),
             self.schedule.steps,
@@ -173,9 +175,7 @@ class Experiment:
             self.length_buckets,
             crops=data.crops,
             offset=offset,
-            own_rows=store.mesh.own_rows(config.batch_size)
-            if (store := self.strategy.store)
-            else None,
+            own_rows=own_rows,
             one_hot=OneHotColumns.if_large(one_hot_sizes, data.examples or 0),
         )
         self.kernels = runtime.kernels(self.network)

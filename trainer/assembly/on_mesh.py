@@ -29,6 +29,19 @@ def lay_out(runtime: Runtime, network: Network, state: TrainState | None = None)
     store.lay_out(wanted)
 
 
+def shared_input(runtime: Runtime, seconds_per_example: float) -> tuple[range | None, float]:
+    """This worker's rows of a batch if workers share the step, and the time to read an example.
+
+    That time sizes the step's arguments, and they must all compile one program. So it is the
+    slowest one's.
+    """
+    strategy = runtime.strategy
+    if not strategy.store or strategy.workers == 1:
+        return None, seconds_per_example
+    slowest = max(map(float, strategy.exchange(b"%r" % float(seconds_per_example))))
+    return strategy.store.mesh.own_rows(runtime.config.batch_size), slowest
+
+
 def held_bytes(store: "Store", network: Network, state: TrainState) -> dict[str, int]:
     """What each device has, of `weights` and of the `optimizer`'s state."""
     found = {"weights": 0, "optimizer": 0}

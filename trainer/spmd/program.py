@@ -18,6 +18,7 @@ from trainer.spmd.stablehlo import Module
 from trainer.spmd.store import MeshValue, Store
 
 _ELSEWHERE = "Write that part with other ops, or use another strategy."
+_PROGRAM = b"program "  # begins the message that comes before a launch
 # A run alone shows how large their results are.
 _OPEN_SIZED = ("Where", "Unique", "UniqueV2", "DynamicPartition", "ListDiff", "NonMaxSuppression")
 
@@ -60,6 +61,7 @@ class Built(NamedTuple):
     given: list[Axes]  # of the arguments that are no variables
     variables: list[MeshValue]
     written: list[MeshValue]  # by the last of its results
+    outline: bytes  # the module's
 
 
 def as_rows(tensor: tf.Tensor) -> tf.Tensor:
@@ -87,6 +89,7 @@ class Program:
         """Returns when it has run so many times, with the last results. All workers call it."""
         built, mesh, results = self.built_for(arguments), self._store.mesh, []
         given = list(map(self._array, range(len(built.given)), _flat(arguments), built.given))
+        self._check_alike(built)
         with _out_of_memory_explained(), self._store.in_use(built.variables, set(built.written)):
             for _ in range(times):
                 results = mesh.run(built.executable, given + [v.array for v in built.variables])
@@ -104,6 +107,15 @@ class Program:
         if specs not in self._built:
             self._built[specs] = self._build(specs, len(of_batch))
         return self._built[specs]
+
+    def _check_alike(self, built: Built) -> None:
+        """Collectives meet by their order alone, so other programs would hang or mix up values."""
+        told = self._store.requests.exchange(_PROGRAM + built.outline)
+        if len({each for each in told if each.startswith(_PROGRAM)}) > 1:
+            raise RunError(
+                "--strategy=spmd: the workers have traced different programs. Give them the same "
+                "code and data, and let no shape or branch depend on the worker."
+            )
 
     def _build(self, specs: Sequence[tf.TensorSpec], of_batch: int) -> Built:
         store, axis = self._store, self._rows.axis
@@ -127,7 +139,7 @@ class Program:
                 f"--strategy=spmd: XLA cannot compile this model ({cause(error)}). {_ELSEWHERE}"
             ) from None
         written = [variables[n - len(specs)] for _, n in sorted(module.replaced.items())]
-        return Built(module, executable, given, variables, written)
+        return Built(module, executable, given, variables, written, module.outline)
 
     def _array(self, number: int, tensor: tf.Tensor, axes: Axes) -> jax.Array:
         """A window serves many calls, and is sent once."""

@@ -1,5 +1,6 @@
 """Reads the StableHLO that TensorFlow writes for a function, and respells it for JAX's XLA."""
 
+import hashlib
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +14,7 @@ _ALIAS = re.compile(r"parameter_number = (\d+) : i64}, output_index = array<i64:
 _MARK = re.compile(
     rf"stablehlo\.custom_call @{ROWS}\((%[\w#]+)\) .* -> (tensor<.*?>)(?= loc|$)", re.M
 )
+_OPS_AND_TYPES = re.compile(r"stablehlo\.\w+|tensor<\w+>")
 _KINDS = {"f": "float", "bf": "bfloat", "i": "int", "ui": "uint"}
 _OTHER_TYPES = {"i1": "bool", "complex<f32>": "complex64", "complex<f64>": "complex128"}
 
@@ -40,6 +42,11 @@ class Module(NamedTuple):
         """By the number of a result, that of the argument whose next value it is."""
         head = self.text.partition("func.func")[0]
         return {int(result or 0): int(argument) for argument, result in _ALIAS.findall(head)}
+
+    @property
+    def outline(self) -> bytes:
+        """A hash of its ops and their types. Names are left out, as they differ by process."""
+        return hashlib.sha256("".join(sorted(_OPS_AND_TYPES.findall(self.text))).encode()).digest()
 
     @property
     def has_open_sizes(self) -> bool:

@@ -127,9 +127,8 @@ class Store(bundles.Spreader):
     def in_use(self, used: Sequence[MeshValue], written: Collection[MeshValue]) -> Iterator[None]:
         """Inside, their arrays are current, and those `written` may be replaced.
 
-        All workers enter it together.
+        All workers enter it together, straight after an exchange.
         """
-        self.requests.exchange(b"")
         with self._lock:
             for held in filter(self._is_on_host, used):
                 self._update(held)
