@@ -114,7 +114,7 @@ class Program:
         if len({each for each in told if each.startswith(_PROGRAM)}) > 1:
             raise RunError(
                 "--strategy=spmd: the workers have traced different programs. Give them the same "
-                "code and data, and let no shape or branch depend on the worker."
+                "code and data, and let nothing in the step depend on the worker or a set's order."
             )
 
     def _build(self, specs: Sequence[tf.TensorSpec], of_batch: int) -> Built:

@@ -45,8 +45,8 @@ class Module(NamedTuple):
 
     @property
     def outline(self) -> bytes:
-        """A hash of its ops and their types. Names are left out, as they differ by process."""
-        return hashlib.sha256("".join(sorted(_OPS_AND_TYPES.findall(self.text))).encode()).digest()
+        """A hash of its ops and their types, in order. Names may differ between processes."""
+        return hashlib.sha256("".join(_OPS_AND_TYPES.findall(self.text)).encode()).digest()
 
     @property
     def has_open_sizes(self) -> bool:
