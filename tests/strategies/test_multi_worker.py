@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.cluster.processes import wait_for, workers
+from tests.spmd import models
 from tests.support import as_argv, largest_difference, records, saved_weights, start, toy
 from trainer import Config, train
 from trainer.run_folder.checkpoints import Checkpoints
@@ -80,6 +81,19 @@ def test_a_dead_or_frozen_worker_is_named_and_the_run_resumes_without_it(tmp_pat
     )
     step = Checkpoints(tmp_path).steps()[-1]
     assert train(Config(**LONG, run_dir=tmp_path, stop_after=step + 5))["micro_batches"] == 2
+
+
+@pytest.mark.slow
+def test_the_chief_sends_large_values_from_the_disk_and_the_run_goes_on_exactly(tmp_path):
+    flags = toy(data="plain_data", xla="off", ema=0.5, steps=4)
+    flags |= {"model": f"{models.__file__}:wide"}
+    train(Config(**flags, grad_accum=2, run_dir=tmp_path / "whole"))
+    train(Config(**flags, grad_accum=2, run_dir=tmp_path / "run", stop_after=2))
+    process = start(CLUSTER, "--local_workers=2", f"--run_dir={tmp_path}/run", *as_argv(flags))
+    output = process.communicate(timeout=240)[0]
+    assert process.returncode == 0, output
+    found, wanted = (saved_weights(tmp_path / name) for name in ("run", "whole"))
+    assert largest_difference(found, wanted) < 1e-5
 
 
 @pytest.mark.slow

@@ -71,7 +71,7 @@ def from_chief(strategy: Strategy, open_folder: Callable[[], Opened]) -> Opened:
             stored = {
                 key: (str(value.prefix), value.shape, value.dtype.name)
                 for key, value in arrays.items()
-                if isinstance(value, bundles.Stored)
+                if strategy.store and isinstance(value, bundles.Stored)
             }
             sent = (bundles.Piece(k, (), (), v) for k, v in arrays.items() if k not in stored)
             parts = [{each.key: each.data for each in group} for group in bundles.in_groups(sent)]
