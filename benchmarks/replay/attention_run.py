@@ -3,7 +3,7 @@
     python -m benchmarks.replay.attention_run runs/attention.json
 
 It needs JAX and PyTorch. It exits with 1 if an error is more than twice that of PyTorch's own
-attention in the same precision, or if a program does not run.
+attention in the same precision or above that type's epsilon, or if a program does not run.
 """
 
 import argparse
@@ -88,7 +88,8 @@ def passes(case: Case, form: str, text: str) -> bool:
         print(f"{'FAILED':7}{case.name:26}{form:10}{str(problem)[:300]}", flush=True)
         return False
     ours = error([torch.from_dlpack(x) for x in found], right)
-    passed = ours <= 2 * max(theirs, torch.finfo(given[0].dtype).eps / 4)
+    epsilon = torch.finfo(given[0].dtype).eps  # PyTorch's error is large where a row sees no key
+    passed = ours <= min(2 * max(theirs, epsilon / 4), epsilon)
     print(f"{'ok' if passed else 'FAILED':7}{case.name:26}{form:10}{ours:9.1e}{theirs:9.1e}")
     return passed
 

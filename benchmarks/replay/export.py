@@ -48,9 +48,10 @@ def export(source: Config, count: int, **flags: Any) -> Bundle:
     images, labels = map(np.asarray, train.take(np.arange(count)).arrays())
     config = Config(config=PRESET, dataset=(images, labels), devices="CPU:0", **flags)
 
-    programs, reached = _programs(config), {}
-    for precision in (MIXED, FLOAT32):
-        first, reached[precision], made = _steps_in(precision, config)
+    programs = _programs(config)
+    first, rounded, made = _steps_in(MIXED, config)
+    # A CPU's float32 sums over a large batch are too coarse to judge a card's by.
+    reached = {MIXED: rounded, FLOAT32: _steps_in("float64", config, first)[1]}
     ids, epochs = _order(made, count)
     description = (
         f"{PRESET}, widths {config.model_args['widths']}, batch {config.batch_size}, on the first "
@@ -84,6 +85,7 @@ def export_gpt(fused_attention: bool = False, **flags: Any) -> Bundle:
         f"on {config.dataset}, exported by TensorFlow {tf.__version__} on a CPU"
     )
     recipe = {"context": train.context, "heads": config.model_args["heads"], "rates": _rates(made)}
+    recipe["epsilon"] = config.adam_epsilon
     return Bundle(
         description, programs, train.tokens, None, ids, epochs, recipe, first, reached, _GPT_STRIDE
     )
@@ -99,14 +101,17 @@ def _programs(config: Config, card: str = _NO_FUSED_ATTENTION) -> list[Program]:
     return programs
 
 
-def _steps_in(precision: str, config: Config) -> tuple[Weights, list[Weights], Experiment]:
+def _steps_in(
+    precision: str, config: Config, first: Weights | None = None
+) -> tuple[Weights, list[Weights], Experiment]:
     """The first weights, those after each step of the check, and the closed experiment."""
     # TensorFlow's own kernels share no code with the replay, and are faster here than XLA's.
     with open_experiment(config.replace(precision=precision, xla="off")) as made:
+        made.network.assign(first or {})
         first, reached = made.network.values(), []
         for _ in range(CHECK_STEPS):
             made.advance(1)
-            reached.append(made.network.values())
+            reached.append({path: w.astype("float32") for path, w in made.network.values().items()})
     return first, reached, made
 
 

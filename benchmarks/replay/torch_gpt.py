@@ -31,7 +31,8 @@ class GptStep(TorchStep):
         self._heads, self._done = bundle.recipe["heads"], put(np.zeros(1, np.int64))
         self._rates = put(bundle.recipe["rates"].astype(np.float32))
         self._rate = self._rates[0].clone()
-        self._optimizer = gpt_torch.adamw(self._weights, self._rate, capturable=graph)
+        epsilon = bundle.recipe["epsilon"]
+        self._optimizer = gpt_torch.adamw(self._weights, self._rate, eps=epsilon, capturable=graph)
         self._loss = gpt_torch.loss
         if compile_mode:
             self._loss = torch.compile(self._loss, mode=compile_mode, fullgraph=True, dynamic=False)
