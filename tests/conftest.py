@@ -1,6 +1,5 @@
 """One process serves most tests: it has nine logical CPUs, and no way to the network."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -10,8 +9,8 @@ import filelock
 import pytest
 
 os.environ |= {"TRAINER_OFFLINE": "1", "NO_GCE_CHECK": "true", "JAX_PLATFORMS": "cpu"}
-# Half of a small test's time would go to optimising its machine code. The tests marked `stock_xla`
-# depend on how that rounds, and run with this variable set.
+# Half of a small test's time would go to optimising its graph and machine code. The tests marked
+# `stock_xla` depend on how that rounds, and run with this variable set.
 STOCK_XLA = bool(os.environ.get("TRAINER_TEST_STOCK_XLA"))
 if not STOCK_XLA:
     os.environ["XLA_FLAGS"] = (
@@ -19,23 +18,27 @@ if not STOCK_XLA:
         "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
     )
 
+from trainer.base import garbage  # noqa: E402
 from trainer.devices.startup import load_tensorflow  # noqa: E402
 
 load_tensorflow()
 
 import tensorflow as tf  # noqa: E402
 
-from tests import fork_server, op_stacks  # noqa: E402
+from tests import fork_server, shortcuts  # noqa: E402
 from tests.simulated_gpu import launch  # noqa: E402
 from tests.support import ROOT, SHARED_DATA  # noqa: E402
 
+if not STOCK_XLA:
+    shortcuts.run_eager_ops_directly()
+    shortcuts.optimize_graphs_once()
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 9
 )
 REAL_GPUS = tf.config.list_physical_devices("GPU")
 tf.config.set_visible_devices([], "GPU")  # the tests marked `gpu` start processes of their own
 fork_server.install()
-op_stacks.leave_out()
+pytest.Function.runtest = garbage.kept_cheap(pytest.Function.runtest)
 pytest_plugins = ["tests.durations"]
 
 
@@ -61,8 +64,7 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or every full collection walks through all of TensorFlow's modules
-    gc.set_threshold(50_000, 10, 10)  # tracing makes millions of objects, and few are garbage
+    shortcuts.take()
 
 
 def pytest_collection_modifyitems(items):

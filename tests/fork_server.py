@@ -6,7 +6,8 @@ process has its own arguments, environment, folder, streams, pid and exit code, 
 whose runtime has not started. Every other command starts as usual.
 """
 
-import gc
+import atexit
+import contextlib
 import importlib
 import json
 import os
@@ -17,6 +18,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 from trainer.devices.startup import no_stderr
@@ -143,9 +145,7 @@ def main():
 
     importlib.import_module("trainer.training.session")
     tf.get_logger().setLevel("ERROR")
-    importlib.import_module("tests.op_stacks").leave_out()
-    gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
+    importlib.import_module("tests.shortcuts").take()
     request = _serve(listener)
 
     os.environ.clear()
@@ -160,7 +160,22 @@ def main():
         importlib.import_module("tests.simulated_gpu.runtime").install()
     with no_stderr():
         tf.config.list_physical_devices()
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    except SystemExit as end:
+        if isinstance(end.code, int):
+            _exit(end.code)
+        raise
+
+
+def _exit(code):
+    """As Python does, but for freeing every module, which would copy all the server's pages."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):  # its reader has gone, or it is closed
+            stream.flush()
+    os._exit(code)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import tensorflow as tf
 
-from tests import op_stacks
+from tests import shortcuts
 from tests.simulated_gpu import launch
 from tests.support import as_argv, saved_weights, start
 
@@ -78,11 +78,11 @@ def on_gpus():
     spawning = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, spawning) as process:
         with mock.patch.dict(os.environ, environment):
-            process.submit(op_stacks.leave_out).result()
+            process.submit(shortcuts.take).result()
 
         def call(function, *arguments, cards=1):
             machine_with(cards)
-            return process.submit(function, *arguments).result(timeout=900)
+            return process.submit(shortcuts.call, function, *arguments).result(timeout=900)
 
         yield call
 

@@ -68,7 +68,7 @@ class StepBuilder:
     def has_row_state(self) -> bool:
         return bool(self._shared and self._shared[1].rows)
 
-    @garbage.rarely_collected()
+    @garbage.kept_cheap
     def build(
         self, runtime: Runtime, input_plan: InputPlan, inputs: InputMode | None = None
     ) -> BuiltStep:

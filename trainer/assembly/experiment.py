@@ -87,7 +87,7 @@ def _base_weights(
 
 
 class Experiment:
-    @garbage.rarely_collected()
+    @garbage.kept_cheap
     def __init__(
         self,
         runtime: Runtime,

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from absl import flags
 
 import trainer
-from trainer.base import stores
+from trainer.base import garbage, stores
 from trainer.base.errors import Interrupted, RunError, UsageError, suggest
 from trainer.cli import commands, program_cache
 from trainer.cli import help as help_text
@@ -24,6 +24,7 @@ def run() -> NoReturn:
         sys.exit(main(sys.argv[1:]))
 
 
+@garbage.kept_cheap
 def main(argv: Sequence[str]) -> int:
     try:
         return _dispatch(list(argv))

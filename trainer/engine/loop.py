@@ -42,7 +42,7 @@ class Loop:
         self.function: Any = None  # the concrete function of (window, count, beat)
         self.placed: list[Any] = []  # its graphs as TensorFlow placed them
 
-    @garbage.rarely_collected()
+    @garbage.kept_cheap
     def compile(self, window: Window, specs: Window | None = None) -> None:
         """Traces and places the loop, by running it for no steps. `specs` may leave sizes open."""
         function = tf.function(self._loop, jit_compile=self._plan.level == "loop", autograph=False)

@@ -17,7 +17,7 @@ class MeshLoop(Loop):
         super().__init__(*of_loop)
         self._store, self._rows, self._has_loop = store, rows, self._plan.level == "loop"
 
-    @garbage.rarely_collected()
+    @garbage.kept_cheap
     def compile(self, window: Window, specs: Window | None = None) -> None:
         given = (specs or self._rows.whole(window))._replace(position=None)
         traced = tf.function(self._steps, jit_compile=True, autograph=False)

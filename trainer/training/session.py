@@ -31,7 +31,7 @@ from trainer.training.replay import Replay
 from trainer.training.watchdog import Watchdog
 
 
-@garbage.rarely_collected()
+@garbage.kept_cheap
 def run(
     config: Config, data: Data, layout: Layout, callbacks: Sequence[Any] = ()
 ) -> tuple[dict[str, Any], int]:
