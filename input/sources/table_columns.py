@@ -69,7 +69,8 @@ def choose(head: Head, request: Request, like: Layout | None) -> Columns:
         if set(labels) & set(inputs):
             raise UsageError(f"--label_column={wanted} is in --input_columns too.")
     else:
-        labels = _named_label(head, names, others) or [_remaining_label(head, names, others)]
+        labels = _named_label(head, names, others)
+        labels = labels or [_remaining_label(head, names, others, has_inputs=bool(inputs))]
     if not inputs and not (others := [i for i in others if i not in labels]):
         raise UsageError(
             f"{head.name} has only {_shown(head, names)}: no column is left as an input."
@@ -161,7 +162,7 @@ def _named_label(head: Head, names: list[str], among: list[int]) -> list[int]:
     return [] if name is None else [names.index(name)]
 
 
-def _remaining_label(head: Head, names: list[str], among: list[int]) -> int:
+def _remaining_label(head: Head, names: list[str], among: list[int], has_inputs: bool) -> int:
     """The one column beside a text, or beside --input_columns."""
     words = [i for i in among if i in head.words]
     few = [i for i in among if is_categorical(head.cells(i))]
@@ -172,7 +173,8 @@ def _remaining_label(head: Head, names: list[str], among: list[int]) -> int:
         return few[0]
     if len(among) == 2 and len(few) == 1 and set(among) - set(few) <= set(words):
         return few[0]  # A text and its class.
-    formats.refuse_conversations(head.name, (head.types[i] for i in among if head.types))
+    if head.types and not has_inputs:
+        formats.refuse_conversations(head.name, (head.types[i] for i in among))
     raise UsageError(
         f"{head.name} has the columns {_shown(head, names)}. Name the labels with --label_column, "
         "or pass --label_column=none."

@@ -70,6 +70,10 @@ def test_conversations_are_sent_to_a_pretrained_model(awkward, real_data, refusa
     chats = pd.read_json(real_data / "awkward" / "conversations.jsonl", lines=True)
     chats.to_parquet(tmp_path / "chats.parquet")
     assert "holds conversations" in refusal(tmp_path / "chats.parquet")
+    chats.assign(size=1.5, rank=2, age=3).to_json(
+        tmp_path / "more.jsonl", orient="records", lines=True
+    )
+    assert "--label_column" in refusal(tmp_path / "more.jsonl", input_columns=("size",))
 
 
 def test_many_whole_numbers_are_classes_only_if_something_says_so(load, refusal, tmp_path):
