@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 
 from trainer import UsageError
-from trainer.base.encoding import encoding_of, is_wide
+from trainer.base.encoding import UNICODE, encoding_of
 
 Block = tuple[list[str], np.ndarray]
 
@@ -52,11 +52,8 @@ def blocks(file: IO[bytes], name: str, notes: list[str], named: str | None) -> I
     first, _, rest = start.partition(b"\n")
     header = _HEADER.fullmatch(first.decode("latin-1"))
     is_binary = header and _is_binary(rest, int(header[2]))
-    encoding = "utf-8"
-    if named is not None or (is_wide(start) and not is_binary):
-        remedy = f"If it is not a GloVe or word2vec file, check the path. Otherwise {_NAME_IT}"
-        encoding = encoding_of(file, named, remedy)
-        file.seek(0)
+    remedy = f"If it is not a GloVe or word2vec file, check the path. Otherwise {_NAME_IT}"
+    encoding = encoding_of(io.BytesIO(first if is_binary else start), named, remedy, UNICODE)
     if header and is_binary:
         found = _binary(file, name, int(header[1]), int(header[2]), encoding)
     elif "\0" in start.decode(encoding, "replace").partition("\n")[0]:

@@ -1,6 +1,7 @@
 """Finds the encoding of a text file."""
 
 import codecs
+from collections.abc import Sequence
 from typing import IO
 
 import chardet
@@ -8,16 +9,16 @@ import chardet
 from trainer.base.errors import UsageError
 
 REMEDY = "Save it as UTF-8, or name its encoding with --dataset_args=encoding=NAME."
+UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # With more to choose from, the library takes short Western European texts for others.
-_CANDIDATES = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1252", "cp1251", "cp932", "cp949", "gb18030"),
-)
+_CANDIDATES = ("cp1252", *UNICODE, "cp1251", "cp932", "cp949", "gb18030")
 _SAMPLE_BYTES = 1 << 13
 
 
-def encoding_of(file: IO[bytes], named: object = None, remedy: str = REMEDY) -> str:
-    """The codec that is `named`, or else the one that chardet finds.
+def encoding_of(
+    file: IO[bytes], named: object = None, remedy: str = REMEDY, among: Sequence[str] = _CANDIDATES
+) -> str:
+    """The codec that is `named`, or else the one `among` those that chardet finds, or their first.
 
     The library is shown the first part of `file` that is not ASCII. Decode strictly, as a later
     line may be damaged. The text may start with a byte-order mark.
@@ -32,7 +33,7 @@ def encoding_of(file: IO[bytes], named: object = None, remedy: str = REMEDY) -> 
     while part and part.isascii():
         part = file.read(_SAMPLE_BYTES)
     sample = part + file.read(_SAMPLE_BYTES) or start
-    found = chardet.detect(sample, include_encodings=_CANDIDATES)["encoding"]
+    found = chardet.detect(sample, include_encodings=among, no_match_encoding=among[0])["encoding"]
     return codecs.lookup(found or "utf-8").name  # It has no answer for many control characters.
 
 
