@@ -24,7 +24,8 @@ from pathlib import Path
 from trainer.devices.startup import no_stderr
 
 _ROOT = Path(__file__).resolve().parent.parent
-_MODULES = ("trainer", "tests.cluster.scripted_worker")
+_MODULES = ("trainer", "own_loop", "tests.cluster.scripted_worker", "tests.in_place.beside_keras")
+_MODULES += ("tests.conformance.jax_layers",)
 # These variables are read as the libraries load, so each setting of them has a server of its own.
 _READ_EARLY = ("TF_CPP", "TF_ENABLE", "ONEDNN", "DNNL", "OMP", "KERAS", "LD_", "LC_", "LANG")
 _READ_EARLY += ("PYTHONIO", "PYTHONUTF8", "PYTHONHASH")
@@ -43,7 +44,7 @@ class Popen(FreshPopen):
     _link = None  # on which the server sends the pid, and then the exit code
 
     def __init__(self, args, *more, **options):
-        is_ours = isinstance(args, list) and args[:2] == [sys.executable, "-m"]
+        is_ours = isinstance(args, list | tuple) and list(args[:2]) == [sys.executable, "-m"]
         is_plain = options.keys() <= {"cwd", "env", "stdin", "stdout", "stderr", "text"}
         self._request = None
         if is_ours and args[2] in _MODULES and is_plain and not more:
@@ -163,9 +164,10 @@ def main():
     try:
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     except SystemExit as end:
-        if isinstance(end.code, int):
-            _exit(end.code)
-        raise
+        if not isinstance(end.code, int):
+            raise
+        _exit(end.code)
+    _exit(0)
 
 
 def _exit(code):
