@@ -24,7 +24,7 @@ def show(experiment: Experiment, folder: Path) -> None:
     sizes += [f"{len(held):,} {name}" for name, held in experiment.held_out.items()]
     workers = f"{strategy.workers} workers, each with " if strategy.workers > 1 else ""
     read = steps * config.batch_size + experiment.inputs.plan.offset
-    epochs = f" ({read / data.epoch_size:.3g} epochs)" if data.epoch_size else ""
+    epochs = f" ({console.rounded(read / data.epoch_size)} epochs)" if data.epoch_size else ""
     xla = in_words(experiment.xla.level, experiment.xla.reason)
     say(f"model    {config.model}: {count:,} trainable parameters, {config.precision}")
     if experiment.precision.reason:

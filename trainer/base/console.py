@@ -43,9 +43,14 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def rounded(value: float) -> str:
+    """To three digits, or to the whole number where those would need an exponent."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def flops(count: float) -> str:
     unit, scale = next((pair for pair in (("T", 1e12), ("G", 1e9)) if count >= pair[1]), ("M", 1e6))
-    return f"{count / scale:.3g} {unit}FLOP" if count < 1e15 else f"{count / scale:,.0f} TFLOP"
+    return f"{rounded(count / scale)} {unit}FLOP"
 
 
 def plural(count: int, noun: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer.base.console import size, table
+from trainer.base.console import rounded, size, table
 
 Rows = Sequence[Mapping[str, Any]]
 _UNITS = {"gflops": "GFLOP/s", "gb_per_second": "GB/s"}
@@ -33,7 +33,7 @@ def models(rows: Rows) -> str:
     }
     shown = [key for key in columns if rows[0][key] is not None]
     lines = [
-        ["+".join(row["devices"]), row["input"], row["xla"], *(_figure(row[key]) for key in shown)]
+        ["+".join(row["devices"]), row["input"], row["xla"], *(rounded(row[key]) for key in shown)]
         for row in rows
     ]
     text = table([["devices", "input", "XLA", *(columns[key] for key in shown)], *lines])
@@ -46,8 +46,4 @@ def _rate(row: Mapping[str, Any]) -> str:
     if "skipped" in row:
         return row["skipped"]
     key = next(key for key in _UNITS if key in row)
-    return f"{_figure(row[key])} {_UNITS[key]} ({_figure(row['ms'])} ms)"
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{rounded(row[key])} {_UNITS[key]} ({rounded(row['ms'])} ms)"

@@ -9,7 +9,7 @@ _SHOWN_OPS = 3
 
 
 def milliseconds(ms: float) -> str:
-    return f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.3g} ms" if ms >= 0.001 else f"{ms:.3f} ms"
+    return f"{console.rounded(ms)} ms" if ms >= 0.001 else f"{ms:.3f} ms"
 
 
 def describe(summary: Mapping[str, Any]) -> str:

@@ -31,7 +31,7 @@ def result(summary: Mapping[str, Any]) -> None:
         if summary["eval"]
         else "no test data (see --test_split)"
     )
-    pace = f", {summary['step_ms']:.3g} ms a step" if summary["step_ms"] else ""
+    pace = f", {console.rounded(summary['step_ms'])} ms a step" if summary["step_ms"] else ""
     if tokens := summary.get("tokens_per_second"):
         pace += f", {tokens:,} tokens a second"
     if rate := summary.get("flops_per_second"):
