@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -33,18 +32,20 @@ def loss(weights: Weights, windows: torch.Tensor, heads: int) -> torch.Tensor:
     return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
-def adamw(weights: Weights, rate: float | torch.Tensor, **options: Any) -> torch.optim.AdamW:
+def adamw(
+    weights: Weights, rate: float | torch.Tensor, epsilon: float, **options: bool
+) -> torch.optim.AdamW:
     groups = [
         {"params": [w for w in weights.values() if w.ndim == axes], "weight_decay": decay}
         for axes, decay in ((2, recipe.DECAY), (1, 0.0))
     ]
-    return torch.optim.AdamW(groups, rate, recipe.BETAS, fused=True, **options)
+    return torch.optim.AdamW(groups, rate, recipe.BETAS, epsilon, fused=True, **options)
 
 
 class Training:
     def __init__(self, first: Mapping[str, np.ndarray], compiled: bool = False) -> None:
         self.weights = {path: torch.tensor(v, requires_grad=True) for path, v in first.items()}
-        self._optimizer = adamw(self.weights, recipe.RATE, eps=recipe.EPSILON)
+        self._optimizer = adamw(self.weights, recipe.RATE, recipe.EPSILON)
         self._loss = torch.compile(loss, dynamic=False) if compiled else loss
 
     def step(self, windows: np.ndarray, rate: float = recipe.RATE) -> torch.Tensor:

@@ -17,7 +17,8 @@ is refused, as another host might lack it, but for cuDNN's attention under `--fu
 Every contender must first reach those weights, or nothing is timed. A weight's error is its
 distance from TensorFlow's value over the distance that TensorFlow moved it. The limits in check.py
 catch a wrong batch, label or augmentation in bfloat16, and in float32 also a rate that is 5% off.
-The float32 programs, and PyTorch's step in float64, are held to TensorFlow's float64 weights.
+PyTorch's step is held to the tighter limit in float64. For `cifar94`, that limit is measured from
+TensorFlow's float64 weights.
 
 The contenders then take turns, in 15 rounds of 64 steps after one round of warm-up. A round starts
 from the first weights, and ends when the device has finished. Ratios are of medians.

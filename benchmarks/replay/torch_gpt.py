@@ -32,7 +32,7 @@ class GptStep(TorchStep):
         self._rates = put(bundle.recipe["rates"].astype(np.float32))
         self._rate = self._rates[0].clone()
         epsilon = bundle.recipe["epsilon"]
-        self._optimizer = gpt_torch.adamw(self._weights, self._rate, eps=epsilon, capturable=graph)
+        self._optimizer = gpt_torch.adamw(self._weights, self._rate, epsilon, capturable=graph)
         self._loss = gpt_torch.loss
         if compile_mode:
             self._loss = torch.compile(self._loss, mode=compile_mode, fullgraph=True, dynamic=False)
