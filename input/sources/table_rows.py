@@ -7,10 +7,12 @@ never closed, so every line of the copy is accounted for here.
 import glob
 import itertools
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import duckdb
 import numpy as np
@@ -25,7 +27,7 @@ SPACES, NONE = " ", ""
 SAMPLE_ROWS = 1000
 _FIRST_LINES, _FIRST_BYTES = 300, 1 << 18
 _LEAST_BYTES, _BYTES_A_COLUMN, _BUFFERS = 16 << 20, 1 << 18, 4  # Of the memory that DuckDB needs.
-_CELLS_A_BATCH, _LEAST_ROWS = 1 << 18, 256
+_CELLS_A_BATCH, _LEAST_ROWS, _AHEAD = 1 << 18, 256, 4
 # Each is the quote, and what escapes one inside a cell.
 QUOTES = {"csv": ('"', '"'), "single": ("'", "'"), "plain": ("", ""), "backslash": ('"', "\\")}
 _BLANK = "\0"  # No text has it. The copy has it on each empty line, which DuckDB would skip.
@@ -33,6 +35,7 @@ _READ = "from read_csv($path, auto_detect=false, header=false, null_padding=true
 
 Row = tuple[int, list[str]]  # The line that it starts on, and its cells.
 Batch = tuple[np.ndarray, list[Any]]  # Each row's line, and an Arrow array for each column.
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,9 @@ class Delimited:
 
     def batches(self) -> Iterator[Batch]:
         """Every row. One that has under `width` cells ends with nulls."""
+        return _ahead(self._batches())
+
+    def _batches(self) -> Iterator[Batch]:
         line = 1
         with self._database() as database:
             try:
@@ -136,7 +142,7 @@ def copied(
     table = Delimited(name, copy, 0, 0, False, separator, quotes)
     quote = QUOTES[quotes][0].encode()
     with copy.open("wb") as file:
-        for block in blocks:
+        for block in _ahead(iter(blocks)):
             if separator == SPACES:
                 rows = (line.removeprefix("# ").split() for line in block.decode().split("\n"))
                 block = "\n".join(map("\t".join, rows)).encode()
@@ -183,6 +189,15 @@ def start_of(block: bytes) -> list[str]:
     end = block.find(b"\n", _FIRST_BYTES) + 1 or len(block)
     lines = block[:end].splitlines(keepends=True)[:_FIRST_LINES]
     return [line.decode() for line in lines if line.strip()]
+
+
+def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:
+    """Another thread makes the next few items while the caller works on this one."""
+    with ThreadPoolExecutor(1, "table") as pool:
+        coming = deque(pool.submit(next, items, None) for _ in range(_AHEAD))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(pool.submit(next, items, None))
+            yield item
 
 
 def _widest(block: bytes, table: Delimited) -> int:
