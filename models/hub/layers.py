@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from trainer import attention
 from trainer.base import bounds
+from trainer.kernels import choice
 from trainer.kernels.plain_attention import wide
 
 from .architectures import Architecture
@@ -91,8 +92,21 @@ class Block(keras.Layer):
         shape = self._shape
         _, attended, residual = shape.dropouts if training else (0, 0, 0)
         counts = shape.heads, shape.key_heads, shape.key_heads
+        outer = keras.ops.shape(x)[:2]
+        # As one matrix, the tokens need no reshaping around each product, which would double the
+        # graph. A mesh can split the rows and the positions only while they are apart.
+        joined = outer if choice.current().is_partitioned else (-1,)
+
+        def drop(rows: tf.Tensor) -> tf.Tensor:
+            """By example, as a mask follows its row of the batch."""
+            if not residual:
+                return rows
+            by_example = dropped(tf.reshape(rows, [*outer, shape.width]), residual)
+            return tf.reshape(by_example, [*joined, shape.width])
+
+        x = tf.reshape(x, [*joined, shape.width])
         query, key, value = (
-            _with_last_axes(each, [count, shape.head_size], 1)
+            tf.reshape(each, [*outer, count, shape.head_size])
             for each, count in zip(self._projected(self.first_norm(x)), counts, strict=True)
         )
         if places.turns:
@@ -100,8 +114,9 @@ class Block(keras.Layer):
         if cache:
             key, value = cache = tf.concat([cache[0], key], 1), tf.concat([cache[1], value], 1)
         mixed = attention(query, key, value, causal=not cache, mask=places.mask, dropout=attended)
-        x += dropped(self.out(_with_last_axes(mixed, [shape.heads * shape.head_size], 2)), residual)
-        return x + dropped(self._perceptron(self.second_norm(x)), residual), cache
+        x += drop(self.out(tf.reshape(mixed, [*joined, shape.heads * shape.head_size])))
+        x += drop(self._perceptron(self.second_norm(x)))
+        return tf.reshape(x, [*outer, shape.width]), cache
 
     def _projected(self, x: tf.Tensor) -> list[tf.Tensor]:
         raise NotImplementedError
@@ -172,13 +187,10 @@ def dropped(x: tf.Tensor, rate: float) -> tf.Tensor:
 def turns_at(positions: tf.Tensor, shape: Architecture, dtype: str) -> tuple[tf.Tensor, tf.Tensor]:
     """With an axis for the heads. The angles are float32, as they were in the model's training."""
     angles = tf.cast(positions, tf.float32)[..., None, None] * np.array(shape.frequencies, "f4")
-    return tf.cast(tf.cos(angles), dtype), tf.cast(tf.sin(angles), dtype)
+    cosines, sines = tf.cast(tf.cos(angles), dtype), tf.cast(tf.sin(angles), dtype)
+    return tf.concat([cosines, cosines], -1), tf.concat([-sines, sines], -1)
 
 
 def _turned(x: tf.Tensor, cosines: tf.Tensor, sines: tf.Tensor) -> tf.Tensor:
     first, second = tf.split(x, 2, -1)
-    return tf.concat([first * cosines - second * sines, second * cosines + first * sines], -1)
-
-
-def _with_last_axes(x: tf.Tensor, sizes: list[int], replaced: int) -> tf.Tensor:
-    return keras.ops.reshape(x, (*keras.ops.shape(x)[:-replaced], *sizes))
+    return x * cosines + tf.concat([second, first], -1) * sines

@@ -25,6 +25,8 @@ def _dense(
         keras.ops.cast(factor, layer.compute_dtype)
         for factor in (layer.lora_kernel_a, layer.lora_kernel_b)
     )
-    thin = keras.ops.matmul(inputs, first) * (layer.lora_alpha / layer.lora_rank)
+    thin = keras.ops.matmul(inputs, first)
+    if layer.lora_alpha != layer.lora_rank:
+        thin *= layer.lora_alpha / layer.lora_rank
     x = keras.ops.matmul(inputs, keras_internals.own_kernel(layer)) + keras.ops.matmul(thin, second)
     return layer.activation(x if layer.bias is None else x + layer.bias)

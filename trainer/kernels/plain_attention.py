@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
 from trainer.base import graph_internals
@@ -142,7 +143,7 @@ def _attend(
     """On (batch, heads, positions, size). `first` is the position of the first query."""
     scores = wide(tf.matmul(query * scale, key, transpose_b=True))
     if pattern.causal or not pattern.is_simple:
-        queries, keys = (positions(tf.shape(each)[2]) for each in (query, key))
+        queries, keys = (positions(keras.ops.shape(each)[2]) for each in (query, key))
         allowed = pattern.allowed(queries + tf.cast(first, queries.dtype), keys)
         if pattern.is_simple:  # every query sees a key, and a sum has the cheaper gradient
             scores += tf.cast(~allowed, scores.dtype) * _MASKED
@@ -166,7 +167,10 @@ def wide(x: tf.Tensor) -> tf.Tensor:
 
 def for_each_head(x: tf.Tensor, heads: int) -> tf.Tensor:
     """Repeats each head of keys or values for its group of queries' heads."""
-    return x if x.shape[2] == heads else tf.repeat(x, heads // x.shape[2], axis=2)
+    if x.shape[2] == heads:
+        return x
+    repeated = tf.stack([x] * (heads // x.shape[2]), 3)  # `tf.repeat` is six times as many ops
+    return tf.reshape(repeated, [*keras.ops.shape(x)[:2], heads, x.shape[3]])
 
 
 def _heads_first(query: tf.Tensor, *others: tf.Tensor) -> tuple[tf.Tensor, ...]:
