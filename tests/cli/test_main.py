@@ -116,3 +116,16 @@ def test_the_public_api_is_declared():
         ]
     )
     assert all(getattr(trainer, name).__doc__ for name in trainer.__all__)
+
+
+def test_a_file_that_the_users_code_leaves_open_is_flushed_at_the_end(in_tmp, fresh_processes):
+    (in_tmp / "net.py").write_text(
+        "log = open('log.txt', 'w')\n"
+        "def build(spec):\n"
+        "    log.write('built')\n"
+        "    from trainer import UsageError\n"
+        "    raise UsageError('That is all.')\n"
+    )
+    command = [sys.executable, "-m", "trainer", "--model=net.py:build", "--dataset=fashion_sample"]
+    assert subprocess.run(command, capture_output=True).returncode == 2
+    assert (in_tmp / "log.txt").read_text() == "built"

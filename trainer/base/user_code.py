@@ -16,6 +16,7 @@ from trainer.base import credentials
 from trainer.base.errors import UsageError, suggest
 
 _PREFIX = "user_"
+has_run = False  # whether this process has loaded any of the user's code
 
 
 def source_file(reference: str, flag: str) -> Path | None:
@@ -50,6 +51,8 @@ def load(reference: str, flag: str, anew: bool = False) -> Callable[..., Any]:
 
     A file runs once in a process, and again if it is asked for `anew`.
     """
+    global has_run
+    has_run = has_run or not reference.startswith("trainer.models.")
     place, _, name = reference.rpartition(":")
     path = source_file(reference, flag)
     is_file = path is not None and place.endswith(".py")

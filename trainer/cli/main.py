@@ -1,5 +1,6 @@
 """Parses the command line, runs the command, and turns its outcome into an exit code."""
 
+import gc
 import importlib
 import sys
 import traceback
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 from absl import flags
 
 import trainer
-from trainer.base import garbage, stores
+from trainer.base import garbage, stores, user_code
 from trainer.base.errors import Interrupted, RunError, UsageError, suggest
 from trainer.cli import commands, program_cache
 from trainer.cli import help as help_text
@@ -21,7 +22,12 @@ from trainer.config.schema import FLAGS
 
 def run() -> NoReturn:
     with program_cache.in_use():
-        sys.exit(main(sys.argv[1:]))
+        code = main(sys.argv[1:])
+    # Python would take seconds to free the libraries and the graphs. Only a user's code can count
+    # on that, as to flush a file that it left open.
+    if not user_code.has_run:
+        gc.freeze()
+    sys.exit(code)
 
 
 @garbage.kept_cheap
