@@ -107,11 +107,14 @@ class Stepping:
         pinned = {*network.variable_pins, *placed.in_place}
         destinations = Destinations(placed.reader, state, pinned, facts.sparse, takes_rows)
         ahead = set() if placed.pipelining else network.variables.keys() - placed.in_place
+        # CPUs share their memory. Packing would copy the weights, and XLA would compile a kernel
+        # of its own for each one's place in its bucket.
+        packing = Packing(below=0) if self.plan.on_cpus else self._packing(WEIGHTS)
         reader = dataclasses.replace(
             placed.reader,
-            buckets=destinations.weight_buckets(ahead, self._packing(WEIGHTS), prefix),
+            buckets=destinations.weight_buckets(ahead, packing, prefix),
             towers=strategy.devices,
-            compiled=self.plan.update_is_program,
+            compiled=self.plan.update_is_program and not self.plan.on_cpus,
         )
 
         if facts.update:
@@ -144,7 +147,7 @@ class Stepping:
             rules,
             state,
             micro_batches.buckets,
-            self.plan.update_is_program,
+            self.plan,
             self.norms[name],
             strategy if strategy.is_sharded and strategy.workers > 1 else None,
         )

@@ -76,7 +76,8 @@ def _rebuilt(
     `as_trained` gives the model the loss that the run had.
     """
     config = run.config
-    checkpoint = Checkpoints(run.path, config.strategy == "spmd").open(run.options.checkpoint)
+    checkpoints = Checkpoints(run.path, lazily=config.strategy == "spmd", trains=False)
+    checkpoint = checkpoints.open(run.options.checkpoint)
     description.warn_of_edits(run.description, provenance.of_code(config), run.path)
     task = model_loading.load_task(config, spec, device)
     if as_trained and not folder.start_at(run.description, checkpoint.step)["follows_compile"]:

@@ -151,6 +151,10 @@ def renamed(flat: Mapping[str, Value], paths: Mapping[str, str]) -> dict[str, Va
     return {new(key): value for key, value in flat.items()}
 
 
+def is_of_optimizer(key: str) -> bool:
+    return key.startswith(f"{_OPTIMIZER}/")
+
+
 def is_optional(key: str) -> bool:
     """A layer that the task keeps beside its model stays as it is built, if it was not saved."""
     return key.startswith(f"{_WEIGHTS}/{BESIDE_MODEL}")

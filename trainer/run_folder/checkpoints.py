@@ -49,9 +49,10 @@ class Checkpoint(NamedTuple):
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, lazily: bool = False) -> None:
-        """If it reads `lazily`, a large value is checked and then left on the disk."""
-        self._root, self._lazily = folder / CHECKPOINTS, lazily
+    def __init__(self, folder: Path, lazily: bool = False, trains: bool = True) -> None:
+        """If it reads `lazily`, a large value is checked and then left on the disk. So is the
+        optimizer's state, unless the caller `trains`."""
+        self._root, self._lazily, self._trains = folder / CHECKPOINTS, lazily, trains
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step_(\d+)", path.name) for path in self._root.glob("step_*"))
@@ -209,7 +210,8 @@ class Checkpoints:
         for key in keys:
             found[key] = value = np.asarray(reader.get_tensor(key))
             is_large = value.size >= bundles.LARGE and value.dtype.kind == "f"
-            if self._lazily and is_large and checkpoint_keys.variables_in({key: None}):
+            is_left = self._lazily or (not self._trains and checkpoint_keys.is_of_optimizer(key))
+            if is_left and is_large and checkpoint_keys.variables_in({key: None}):
                 prefix = (folder / _PREFIX).absolute()
                 found[key] = bundles.Stored(prefix, key, value.shape, value.dtype)
         return found

@@ -18,6 +18,8 @@ from trainer.engine.state import Clock, TrainState
 from trainer.strategies.buckets import GRADIENTS, METRICS, ROWS, STATE, Bucket
 from trainer.strategies.strategy import Strategy
 
+Sums = Mapping[str, Gradient] | Totals  # by the bucket's name, or unpacked already
+
 
 @dataclass(frozen=True)
 class UpdateProgram:
@@ -33,7 +35,9 @@ class UpdateProgram:
     def trainable(self) -> list[str]:
         return [m.name for b in self.buckets if b.kind == GRADIENTS for m in b.members]
 
-    def unpack(self, sums: Mapping[str, Gradient]) -> Totals:
+    def unpack(self, sums: Sums) -> Totals:
+        if isinstance(sums, Totals):
+            return sums
         values: dict[str, dict[str, Gradient]] = collections.defaultdict(dict)
         with tf.name_scope("aggregate"):
             for bucket in (bucket for bucket in self.buckets if bucket.name in sums):
@@ -52,12 +56,13 @@ class UpdatePrograms:
         rules: Mapping[str, Rule],
         state: TrainState,
         buckets: Sequence[Bucket],
-        compiled: bool,
+        plan: xla.Plan,
         norms: PhaseNorms,
         others: Strategy | None = None,
     ) -> None:
         """`others` is given if other workers own some of the variables that have `rules`."""
         self._rules, self._buckets, self._others = rules, buckets, others
+        self._on_cpus, compiled = plan.on_cpus, plan.update_is_program
         by_place = collections.defaultdict(list)
         for bucket in buckets:
             for copy, device in enumerate(bucket.first.homes):
@@ -89,10 +94,15 @@ class UpdatePrograms:
         def judges(program: UpdateProgram) -> bool:  # whether the step is finite
             return clock.loss_scale is not None or program.local.counters is not None
 
-        def own(program: UpdateProgram) -> dict[str, Gradient]:
-            return {
+        def given(program: UpdateProgram) -> Sums:
+            packed = {
                 b.name: by_name[b.name][program.copy] for b in program.buckets if b.kind != METRICS
             }
+            # For a CPU, XLA would compile kernels of their own for each place in a bucket.
+            with tf.device(program.device):
+                return program.unpack(packed) if self._on_cpus else packed
+
+        own = {id(program): given(program) for program in self._programs}
 
         def needs_sizes(program: UpdateProgram) -> bool:
             lacks_some = len(program.trainable) < len(self._rules)
@@ -106,7 +116,7 @@ class UpdatePrograms:
             work = functools.partial(_measure, measure, program)
             with tf.device(program.device):
                 measured.append(
-                    (xla.program(work) if program.compiled else work)(own(program), clock)
+                    (xla.program(work) if program.compiled else work)(own[id(program)], clock)
                 )
 
         order = [path for program in firsts for path in self._in_order(program.trainable)]
@@ -119,7 +129,7 @@ class UpdatePrograms:
         for program in self._programs:
             work = functools.partial(self._update, update, program, order)
             sizes = measured if needs_sizes(program) else []
-            arguments = own(program), metrics if judges(program) else None, sizes, clock
+            arguments = own[id(program)], metrics if judges(program) else None, sizes, clock
             with tf.device(program.device):
                 if not self._can_share_a_trace(program):
                     work = functools.partial(work, program.local)
@@ -136,7 +146,7 @@ class UpdatePrograms:
         program: UpdateProgram,
         order: Sequence[str],
         local: DeviceState,
-        sums: Mapping[str, Gradient],
+        sums: Sums,
         metrics: tf.Tensor | None,
         measured: Sequence[tf.Tensor],
         clock: Clock,
@@ -173,7 +183,7 @@ class UpdatePrograms:
 
 
 def _measure(
-    measure: Measure, program: UpdateProgram, sums: Mapping[str, Gradient], clock: Clock
+    measure: Measure, program: UpdateProgram, sums: Sums, clock: Clock
 ) -> tf.Tensor:
     totals = program.unpack(sums)
     with tf.name_scope("update"):
