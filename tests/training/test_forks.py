@@ -12,6 +12,7 @@ from tests.support import records, saved_weights
 from trainer import Config, Task, UsageError, load, train
 from trainer.assembly.scheduling import schedule_of
 from trainer.cli.main import main
+from trainer.run_folder import bundles
 from trainer.run_folder.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
@@ -222,3 +223,24 @@ def test_data_that_gives_the_weights_another_meaning_is_refused():
     train(Config(**gpt, dataset="a.txt", steps=1, run_dir="text"))
     with pytest.raises(UsageError, match="'b' as number 0, .* one --tokenizer"):
         train(Config(**gpt, dataset="b.txt", steps=1, init_from="text", run_dir="other"))
+
+
+def test_large_values_wait_on_the_disk_so_that_the_state_is_not_held_twice(monkeypatch):
+    held, read = [], Checkpoints._values
+
+    def watched(*arguments):
+        found = read(*arguments)
+        held.append({k for k, v in found.items() if isinstance(v, np.ndarray) and v.ndim == 2})
+        return found
+
+    monkeypatch.setattr(bundles, "LARGE", 10)
+    monkeypatch.setattr(Checkpoints, "_values", watched)
+    flags = FLAGS | {"lr_schedule": "constant", "steps": 4, "run_dir": "parent"}
+    train(Config(**flags, stop_after=2))
+    train(Config(fork_from="parent", run_dir="fork"))
+    train(Config(**flags))
+    assert len(held) >= 2 and not any(held)
+    for run in ("parent", "fork"):
+        assert_weights(run, by_keras((0.1, X, np.arange(24).reshape(4, 6), True)))
+    load("parent")
+    assert {key.partition("/")[0] for key in held[-1]} == {"weights"}

@@ -27,7 +27,7 @@ Json = dict[str, Any]
 def opened(path: Path, fork_from: str) -> Opened:
     """The new folder, with the parent's checkpoint."""
     parent, which = layers.checkpoint_in(fork_from)
-    checkpoint = Checkpoints(parent).open(which or "latest")
+    checkpoint = Checkpoints(parent, lazily=True).open(which or "latest")
     return Opened(path, None, checkpoint, parent=folder.read_description(parent))
 
 
@@ -77,7 +77,7 @@ def values(
         rates = {path: 0 for path, each in variables.items() if each.name == "learning_rate"}
         stale = checkpoint_keys.of_weights(rates)
         taken = {k: v for k, v in taken.items() if k not in stale and not k.endswith("/peak")}
-    if fresh := [key for key in here if key not in there and key.startswith("optimizer/")]:
+    if fresh := [key for key in here if key not in there and checkpoint_keys.is_of_optimizer(key)]:
         console.say(f"         new optimizer state for what now trains, such as {fresh[0]}")
     first = checkpoint_keys.weights_in(taken)  # of an average that the parent did not keep
     averages = {path: first[path] for path in checkpoint_keys.average_in(here) if path in first}

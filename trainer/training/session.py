@@ -175,7 +175,7 @@ def _open_folder(config: Config, now: dict[str, Any], stack: contextlib.ExitStac
     before = stack.enter_context(folder.claimed(path))
     if before is None:
         return _new(config, path)
-    checkpoint = Checkpoints(path, lazily=config.strategy in ("spmd", "multi_worker")).newest()
+    checkpoint = Checkpoints(path, lazily=True).newest()
     if (
         checkpoint is None
         and (path / folder.WEIGHTS).exists()
