@@ -182,9 +182,7 @@ class UpdatePrograms:
         return [path for path in self._rules if path in wanted]
 
 
-def _measure(
-    measure: Measure, program: UpdateProgram, sums: Sums, clock: Clock
-) -> tf.Tensor:
+def _measure(measure: Measure, program: UpdateProgram, sums: Sums, clock: Clock) -> tf.Tensor:
     totals = program.unpack(sums)
     with tf.name_scope("update"):
         return measure(totals, clock)
