@@ -228,19 +228,3 @@ def test_keras_s_bookkeeping_is_told_from_a_layer_s_own_attributes():
     (layer := Own())(tf.ones(1))
     private = [name for name in vars(layer) if name.startswith("_")]
     assert [name for name in private if not internals.is_keras_own(name)] == ["_mine"]
-
-
-def test_an_operand_that_no_source_reaches_gets_no_gradient_and_only_for_that_call():
-    @tf.function(autograph=False)
-    def gradients(x, frozen):
-        y, graph = tf.reduce_sum(tf.matmul(x * x, frozen)), x.graph
-        with graph_internals.idle_gradients_skipped(graph, [x]):
-            (of_x,) = tf.gradients(y, [x])
-        products = [op.type for op in graph.get_operations()].count("MatMul")
-        return of_x, tf.gradients(y, [frozen])[0], products
-
-    x, frozen = np.random.default_rng(0).normal(size=(2, 3, 3))
-    of_x, of_frozen, products = gradients(x, frozen)
-    assert products == 2
-    np.testing.assert_allclose(of_x, 2 * x * frozen.sum(1))
-    np.testing.assert_allclose(of_frozen, np.tile((x * x).sum(0)[:, None], 3))

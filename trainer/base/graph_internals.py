@@ -33,7 +33,6 @@ CustomGradientCall = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, An
 _IN_A_GRAPH, _EAGERLY = custom_gradient._graph_mode_decorator, custom_gradient._eager_mode_decorator
 
 _FILLS, _LARGEST_FOLDED = ("Fill", "ZerosLike", "OnesLike", "BroadcastTo", "Tile"), 1 << 22
-_CAN_SKIP = ("AddV2", "Sub", "Mul", "MatMul")
 
 
 def with_custom_gradient(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -151,31 +150,6 @@ def functions_of(op: tf.Operation, attribute: str) -> list[tf.Graph]:
 def gradient_function(op: tf.Operation) -> Callable[..., Any]:
     """It takes the op and its outputs' gradients, and gives those of its inputs."""
     return ops.get_gradient_function(op)
-
-
-@contextlib.contextmanager
-def idle_gradients_skipped(graph: tf.Graph, sources: Sequence[Any]) -> Iterator[None]:
-    """Inside, a product or a sum gets no gradient for an operand that no source reaches.
-
-    TensorFlow's tapes leave those out, and `tf.gradients` would build them for nothing.
-    """
-    every = graph.get_operations()
-    reached = {op for op in every if any(each.dtype == tf.resource for each in op.outputs)}
-    reached.update(each.op for each in getattr(graph, "internal_captures", ()))
-    reached.update(each.op for each in sources if isinstance(each, tf.Tensor))
-    waiting = list(reached)
-    while waiting:
-        users = {user for each in waiting.pop().outputs for user in each.consumers()} - reached
-        reached |= users
-        waiting += users
-    marked = [op for op in reached if op.type in _CAN_SKIP]
-    for op in marked:
-        op.skip_input_indices = [n for n, each in enumerate(op.inputs) if each.op not in reached]
-    try:
-        yield
-    finally:
-        for op in marked:
-            del op.skip_input_indices
 
 
 def is_differentiable(op: tf.Operation) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.base import graph_internals, internals
+from trainer.base import internals
 from trainer.base.errors import UsageError
 from trainer.base.gradients import Gradient, dense
 from trainer.engine.model import recomputation
@@ -41,10 +41,7 @@ def of_graph(
     network: Network, loss: tf.Tensor, sources: list[Any], in_place: bool = False, **options: Any
 ) -> list[Any]:
     """`tf.gradients`, with recomputation. `in_place` says that some sources are variables."""
-    with (
-        recomputation.backward_pass(network.warn),
-        graph_internals.idle_gradients_skipped(loss.graph, sources),
-    ):
+    with recomputation.backward_pass(network.warn):
         if network.layer_pins or in_place:
             return internals.gradients_beside_their_ops(loss, sources, name="backward", **options)
         return tf.compat.v1.gradients(loss, sources, name="backward", **options)  # it ties no ops

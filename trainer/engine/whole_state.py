@@ -75,7 +75,7 @@ class WholeState:
         """The reverse of `joined`, for which no other worker is needed."""
         wholes = {key: self._whole(key, shape) for key, shape in own.items()}
         return {
-            key: values[whole][rows.start : rows.stop] if rows else values[whole]
+            key: values[whole][(slice(rows.start, rows.stop),)] if rows else values[whole]
             for key, (whole, rows) in wholes.items()
             if whole in values
         }

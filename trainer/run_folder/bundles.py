@@ -185,7 +185,8 @@ def _save(prefix: str, pieces: list[Piece]) -> str:
 
 def _spelled(shape: tuple[int, ...], index: tuple[slice, ...]) -> str:
     """A slice as TensorFlow has it, which is empty for the whole."""
-    parts = [range(size)[each] for size, each in zip(shape, index, strict=False)]
-    if list(map(len, parts)) == list(shape[: len(parts)]):
+    index += (slice(None),) * (len(shape) - len(index))
+    parts = [range(size)[each] for size, each in zip(shape, index, strict=True)]
+    if tuple(map(len, parts)) == tuple(shape):
         return ""
     return f"{' '.join(map(str, shape))} {':'.join(f'{p.start},{len(p)}' for p in parts)}"
