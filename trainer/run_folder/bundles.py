@@ -9,6 +9,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,9 @@ import tensorflow as tf
 
 from trainer.base import files, internals, wildcards
 from trainer.base.device_names import HOST
+from trainer.devices import threads
 
+_MOST_WRITERS = 8
 LARGE = 1 << 18  # elements, from which a value is kept off the host where that can be done
 _SHARD_BYTES = 128 << 20
 
@@ -114,7 +117,9 @@ def write(prefix: str, values: Mapping[str, Any]) -> None:
     if not spread and not groups[1:]:
         _save(prefix, groups[0] if groups else [])
         return
-    prefixes = [_save(f"{prefix}_{number}", group) for number, group in enumerate(groups)]
+    # Training may be waiting, and one thread writes far more slowly than a disk's cache takes.
+    with ThreadPoolExecutor(min(threads.cores(), _MOST_WRITERS), "bundle") as pool:
+        prefixes = list(pool.map(_save, (f"{prefix}_{n}" for n in range(len(groups))), groups))
     if spread:
         prefixes += next(iter(spread.values())).store.write(f"{Path(prefix).absolute()}_of", spread)
     with _writing():
