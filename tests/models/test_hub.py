@@ -179,13 +179,14 @@ def test_adapters_resume_and_are_merged_into_a_model_without_them():
     ("kind", "flags"),
     [
         ("llama", {"strategy": "sharded", "towers": 2, "lora": 2}),
-        ("gpt2", {"pipeline": 2, "grad_accum": 2}),
+        ("gpt2", {"pipeline": 2, "grad_accum": 2, "model_args": "dropout=0.2"}),
         ("mistral", {"towers": 2, "remat": "block*", "xla": "on"}),
     ],
 )
 def test_the_ways_to_run_agree_with_the_loss_in_blocks(kind, flags, monkeypatch):
     made(kind)
-    common = FLAGS | {"steps": 3, "optimizer": "momentum", "lora": flags.get("lora")}
+    common = FLAGS | {"steps": 3, "optimizer": "momentum"}
+    common |= {name: flags[name] for name in flags.keys() & {"lora", "model_args"}}
     wanted = trained_weights(**common)
     monkeypatch.setattr(token_loss, "MOST_LOGITS", 10 * 36)
     assert largest_difference(trained_weights(**common | flags), wanted) < 1e-5
