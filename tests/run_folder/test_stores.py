@@ -38,6 +38,8 @@ def store():
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
             patch.setenv(name, "made-up")
+        # A worker may come back to this file, and the client that fsspec kept has the old port.
+        fsspec.get_filesystem_class("s3").clear_instance_cache()
         yield fsspec.filesystem("s3", use_listings_cache=False)  # the one that the product gets
     server.stop()
 

@@ -1,5 +1,6 @@
 """--fork_from, and what else steers a run, against plain Keras on the same rows."""
 
+import shutil
 from pathlib import Path
 
 import keras
@@ -14,6 +15,7 @@ from trainer.assembly.scheduling import schedule_of
 from trainer.cli.main import main
 from trainer.run_folder import bundles
 from trainer.run_folder.checkpoints import Checkpoints
+from trainer.training import forks
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 X, Y = np.random.default_rng(0).normal(size=(20, 4)).astype("float32"), np.arange(20) % 3
@@ -244,3 +246,16 @@ def test_large_values_wait_on_the_disk_so_that_the_state_is_not_held_twice(monke
         assert_weights(run, by_keras((0.1, X, np.arange(24).reshape(4, 6), True)))
     load("parent")
     assert {key.partition("/")[0] for key in held[-1]} == {"weights"}
+
+
+def test_a_checkpoint_that_its_run_prunes_while_a_fork_is_built_is_named(monkeypatch):
+    def pruning(*arguments):
+        shutil.rmtree("parent/checkpoints")
+        return facts(*arguments)
+
+    facts = forks.facts
+    monkeypatch.setattr(bundles, "LARGE", 10)
+    monkeypatch.setattr(forks, "facts", pruning)
+    train(Config(**FLAGS, steps=2, run_dir="parent"))
+    with pytest.raises(UsageError, match="step_000002 was removed while it was being read"):
+        train(Config(fork_from="parent", steps=4, run_dir="fork"))

@@ -19,6 +19,7 @@ import tensorflow as tf
 
 from trainer.base import files, internals, wildcards
 from trainer.base.device_names import HOST
+from trainer.base.errors import UsageError
 from trainer.devices import threads
 
 _MOST_WRITERS = 8
@@ -70,6 +71,11 @@ class Stored(_Elsewhere):
     dtype: np.dtype
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        if not self.prefix.parent.exists():
+            raise UsageError(
+                f"{self.prefix.parent} was removed while it was being read. If its run is still "
+                "going, it keeps only its newest checkpoints: try again, or stop it first."
+            )
         with tf.device(HOST):
             (found,) = tf.raw_ops.RestoreV2(
                 prefix=str(wildcards.for_tensorflow(self.prefix.parent) / self.prefix.name),
