@@ -27,7 +27,8 @@ SPACES, NONE = " ", ""
 SAMPLE_ROWS = 1000
 _FIRST_LINES, _FIRST_BYTES = 300, 1 << 18
 _LEAST_BYTES, _BYTES_A_COLUMN, _BUFFERS = 16 << 20, 1 << 18, 4  # Of the memory that DuckDB needs.
-_CELLS_A_BATCH, _LEAST_ROWS, _AHEAD = 1 << 18, 256, 4
+_CELLS_A_BATCH, _LEAST_ROWS = 1 << 18, 256
+_AHEAD = 4  # The blocks or batches that are read before they are needed.
 # Each is the quote, and what escapes one inside a cell.
 QUOTES = {"csv": ('"', '"'), "single": ("'", "'"), "plain": ("", ""), "backslash": ('"', "\\")}
 _BLANK = "\0"  # No text has it. The copy has it on each empty line, which DuckDB would skip.

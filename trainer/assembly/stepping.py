@@ -107,12 +107,9 @@ class Stepping:
         pinned = {*network.variable_pins, *placed.in_place}
         destinations = Destinations(placed.reader, state, pinned, facts.sparse, takes_rows)
         ahead = set() if placed.pipelining else network.variables.keys() - placed.in_place
-        # CPUs share their memory. Packing would copy the weights, and XLA would compile a kernel
-        # of its own for each one's place in its bucket.
-        packing = Packing(below=0) if self.plan.on_cpus else self._packing(WEIGHTS)
         reader = dataclasses.replace(
             placed.reader,
-            buckets=destinations.weight_buckets(ahead, packing, prefix),
+            buckets=destinations.weight_buckets(ahead, self._packing(WEIGHTS), prefix),
             towers=strategy.devices,
             compiled=self.plan.update_is_program and not self.plan.on_cpus,
         )
@@ -165,6 +162,10 @@ class Stepping:
         return step, buckets
 
     def _packing(self, kind: str) -> Packing:
+        if kind == WEIGHTS and self.plan.on_cpus:
+            # CPUs share their memory. Packing would copy the weights, and XLA would compile a
+            # kernel of its own for each one's place in its bucket.
+            return Packing(below=0)
         if self.placed.pipelining:
             return self.strategy.packing(kind, _PACKED_IN_BLOCKS_BELOW)
         # With nothing to travel, packing pays only as it leaves a loop fewer tensors to carry.

@@ -1,7 +1,7 @@
 """A convolution of a few pixels with many channels, as one product of matrices.
 
-oneDNN rearranges the whole filter for each call. Where that is larger than the pictures, as in a
-ResNet's last stage, its convolution runs at half of the machine's rate.
+Where the filter is larger than the pictures, as in a ResNet's last stage, oneDNN's convolution
+runs at about half of the machine's rate.
 """
 
 import contextlib

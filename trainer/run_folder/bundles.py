@@ -123,7 +123,7 @@ def write(prefix: str, values: Mapping[str, Any]) -> None:
     if not spread and not groups[1:]:
         _save(prefix, groups[0] if groups else [])
         return
-    # Training may be waiting, and one thread writes far more slowly than a disk's cache takes.
+    # Training may be waiting, and one thread does not keep the disk busy.
     with ThreadPoolExecutor(min(threads.cores(), _MOST_WRITERS), "bundle") as pool:
         prefixes = list(pool.map(_save, (f"{prefix}_{n}" for n in range(len(groups))), groups))
     if spread:
