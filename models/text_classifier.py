@@ -1,7 +1,7 @@
 """A dense head on a text's embedding, for data like Quora's Insincere Questions (docs/text.md)."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +50,12 @@ def build(
     member: str | None = None,
     embedding_rate: float | None = None,
     encoding: str | None = None,
+    recorded_args: Mapping[str, Any] | None = None,
 ) -> Task:
-    """Each option after `positive` is for some kinds of embedding, which have its default."""
+    """Each option after `positive` is for some kinds of embedding, which have its default.
+
+    `recorded_args` come from a stored run, and set what the options leave open for word vectors.
+    """
     _check_data(spec)
     head = Head(
         spec.class_names or tuple(map(str, range(spec.num_classes or 0))),
@@ -85,6 +89,8 @@ def build(
         )
     if kind == sources.SAVED_MODEL:
         place = wildcards.for_tensorflow(Path(place))
+    if kind == sources.VECTORS:
+        given = {**(recorded_args or {}), **given}
     what = f"{kind} with fine_tune={str(fine_tune).lower()}"
     return _make(_TASKS[kind, fine_tune], what, given, head, place)
 

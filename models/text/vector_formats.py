@@ -19,6 +19,7 @@ from trainer.base.encoding import UNICODE, encoding_of
 
 Block = tuple[list[str], np.ndarray]
 
+MIXED = "mixed"  # As an encoding: Unicode, and Windows-1252 for each word that is not.
 _BLOCK_BYTES = 1 << 22
 _LONGEST_LINE = 1 << 20
 _LONGEST_WORD = 1 << 12
@@ -53,7 +54,9 @@ def blocks(file: IO[bytes], name: str, notes: list[str], named: str | None) -> I
     header = _HEADER.fullmatch(first.decode("latin-1"))
     is_binary = header and _is_binary(rest, int(header[2]))
     remedy = f"If it is not a GloVe or word2vec file, check the path. Otherwise {_NAME_IT}"
-    encoding = encoding_of(io.BytesIO(first if is_binary else start), named, remedy, UNICODE)
+    sample = io.BytesIO(first if is_binary else start)
+    # Among so many numbers, chardet cannot tell one code page from another.
+    encoding = encoding_of(sample, None if named == MIXED else named, remedy, UNICODE)
     if header and is_binary:
         found = _binary(file, name, int(header[1]), int(header[2]), encoding)
     elif "\0" in start.decode(encoding, "replace").partition("\n")[0]:
@@ -62,21 +65,17 @@ def blocks(file: IO[bytes], name: str, notes: list[str], named: str | None) -> I
         )
     else:
         found = _text(file, name, encoding, notes)
-    told = False
     for words, rows in found:
-        stray = next(filter(_STRAY_BYTE.search, words), None)
-        if stray and named is not None:
-            raw = stray.encode(errors="surrogateescape")
+        if named == MIXED:
+            words = [_as_western(word) if _STRAY_BYTE.search(word) else word for word in words]
+        elif stray := next(filter(_STRAY_BYTE.search, words), None):
             raise UsageError(
-                f"{name} has a word that is not {named}: {raw!r}. Correct it, or {_NAME_IT}"
+                f"{name} has a word that is not {encoding}: "
+                f"{stray.encode(errors='surrogateescape')!r}. Correct it, or {_NAME_IT} For "
+                f"Latin-1, give cp1252. If most words are UTF-8, as where word2vec has cut long "
+                f"ones inside a letter, give {MIXED}."
             )
-        if stray and not told:
-            told = True
-            notes.append(
-                f"{name} has words that are not UTF-8. They are read as Latin-1: "
-                f"{_as_western(stray)!r}. If that is wrong, {_NAME_IT}"
-            )
-        yield [_as_western(word) if _STRAY_BYTE.search(word) else word for word in words], rows
+        yield words, rows
 
 
 def _is_binary(body: bytes, dim: int) -> bool:
@@ -88,10 +87,7 @@ def _is_binary(body: bytes, dim: int) -> bool:
 
 
 def _as_western(word: str) -> str:
-    """A word at a time, as word2vec copies a corpus's bytes, and cuts long words inside a letter.
-
-    The words are part of the checksum in a run's checkpoints, so this rule cannot change.
-    """
+    """Its bytes as Windows-1252. The checksum in a run's checkpoints depends on the result."""
     raw = word.encode(errors="surrogateescape")
     return "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in raw)
 

@@ -100,7 +100,7 @@ def test_a_preset_is_the_published_recipe(preset, parameters, sizes):
     )
     assert (c.weight_decay, c.clip_norm) == (0.1, 1)
     with model_loading.precision("float32"):
-        model = model_loading.load_task(c, spec_of(c.context)).model
+        model = model_loading.load_task(c, spec_of(c.context), {}).model
     layers = c.model_args["layers"]
     assert model.count_params() == parameters
     names = [layer.name for layer in model.layers if "block" in layer.name]

@@ -1,7 +1,7 @@
 """Folders of format 1 open whole, and resume under today's rules.
 
-Commit 892b632 wrote those in `format_1_later`, and commit 3aec6b0 the others. `format_1_gave.json`
-has what 892b632 gave for each. Never write any of them again.
+Commit 892b632 wrote those in `format_1_later` and `format_1_vectors`, and 3aec6b0 the others.
+`format_1_gave.json` has what 892b632 gave for them. Never write any of them again.
 """
 
 import csv
@@ -233,3 +233,15 @@ def test_a_table_keeps_the_label_classes_and_columns_that_it_is_asked_about_toda
     capsys.readouterr()
     assert main(["eval", "run", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["eval"] == pytest.approx(records("run")[-1]["eval"])
+
+
+def test_word_vectors_keep_the_encoding_that_is_asked_about_today(copied, capsys):
+    run = copied("format_1_vectors/run")
+    Path("v.txt").write_bytes(
+        b"good 1 0 0.5\nbad 0 1 -0.5\ncaf\xe9 1 1 0\nth\xc3\xa9 0.5 -1 0\n\xd0\xb4\xd0 5 6 1\n"
+    )
+    assert resume(run) == 0
+    assert records(run)[-1]["eval"]["loss"] == pytest.approx(1.862096)  # as 892b632 ends
+    assert main(["predict", str(run), "--dataset=t.csv"]) == 0
+    assert main([f"--config={run}", "--run_dir=new"]) == 2
+    assert "not utf-8" in capsys.readouterr().err

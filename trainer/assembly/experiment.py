@@ -115,7 +115,7 @@ class Experiment:
 
         on_stage("building the model")
         with lengths.open_length_checked(config, data), runtime.new_variables():
-            self.task = model_loading.load_task(config, data.spec)
+            self.task = model_loading.load_task(config, data.spec, data.reading)
         if config.length_buckets and (why := getattr(self.task, "length_buckets_refusal", None)):
             raise UsageError(f"--length_buckets would have no effect: {why}. Drop the flag.")
         if may_be_eager and getattr(self.task.model, "run_eagerly", False):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -61,7 +62,8 @@ def open_length_checked(config: Config, data: Data) -> Iterator[None]:
         spec = dataclasses.replace(
             data.spec, input_shape=known.input_shape, label_shape=known.label_shape
         )
-        if spec == data.spec or not _works(lambda: model_loading.load_task(config, spec)):
+        load = functools.partial(model_loading.load_task, config, spec, data.reading)
+        if spec == data.spec or not _works(load):
             raise
         raise UsageError(
             f"--length_buckets: {config.model} cannot be built for inputs of any length, which "

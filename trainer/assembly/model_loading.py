@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -40,7 +40,10 @@ def on(device: str | None) -> contextlib.AbstractContextManager[Any]:
     return tf.device(device) if device else contextlib.nullcontext()
 
 
-def load_task(config: Config, spec: DataSpec, device: str | None = HOST) -> Task:
+def load_task(
+    config: Config, spec: DataSpec, reading: Mapping[str, Any], device: str | None = HOST
+) -> Task:
+    """`reading` is that of the run's data; see `run_folder.folder`."""
     function: Any = rules.passed_object(config, "model")
     function = function or user_code.load(layers.model_reference(config.model), "model")
     keywords = dict(config.model_args)
@@ -53,6 +56,8 @@ def load_task(config: Config, spec: DataSpec, device: str | None = HOST) -> Task
                 "Drop it, or use --model=text_classifier."
             )
         keywords["embeddings"] = config.embeddings
+    if "model_args" in reading:
+        keywords["recorded_args"] = reading["model_args"]
 
     keras.utils.set_random_seed(config.seed)
     with on(device):  # the host gives the same first weights, whatever the devices

@@ -79,7 +79,7 @@ def _rebuilt(
     checkpoints = Checkpoints(run.path, lazily=config.strategy == "spmd", trains=False)
     checkpoint = checkpoints.open(run.options.checkpoint)
     description.warn_of_edits(run.description, provenance.of_code(config), run.path)
-    task = model_loading.load_task(config, spec, device)
+    task = model_loading.load_task(config, spec, run.description["data"]["reading"], device)
     if as_trained and not folder.start_at(run.description, checkpoint.step)["follows_compile"]:
         keras_internals.forget_loss_and_metrics(task.model)
     model_steps.adopt(task)

@@ -93,6 +93,8 @@ def _data(found: Json, path: Path, began_in_first: bool) -> Json:
     if "spec" not in data or "layout" not in data:
         return data
     spec, layout = data["spec"], data["layout"]
+    if found["experiment"].get("model") == "text_classifier":  # It asked for no encoding.
+        data["reading"]["model_args"] = {"encoding": "mixed"}
     label_type = "int64" if spec["num_classes"] else "float32"
     data["spec"] = {
         "label_dtype": None if spec["label_shape"] is None else label_type,

@@ -238,7 +238,7 @@ def _summed(made: list[list[Update]]) -> Weights:
 
 def _second_build(config: Config, data: Data) -> tuple[Network, stored.Storer]:
     """The network only gives the weights the names that the first build's have."""
-    task = model_loading.load_task(config, data.spec)
+    task = model_loading.load_task(config, data.spec, data.reading)
     model_steps.adopt(task)
     storer, train = stored.Storer(task, config.precision), data.dataset.train
     sample = storer(data.sample)

@@ -62,7 +62,6 @@ SAME = {
     "utf-16": text().decode().encode("utf-16"),
     "utf-16 with no mark": text().decode().encode("utf-16-be"),
     "utf-32": text().decode().encode("utf-32"),
-    "latin-1": text().decode().encode("latin-1"),
     "tabs": text().replace(b" ", b"\t"),
     "aligned": b" " + text().replace(b" ", b"   ").replace(b"\n", b"\n "),
     "blank lines": b"\n" + HEADER + text().replace(b"\n", b"\n\n"),
@@ -117,14 +116,21 @@ def test_a_named_encoding_is_used_for_text_and_for_binary(read, encoding):
 def test_a_named_encoding_must_exist_and_fit(read):
     with pytest.raises(UsageError, match="encoding=klingon is not one"):
         read(text(), encoding="klingon")
-    with pytest.raises(UsageError, match=r"not utf-8: b'caf.*--model_args=encoding="):
-        read(SAME["latin-1"], encoding="utf-8")
 
 
-def test_stray_bytes_change_only_their_own_words(read, capsys):
-    found = read(b"it\x92s 1 2\ncaf\xc3\xa9 3 4\n\xd0\xb4\xd0 5 6\n\x81 7 8\n")
-    assert found.words == ["it\u2019s", "café", "\xd0\xb4\xd0", "\x81"]
-    assert "--model_args=encoding=" in capsys.readouterr().err
+@pytest.mark.parametrize("named", [None, "utf-8"])
+@pytest.mark.parametrize("form", [text, binary])
+def test_a_code_page_is_asked_for_and_not_guessed(read, form, named):
+    content = form().replace("café".encode(), b"caf\xe9").replace("a\xa0b".encode(), b"a\xa0b")
+    with pytest.raises(UsageError, match=r"not utf-8: b'caf.*--model_args=encoding=.*cp1252"):
+        read(content, encoding=named)
+    assert read(content, encoding="cp1252").checksum == read(text()).checksum
+
+
+def test_in_a_mixed_file_stray_bytes_change_only_their_own_words(read):
+    content = b"it\x92s 1 2\ncaf\xc3\xa9 3 4\n\xd0\xb4\xd0 5 6\n\x81 7 8\n"
+    assert read(content, encoding="mixed").words == ["it\u2019s", "café", "\xd0\xb4\xd0", "\x81"]
+    assert read(SAME["utf-16"], encoding="mixed").words == WORDS
 
 
 def test_a_binary_file_of_mostly_zeros_is_not_taken_for_utf_16(read):
