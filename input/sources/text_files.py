@@ -20,7 +20,7 @@ def encoding_of(path: Path, named: object = None) -> str:
         return encodings.encoding_of(file, named)
 
 
-def blocks(path: Path, encoding: str, size: int = 1 << 20) -> Iterator[tuple[int, bytes]]:
+def blocks(path: Path, encoding: str, size: int = 1 << 18) -> Iterator[tuple[int, bytes]]:
     """The number of a block's first line, and its lines as UTF-8, each ending in a newline."""
     number = 1
 
