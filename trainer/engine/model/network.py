@@ -23,7 +23,7 @@ from trainer.engine.model import (
 )
 from trainer.engine.model.live_optimizer import LiveOptimizer
 from trainer.engine.model.weight_scope import WeightScope
-from trainer.kernels import batch_norm, gelu, keras_attention, lora, matmul, max_pool, small_conv
+from trainer.kernels import batch_norm, conv_products, gelu, keras_attention, lora, matmul, max_pool
 from trainer.kernels.choice import PORTABLE, Kernels
 from trainer.randomness import LayerDraws
 from trainer.run_folder.bundles import Stored
@@ -289,7 +289,7 @@ class Network:
             stack.enter_context(kernels.installed())
             stack.enter_context(keras_attention.installed(self.layers.values()))
             stack.enter_context(lora.installed())
-            for cheaper in (batch_norm, max_pool, gelu, small_conv) if differentiated else ():
+            for cheaper in (batch_norm, max_pool, gelu, conv_products) if differentiated else ():
                 stack.enter_context(cheaper.installed())
             if differentiated or kernels.is_partitioned:
                 stack.enter_context(matmul.installed())
