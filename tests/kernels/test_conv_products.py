@@ -47,7 +47,14 @@ def test_a_filter_of_one_pixel_agrees_with_keras(strides, padding):
     layer = keras.layers.Conv2D(5, 1, strides, padding)
     function, is_product = traced(layer, x)
     assert is_product
-    np.testing.assert_allclose(function(tf.constant(x)), layer(x), atol=1e-5)
+    results = []
+    for call in (function, layer):
+        with tf.GradientTape() as tape:
+            tape.watch(images := tf.constant(x))
+            squares = call(images) ** 2
+        results.append([squares, *tape.gradient(squares, [images, layer.kernel.value])])
+    for found, wanted in zip(*results, strict=True):
+        np.testing.assert_allclose(found, wanted, 1e-5, 1e-4)
 
 
 @pytest.mark.parametrize(

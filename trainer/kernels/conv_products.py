@@ -40,7 +40,8 @@ def _product(windows: tf.Tensor, kernel: Any) -> tf.Tensor:
 
 
 def _strided(images: tf.Tensor, strides: tuple[int, int]) -> tf.Tensor:
-    return images if strides == (1, 1) else images[:, :: strides[0], :: strides[1]]
+    """As a pool of single pixels. A strided slice and its gradient take longer than the product."""
+    return images if strides == (1, 1) else tf.nn.avg_pool2d(images, 1, strides, "VALID")
 
 
 def _windows(images: tf.Tensor) -> tf.Tensor:
