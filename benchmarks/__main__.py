@@ -31,7 +31,8 @@ COMMANDS = {
     ],
     "time_to_accuracy": [
         "benchmarks.time_to_accuracy --data_dir={data} --precision=float32 "
-        "--plot=build/benchmarks/time-to-accuracy.png"
+        "--plot=build/benchmarks/time-to-accuracy.png",
+        "benchmarks.time_to_accuracy --data_dir={data} --presets=cifar86",
     ],
     "time_to_loss": [
         "benchmarks.time_to_loss --dataset={data}/tiny_shakespeare.txt --peers_python={peers}"
