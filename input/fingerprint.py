@@ -18,9 +18,9 @@ _OF_SAMPLES = {"train", "validation", "test"}  # the keys that every fingerprint
 _MOST_LABEL_BYTES = 1 << 28
 
 
-def spread(split: Split) -> Examples:
+def spread(split: Split, rows: int = _SAMPLE_ROWS) -> Examples:
     """A few examples from the first to the last: cheap, however large the split is."""
-    return split.take(np.unique(np.linspace(0, len(split) - 1, _SAMPLE_ROWS).astype(np.int64)))
+    return split.take(np.unique(np.linspace(0, len(split) - 1, rows).astype(np.int64)))
 
 
 def digest(examples: Examples, size: int | str | None, as_targets: bool = False) -> str:

@@ -253,6 +253,8 @@ def _described(config: Config, earlier: earlier_run.Earlier) -> tuple[Config, Da
             "--length_buckets sorts the examples of a data set, and a generator makes its own "
             "batches, all of one shape. Return the sequences from a function, or drop the flag."
         )
+    if not isinstance(dataset.train, Generated):
+        spread(dataset.train, 1)  # What only a first read pays, such as imports, is not timed.
     started = time.perf_counter()
     is_piped = isinstance(dataset.train, generators.Piped)
     if isinstance(dataset.train, generators.Piped):
