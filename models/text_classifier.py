@@ -73,6 +73,8 @@ def build(
         embedding_rate=embedding_rate,
         encoding=encoding,
     )
+    if not isinstance(recorded_args, Mapping | None):
+        raise UsageError("--model_args: recorded_args is set by a stored run. Drop it.")
     if not isinstance(fine_tune, bool):
         raise UsageError(f"--model_args: fine_tune={fine_tune} must be true or false.")
     if not embeddings:

@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 
 import pytest
+from trainer.input import loading
 
 from trainer import Config
-from trainer.input import loading
 
 
 def test_what_only_the_first_read_costs_is_left_out(monkeypatch):
