@@ -73,7 +73,8 @@ def build(
         embedding_rate=embedding_rate,
         encoding=encoding,
     )
-    if not isinstance(recorded_args, Mapping | None):
+    recorded_args = recorded_args or {}
+    if not isinstance(recorded_args, Mapping) or recorded_args.keys() - {"encoding"}:
         raise UsageError("--model_args: recorded_args is set by a stored run. Drop it.")
     if not isinstance(fine_tune, bool):
         raise UsageError(f"--model_args: fine_tune={fine_tune} must be true or false.")
@@ -92,7 +93,7 @@ def build(
     if kind == sources.SAVED_MODEL:
         place = wildcards.for_tensorflow(Path(place))
     if kind == sources.VECTORS:
-        given = {**(recorded_args or {}), **given}
+        given = {**recorded_args, **given}
     what = f"{kind} with fine_tune={str(fine_tune).lower()}"
     return _make(_TASKS[kind, fine_tune], what, given, head, place)
 
