@@ -43,7 +43,7 @@ def on(device: str | None) -> contextlib.AbstractContextManager[Any]:
 def load_task(
     config: Config, spec: DataSpec, reading: Mapping[str, Any], device: str | None = HOST
 ) -> Task:
-    """`reading` is that of the run's data; see `run_folder.folder`."""
+    """`reading` has what a stored run records about how to read its files again."""
     function: Any = rules.passed_object(config, "model")
     function = function or user_code.load(layers.model_reference(config.model), "model")
     keywords = dict(config.model_args)

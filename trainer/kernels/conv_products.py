@@ -1,7 +1,7 @@
 """Convolutions that a CPU computes faster as one product of matrices.
 
 For a filter of one pixel, oneDNN's convolution takes up to twice as long as the product, most of
-all in the filter's gradient. So it does where the filter is about as large as the pictures, as in
+all in the filter's gradient. It is also slow on pictures of a few pixels with many channels, as in
 a ResNet's last stage. In bfloat16 the product gains nothing.
 """
 
@@ -40,7 +40,7 @@ def _product(windows: tf.Tensor, kernel: Any) -> tf.Tensor:
 
 
 def _strided(images: tf.Tensor, strides: tuple[int, int]) -> tf.Tensor:
-    """As a pool of single pixels. A strided slice and its gradient take longer than the product."""
+    """The pixels that the strides select, by a pool, as a strided slice is slow on a CPU."""
     return images if strides == (1, 1) else tf.nn.avg_pool2d(images, 1, strides, "VALID")
 
 
