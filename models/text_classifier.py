@@ -54,7 +54,7 @@ def build(
 ) -> Task:
     """Each option after `positive` is for some kinds of embedding, which have its default.
 
-    `recorded_args` come from a stored run, and set what the options leave open for word vectors.
+    `recorded_args` are what a run found in its word vectors at its first start, and then keeps.
     """
     _check_data(spec)
     head = Head(

@@ -15,7 +15,7 @@ from trainer.base.files import cache_root
 
 from . import claims, locks
 
-_FORMAT = 3  # Raise it when a reader changes what it writes.
+_FORMAT = 4  # Raise it when a reader changes what it writes.
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 

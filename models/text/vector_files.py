@@ -22,6 +22,7 @@ class Vectors(NamedTuple):
     words: list[str]
     table: np.ndarray  # float32, a row a word, mapped from the disk
     checksum: str  # of the words and numbers, whatever the file's format
+    encoding: str
 
 
 def read(
@@ -43,7 +44,7 @@ def read(
         notify(note)
     words = entry["words"]
     table = np.memmap(folder / "table", "<f4", "r").reshape(len(words), -1)
-    return Vectors(words, table, entry["checksum"])
+    return Vectors(words, table, entry["checksum"], entry["encoding"])
 
 
 @contextlib.contextmanager
@@ -82,8 +83,9 @@ def _choose(path: Path, names: list[str], member: object) -> str:
 
 
 def _write_table(
-    file: IO[bytes], name: str, folder: Path, most: int | None, encoding: str | None
+    file: IO[bytes], name: str, folder: Path, most: int | None, named: str | None
 ) -> dict[str, Any]:
+    encoding = vector_formats.find_encoding(file, name, named)
     words: dict[str, None] = {}  # a set that keeps its order
     repeated: list[str] = []
     notes: list[str] = []
@@ -92,7 +94,7 @@ def _write_table(
         (folder / "table").open("wb") as table,
         cache.progress(None, "Reading word vectors", unit=" words") as bar,
     ):
-        for block, rows in vector_formats.blocks(file, name, notes, encoding):
+        for block, rows in vector_formats.blocks(file, name, notes, encoding, named):
             kept = []
             for row, word in enumerate(block):
                 if word in words:
@@ -111,4 +113,9 @@ def _write_table(
     if repeated:
         notes.append(f"{name} repeats {listed(list(map(repr, repeated)))}. The first is used.")
     checksum.update(json.dumps(list(words)).encode())
-    return {"words": list(words), "checksum": checksum.hexdigest(), "notes": notes}
+    return {
+        "words": list(words),
+        "checksum": checksum.hexdigest(),
+        "encoding": named or encoding,
+        "notes": notes,
+    }

@@ -15,16 +15,23 @@ from typing import IO
 import numpy as np
 
 from trainer import UsageError
-from trainer.base.encoding import UNICODE, encoding_of
+from trainer.base.encoding import CODE_PAGES, UNICODE, encoding_of
 
 Block = tuple[list[str], np.ndarray]
 
 MIXED = "mixed"  # As an encoding: Unicode, and Windows-1252 for each word that is not.
-_BLOCK_BYTES = 1 << 22
+_BLOCK_BYTES = _SAMPLE_BYTES = 1 << 22
 _LONGEST_LINE = 1 << 20
 _LONGEST_WORD = 1 << 12
 _AGAIN = "Copy or download it again."
 _NAME_IT = "name its encoding with --model_args=encoding=NAME."
+_ASK = (
+    f"Correct it, or {_NAME_IT} If most words are UTF-8, as where word2vec has cut long ones "
+    f"inside a letter, give {MIXED}."
+)
+# A vocabulary shows its language well, so there is more to choose from than for a table.
+_ENCODINGS = (*UNICODE, *CODE_PAGES, "cp1250", "cp1253", "cp1254")
+_NUMBERS = re.compile(rb"[ \t][-+.0-9][-+.0-9eE \t]*")
 _HEADER = re.compile(r"[ \t]*([0-9]{1,12})[ \t]+([1-9][0-9]{0,5})[ \t\r]*")
 _GAP = re.compile(r"[ \t]+")
 _FIRST_WORD = re.compile(r"[ \t]*([^ \t]+)(.*)", re.DOTALL)
@@ -40,11 +47,43 @@ _OTHER_FORMATS = {
 }
 
 
-def blocks(file: IO[bytes], name: str, notes: list[str], named: str | None) -> Iterator[Block]:
-    """Words and their float32 rows, in the encoding that the user `named`, if any.
+def find_encoding(file: IO[bytes], name: str, named: str | None) -> str:
+    """The encoding that the user `named`, or else the one that chardet finds in the words."""
+    if shape := _binary_shape(file, name):
+        parts = ("\n".join(words).encode("latin-1") for words, _ in _binary(file, name, *shape))
+    else:
+        parts = iter(lambda: file.read(_SAMPLE_BYTES), b"")
+    first = next((part for part in parts if not part.isascii() or b"\0" in part), b"")
+    file.seek(0)
+    words = io.BytesIO(_NUMBERS.sub(b"", first))  # Among numbers, it cannot tell the language.
+    remedy = f"If it is not a GloVe or word2vec file, check the path. Otherwise {_NAME_IT}"
+    if named == MIXED:
+        return encoding_of(words, None, remedy, UNICODE)
+    return encoding_of(words, named, remedy, _ENCODINGS)
 
-    What the user should know is added to `notes`.
-    """
+
+def blocks(
+    file: IO[bytes], name: str, notes: list[str], encoding: str, named: str | None
+) -> Iterator[Block]:
+    """Words and their float32 rows. What the user should know is added to `notes`."""
+    is_guess = named is None and encoding not in UNICODE
+    if is_guess:
+        notes.append(f"{name} is not UTF-8, and is read as {encoding}.")
+    shape = _binary_shape(file, name)
+    found = _binary(file, name, *shape, encoding) if shape else _text(file, name, encoding, notes)
+    for words, rows in found:
+        if named == MIXED:
+            words = [_as_western(word) if _STRAY_BYTE.search(word) else word for word in words]
+        elif stray := next(filter(_STRAY_BYTE.search, words), None):
+            raw = stray.encode(encoding if is_guess else "utf-8", "surrogateescape")
+            raise UsageError(f"{name} has a word that is not {encoding}: {raw!r}. {_ASK}")
+        elif is_guess and (other := _in_utf_8(words, encoding)):
+            raise UsageError(f"{name} has {other!r} in UTF-8, and other words that are not. {_ASK}")
+        yield words, rows
+
+
+def _binary_shape(file: IO[bytes], name: str) -> tuple[int, int] | None:
+    """The count and length of the vectors, or None for a text file."""
     start = file.read(1 << 16)
     file.seek(0)
     for magic, problem in _OTHER_FORMATS.items():
@@ -52,30 +91,13 @@ def blocks(file: IO[bytes], name: str, notes: list[str], named: str | None) -> I
             raise UsageError(f"{name} {problem}")
     first, _, rest = start.partition(b"\n")
     header = _HEADER.fullmatch(first.decode("latin-1"))
-    is_binary = header and _is_binary(rest, int(header[2]))
-    remedy = f"If it is not a GloVe or word2vec file, check the path. Otherwise {_NAME_IT}"
-    sample = io.BytesIO(first if is_binary else start)
-    # Among so many numbers, chardet cannot tell one code page from another.
-    encoding = encoding_of(sample, None if named == MIXED else named, remedy, UNICODE)
-    if header and is_binary:
-        found = _binary(file, name, int(header[1]), int(header[2]), encoding)
-    elif "\0" in start.decode(encoding, "replace").partition("\n")[0]:
-        raise UsageError(
-            f"{name} is not a GloVe or word2vec file, or a SavedModel. Check the path."
-        )
-    else:
-        found = _text(file, name, encoding, notes)
-    for words, rows in found:
-        if named == MIXED:
-            words = [_as_western(word) if _STRAY_BYTE.search(word) else word for word in words]
-        elif stray := next(filter(_STRAY_BYTE.search, words), None):
-            raise UsageError(
-                f"{name} has a word that is not {encoding}: "
-                f"{stray.encode(errors='surrogateescape')!r}. Correct it, or {_NAME_IT} For "
-                f"Latin-1, give cp1252. If most words are UTF-8, as where word2vec has cut long "
-                f"ones inside a letter, give {MIXED}."
-            )
-        yield words, rows
+    return (int(header[1]), int(header[2])) if header and _is_binary(rest, int(header[2])) else None
+
+
+def _in_utf_8(words: list[str], encoding: str) -> str | None:
+    """A word that is good UTF-8. One word cut inside a letter makes UTF-8 look like a code page."""
+    again = (w.encode(encoding).decode(errors="surrogateescape") for w in words if not w.isascii())
+    return next(itertools.filterfalse(_STRAY_BYTE.search, again), None)
 
 
 def _is_binary(body: bytes, dim: int) -> bool:
@@ -92,7 +114,9 @@ def _as_western(word: str) -> str:
     return "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in raw)
 
 
-def _binary(file: IO[bytes], name: str, count: int, dim: int, encoding: str) -> Iterator[Block]:
+def _binary(
+    file: IO[bytes], name: str, count: int, dim: int, encoding: str = "latin-1"
+) -> Iterator[Block]:
     """A record is a word, a space, `dim` floats and, from some writers, a newline."""
     offset, size, done, buffer = len(file.readline()), 4 * dim, 0, b""
     while done < count:
@@ -127,6 +151,11 @@ def _binary(file: IO[bytes], name: str, count: int, dim: int, encoding: str) -> 
 
 
 def _text(file: IO[bytes], name: str, encoding: str, notes: list[str]) -> Iterator[Block]:
+    if "\0" in file.read(1 << 16).decode(encoding, "replace").partition("\n")[0]:
+        raise UsageError(
+            f"{name} is not a GloVe or word2vec file, or a SavedModel. Check the path."
+        )
+    file.seek(0)
     promised, dim, done, last = None, 0, 0, 0
     for lines in _lines(io.TextIOWrapper(file, encoding, "surrogateescape"), name, notes):
         last = lines[-1][0]

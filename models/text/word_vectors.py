@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from trainer import Split, UsageError
 from trainer.base import console
+from trainer.base.encoding import UNICODE
 
 from . import vector_files, words
 from .classifier import EMBEDDING, Head, OnFrozenVectors, TextClassifier
@@ -29,7 +30,7 @@ class FrozenVectors(OnFrozenVectors):
         encoding: str | None = None,
     ) -> None:
         vectors = vector_files.read(path, member, max_vectors, encoding)
-        self.vocabulary = _vocabulary(vectors.words)
+        self.vocabulary, self.recorded_args = _vocabulary(vectors.words), _recorded(vectors)
         # A variable, because an export could not hold a constant of more than 2 GB.
         self.table = tf.Variable(tf.zeros(vectors.table.shape), trainable=False, name="vectors")
         _copy(vectors.table, self.table, 0)
@@ -68,7 +69,7 @@ class TunedVectors(TextClassifier):
         encoding: str | None = None,
     ) -> None:
         vectors = vector_files.read(path, member, max_vectors, encoding)
-        self.vocabulary = _vocabulary(vectors.words)
+        self.vocabulary, self.recorded_args = _vocabulary(vectors.words), _recorded(vectors)
         self.max_words, self.buckets, self.embedding_rate = max_words, buckets, embedding_rate
         self._path, (self._size, dim) = path, vectors.table.shape
         embedding = BagOfWords(1 + self._size + buckets, dim, name=EMBEDDING)
@@ -91,6 +92,11 @@ class TunedVectors(TextClassifier):
             unknown += int(np.count_nonzero(chunk.inputs > self._size))
         _tell_of_coverage(self._path, seen - unknown, seen, "are hashed and learned")
         words.tell_of_cuts(train)
+
+
+def _recorded(vectors: vector_files.Vectors) -> dict[str, str]:
+    """A run keeps a code page, as another chardet may find another, and so other words."""
+    return {} if vectors.encoding in UNICODE else {"encoding": vectors.encoding}
 
 
 def _vocabulary(listed: list[str]) -> tf.lookup.StaticHashTable:

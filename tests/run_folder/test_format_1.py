@@ -235,7 +235,7 @@ def test_a_table_keeps_the_label_classes_and_columns_that_it_is_asked_about_toda
     assert json.loads(capsys.readouterr().out)["eval"] == pytest.approx(records("run")[-1]["eval"])
 
 
-def test_word_vectors_keep_the_encoding_that_is_asked_about_today(copied, capsys):
+def test_word_vectors_in_two_encodings_keep_their_words(copied, capsys):
     run = copied("format_1_vectors/run")
     Path("v.txt").write_bytes(
         b"good 1 0 0.5\nbad 0 1 -0.5\ncaf\xe9 1 1 0\nth\xc3\xa9 0.5 -1 0\n\xd0\xb4\xd0 5 6 1\n"
@@ -244,4 +244,4 @@ def test_word_vectors_keep_the_encoding_that_is_asked_about_today(copied, capsys
     assert records(run)[-1]["eval"]["loss"] == pytest.approx(1.862096)  # as 892b632 ends
     assert main(["predict", str(run), "--dataset=t.csv"]) == 0
     assert main([f"--config={run}", "--run_dir=new"]) == 2
-    assert "not utf-8" in capsys.readouterr().err
+    assert "give mixed" in capsys.readouterr().err

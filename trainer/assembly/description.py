@@ -64,8 +64,12 @@ def completed(begun: dict[str, Any], built: Experiment) -> dict[str, Any]:
         experiment["steps"] = str(schedule.steps)
     elif ":" in config.lr_schedule:
         experiment["learning_rate"] = ""
+    data = begun["data"]
+    if recorded := getattr(built.task, "recorded_args", None):
+        data = data | {"reading": data["reading"] | {"model_args": recorded}}
     return begun | {
         "experiment": experiment,
+        "data": data,
         "pixels": built.pixels.rules,
         "optimizer": optimization.words,
         "follows_compile": compile_settings.has_loss_or_metrics(built.task.model),

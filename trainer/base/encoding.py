@@ -11,7 +11,8 @@ from trainer.base.errors import UsageError
 REMEDY = "Save it as UTF-8, or name its encoding with --dataset_args=encoding=NAME."
 UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # With more to choose from, the library takes short Western European texts for others.
-_CANDIDATES = ("cp1252", *UNICODE, "cp1251", "cp932", "cp949", "gb18030")
+CODE_PAGES = ("cp1252", "cp1251", "cp932", "cp949", "gb18030")
+_CANDIDATES = (*CODE_PAGES, *UNICODE)
 _SAMPLE_BYTES = 1 << 13
 
 

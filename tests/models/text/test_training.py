@@ -195,6 +195,15 @@ def test_a_run_is_refused_beside_other_vectors_of_the_same_name(flags, glove, tm
     assert "embeddings_file/checksum" in capsys.readouterr().err
 
 
+def test_a_run_keeps_the_code_page_that_was_found(flags, glove, tmp_path, monkeypatch):
+    first = glove.read_text().splitlines()[0].partition(" ")[2]
+    (path := tmp_path / "v.txt").write_bytes(glove.read_bytes() + f"où {first}\n".encode("cp1252"))
+    assert main(as_argv(flags | {"embeddings": path, "run_dir": tmp_path / "run"})) == 0
+    monkeypatch.setattr("chardet.detect", lambda *_, **__: {"encoding": "cp1251"})
+    monkeypatch.setenv("TRAINER_CACHE", str(tmp_path / "another"))
+    assert main(["eval", str(tmp_path / "run")]) == 0
+
+
 def test_cut_texts_and_vectors_of_another_language_are_told(flags, tmp_path, capsys):
     with open_experiment(Config(**flags, model_args="buckets=9,max_words=3")):
         assert "173 of 173 training texts reach max_words=3" in capsys.readouterr().out

@@ -62,6 +62,8 @@ SAME = {
     "utf-16": text().decode().encode("utf-16"),
     "utf-16 with no mark": text().decode().encode("utf-16-be"),
     "utf-32": text().decode().encode("utf-32"),
+    "latin-1": text().decode().encode("latin-1"),
+    "binary in latin-1": binary().replace(b"\xc3\xa9 ", b"\xe9 ").replace(b"a\xc2\xa0", b"a\xa0"),
     "tabs": text().replace(b" ", b"\t"),
     "aligned": b" " + text().replace(b" ", b"   ").replace(b"\n", b"\n "),
     "blank lines": b"\n" + HEADER + text().replace(b"\n", b"\n\n"),
@@ -118,13 +120,53 @@ def test_a_named_encoding_must_exist_and_fit(read):
         read(text(), encoding="klingon")
 
 
-@pytest.mark.parametrize("named", [None, "utf-8"])
+VOCABULARIES = {
+    "cp1252": "de la le et les à des en du un été être très où ça même déjà après année",
+    "cp1250": "i w nie na się z że do to jest być już może był także który część więc wśród",
+    "cp1251": "и в не на что он как это было только человек время жизнь сказал",
+    "cp1253": "και το να του της με που την από για είναι στην δεν αλλά",
+    "cp1254": "ve bir bu için ile çok değil olduğu karşı şey aynı başka nasıl ışık",
+}
+
+
+def written(form, words, encoding, dim=300):
+    """With long rows, after five words of ASCII."""
+    names = [f"w{n}_" for n in range(5 + len(words))]
+    content = form(names, np.random.default_rng(0).normal(size=(len(names), dim)).astype("f"))
+    for name, word in zip(names[5:], words, strict=True):
+        content = content.replace(name.encode(), word.encode(encoding, "surrogateescape"))
+    return content
+
+
+@pytest.mark.parametrize("encoding", VOCABULARIES)
 @pytest.mark.parametrize("form", [text, binary])
-def test_a_code_page_is_asked_for_and_not_guessed(read, form, named):
-    content = form().replace("café".encode(), b"caf\xe9").replace("a\xa0b".encode(), b"a\xa0b")
-    with pytest.raises(UsageError, match=r"not utf-8: b'caf.*--model_args=encoding=.*cp1252"):
+def test_a_code_page_is_found_in_the_words(read, form, encoding, capsys):
+    words = VOCABULARIES[encoding].split()
+    assert read(written(form, words, encoding)).words[5:] == words
+    assert f"is read as {encoding}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", [text, binary])
+def test_a_code_page_is_found_after_blocks_of_ascii(read, form, monkeypatch):
+    for name in ("_BLOCK_BYTES", "_SAMPLE_BYTES"):
+        monkeypatch.setattr(vector_formats, name, 2000)
+    assert read(written(form, ["café"], "cp1252")).words[5:] == ["café"]
+
+
+def test_ascii_is_not_taken_for_a_code_page(read, capsys):
+    assert read(b"good 1 2\nbad 3 4\n").encoding == "utf-8"
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("named", [None, "utf-8"])
+@pytest.mark.parametrize("language", VOCABULARIES)
+@pytest.mark.parametrize("form", [text, binary])
+def test_utf_8_with_a_cut_word_is_asked_about(read, form, language, named):
+    words = VOCABULARIES[language].split()
+    content = written(form, ["д\udcd0", *words], "utf-8")
+    with pytest.raises(UsageError, match=r"--model_args=encoding=NAME.*give mixed"):
         read(content, encoding=named)
-    assert read(content, encoding="cp1252").checksum == read(text()).checksum
+    assert read(content, encoding="mixed").words[6:] == words
 
 
 def test_in_a_mixed_file_stray_bytes_change_only_their_own_words(read):
@@ -210,6 +252,14 @@ def test_real_files_agree_with_plain_readers(shared_data):
     found = vector_files.read(folder / "euclidean_vectors.bin")
     assert found.table.shape == (2747, 10)
     assert binary(found.words, found.table, b"") == (folder / "euclidean_vectors.bin").read_bytes()
+
+
+def test_english_vectors_in_latin_1_give_the_same_words(read, shared_data):
+    with zipfile.ZipFile(shared_data / "vectors" / "glove.6B.50d.10k.zip") as archive:
+        lines = archive.read("glove.6B.50d.10k.txt").decode().splitlines(keepends=True)
+    content = "".join(line for line in lines if max(line) <= "\xff")
+    assert not content.isascii()
+    assert read(content.encode("latin-1")).checksum == read(content.encode()).checksum
 
 
 def test_damaged_json_in_the_cache_is_made_again(tmp_path, monkeypatch):
