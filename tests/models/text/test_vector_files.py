@@ -124,8 +124,8 @@ VOCABULARIES = {
     "cp1252": "de la le et les à des en du un été être très où ça même déjà après année",
     "cp1250": "i w nie na się z że do to jest być już może był także który część więc wśród",
     "cp1251": "и в не на что он как это было только человек время жизнь сказал",
-    "cp1253": "και το να του της με που την από για είναι στην δεν αλλά",
-    "cp1254": "ve bir bu için ile çok değil olduğu karşı şey aynı başka nasıl ışık",
+    "cp1253": "και το να του της με που την από για είναι στην δεν αλλά",  # noqa: RUF001
+    "cp1254": "ve bir bu için ile çok değil olduğu karşı şey aynı başka nasıl ışık",  # noqa: RUF001
 }
 
 
