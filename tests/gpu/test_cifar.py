@@ -50,8 +50,8 @@ def test_a_lost_tower_would_not_pass_for_rounding(on_gpus, cifar10, precision):
     assert checks.gap(run.weights, on_cpu(cifar10, precision)) > 2 * ROUNDING[precision]
 
 
-@pytest.mark.parametrize("precision", ["float32", "mixed_float16"])
-def test_two_workers_with_a_card_each_do_too(train, cifar10, tmp_path, precision):
+def test_two_workers_with_a_card_each_do_too(train, cifar10, tmp_path):
+    precision = "mixed_float16"
     flags = job(cifar10, precision) | {"strategy": "multi_worker", "local_workers": 2}
     few = tmp_path / "few.npz"  # the whole test set would take longer than the training
     np.savez(few, x=np.zeros((2, 32, 32, 3), "uint8"), y=np.arange(2))

@@ -88,9 +88,10 @@ def test_a_language_model_on_gpus_is_evaluated_and_writes_as_on_the_cpu(on_cards
     np.testing.assert_allclose(found["logits"], expected["logits"], atol=1e-5)
 
 
-@pytest.mark.parametrize("cards", [1, 2])
-def test_verify_checks_every_way(command, cards):
-    output = command("verify", *as_argv(toy("plain", "plain_data", steps=2)), cards=cards)
+@pytest.mark.parametrize(("cards", "only"), [(1, ["--only=towers,mirrored,pipeline"]), (2, [])])
+def test_verify_checks_every_way(command, cards, only):
+    """On one card, the ways that need a second device must find one."""
+    output = command("verify", *as_argv(toy("plain", "plain_data", steps=2)), *only, cards=cards)
     assert re.search(r"OK: the same weights in (\d+) of \1 ways\.", output), output
 
 

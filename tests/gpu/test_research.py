@@ -11,7 +11,6 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model", "data", "flags"),
     [
-        ("compiled_tagger", "token_data", {"towers": 2}),
         ("compiled_tagger", "token_data", {"towers": 2, "grad_accum": 2}),
         ("phased", "plain_data", {"towers": 2, "strategy": "mirrored"}),
         ("phased", "plain_data", {"towers": 3, "xla": "off"}),

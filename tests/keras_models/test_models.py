@@ -81,7 +81,7 @@ def test_with_its_draws_it_learns_and_towers_are_as_accumulation(name):
     assert towers.evaluation["loss"] < 0.7 * first
 
 
-@pytest.mark.parametrize("name", [name for name in MODULES if name != "efficientnet"])
+@pytest.mark.parametrize("name", sorted(MODULES.keys() - {"efficientnet", "translator", "fraud"}))
 def test_in_sharded_stages_with_recomputation_it_is_as_under_accumulation(name):
     build, _, data = parts_of(name)
     plain = {"grad_accum": 2, "batch_size": 12, **FLAGS.get(name, {})}

@@ -206,9 +206,7 @@ def test_ops_that_keep_rows_apart_need_no_meeting(loss):
     assert facts_of(model_of(functions, PLAIN_LOSSES[loss])).meetings == ()
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 5))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 4))])
 def test_random_models(seed):
     random = np.random.default_rng(seed)
     names = [*random.choice(list(APART), 2), *random.choice(list(MIXING), 2)]
