@@ -49,6 +49,7 @@ _OTHER_FORMATS = {
 
 def find_encoding(file: IO[bytes], name: str, named: str | None) -> str:
     """The encoding that the user `named`, or else the one that chardet finds in the words."""
+    parts: Iterator[bytes]
     if shape := _binary_shape(file, name):
         parts = ("\n".join(words).encode("latin-1") for words, _ in _binary(file, name, *shape))
     else:
