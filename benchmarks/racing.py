@@ -1,6 +1,7 @@
 """Times contenders in turn, round after round, so that a machine's moods hit them all alike."""
 
 import contextlib
+import ctypes.util
 import json
 import os
 import platform
@@ -18,6 +19,8 @@ ROOT = Path(__file__).resolve().parent.parent
 UNCACHED = os.environ | {"TF_XLA_FLAGS": "--tf_xla_persistent_cache_directory="}
 # These have a process of their own, with the threads that `python -m trainer --towers=2` chooses.
 _AS_COMMAND = ("trainer --towers=2", "MirroredStrategy loop, our threads")
+# jemalloc then uses huge pages, and never gives freed memory back to the system.
+_JEMALLOC_OPTIONS = "thp:always,oversize_threshold:0,dirty_decay_ms:-1,muzzy_decay_ms:-1"
 
 
 class Stable:
@@ -40,7 +43,12 @@ class Stable:
         command += ("--as_command",) * (name in _AS_COMMAND)
         if command not in self._servers:
             self._servers[command] = subprocess.Popen(
-                command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+                command,
+                cwd=ROOT,
+                env=_environment(name),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
             )
         server = self._servers[command]
         assert server.stdin and server.stdout
@@ -80,6 +88,15 @@ class Stable:
 
 def _framework(name: str) -> str:
     return {"PyTorch": "torch", "JAX": "jax"}.get(name.partition(",")[0], "tensorflow")
+
+
+def _environment(name: str) -> dict[str, str]:
+    """PyTorch and JAX get the allocator that suits them best. We keep the one that a user has."""
+    if _framework(name) == "tensorflow":
+        return dict(os.environ)
+    if not (library := ctypes.util.find_library("jemalloc")):
+        raise SystemExit(f"{name} would be slowed by the system's allocator. Install libjemalloc2.")
+    return os.environ | {"LD_PRELOAD": library, "MALLOC_CONF": _JEMALLOC_OPTIONS}
 
 
 def spread(values: np.ndarray) -> str:
