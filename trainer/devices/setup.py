@@ -48,6 +48,18 @@ def hide_unused_gpus(config: Config, layout: Layout) -> Layout:
     return dataclasses.replace(layout, gpu_limits=layout.gpu_limits[:count])
 
 
+def pool_host_memory(config: Config, layout: Layout) -> None:
+    """For a process with one run on CPUs, as the pool never gives memory back.
+
+    The system's allocator unmaps each large tensor that is freed, so every step would fault its
+    pages in again. TensorFlow has a pool of its own only where oneDNN is on.
+    """
+    on_cpus = all(device_names.kind(device) == "CPU" for device in layout.devices)
+    if on_cpus and config.strategy != "spmd" and not internals.runtime_started():
+        os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+        os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(1 << 30))  # or it ends at 64 GB
+
+
 def check_tf32(config: Config, layout: Layout) -> None:
     """Refuses a `--tf32=on` that would change nothing in this training run."""
     if config.tf32 != "on":

@@ -136,6 +136,7 @@ class Steps:
         first = self._read_back(self._given, self._first)
         layout = setup.plan(first)
         threads.set_default(first, layout)
+        setup.pool_host_memory(first, layout)
 
         def configure() -> None:  # before a user's data function starts the runtime
             setup.configure(first, layout)

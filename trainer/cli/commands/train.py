@@ -93,6 +93,7 @@ def _take_devices(config: Config, only_run: bool) -> Layout:
     if only_run:
         layout = setup.hide_unused_gpus(config, layout)
         threads.set_default(config, layout)
+        setup.pool_host_memory(config, layout)
     return setup.configure(config, layout)
 
 
