@@ -117,7 +117,8 @@ def main() -> None:
         "--peers_python",
         type=Path,
         required=True,
-        help="an interpreter with torch, jax, transformers and peft",
+        help="an interpreter with torch, jax, transformers and peft. The races give it the "
+        "system's libjemalloc2",
     )
     options = parser.parse_args()
     if unknown := [each for each in options.names if not fnmatch.filter(COMMANDS, each)]:

@@ -17,40 +17,32 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 # For a command whose time includes compiling: it finds no program that an earlier one has kept.
 UNCACHED = os.environ | {"TF_XLA_FLAGS": "--tf_xla_persistent_cache_directory="}
-# These have a process of their own, with the threads that `python -m trainer --towers=2` chooses.
-_AS_COMMAND = ("trainer --towers=2", "MirroredStrategy loop, our threads")
 # jemalloc then uses huge pages, and never gives freed memory back to the system.
 _JEMALLOC_OPTIONS = "thp:always,oversize_threshold:0,dirty_decay_ms:-1,muzzy_decay_ms:-1"
 
 
 class Stable:
-    """One process a framework, which keeps its contenders built between rounds."""
+    """One process a contender, which keeps it built between rounds."""
 
     def __init__(self, peers_python: str | None = None) -> None:
         self._peers_python = peers_python or sys.executable
-        self._servers: dict[tuple[str, ...], subprocess.Popen[str]] = {}
+        self._servers: dict[str, subprocess.Popen[str]] = {}
 
     def has(self, name: str) -> bool:
         probe = f"import importlib.util as u, sys; sys.exit(not u.find_spec({_framework(name)!r}))"
         return subprocess.run([self._python(name), "-c", probe]).returncode == 0
 
     def seconds(self, name: str, model: str, steps: int) -> float:
-        command: tuple[str, ...] = (
-            self._python(name),
-            "-m",
-            f"benchmarks.peers.on_{_framework(name)}",
-        )
-        command += ("--as_command",) * (name in _AS_COMMAND)
-        if command not in self._servers:
-            self._servers[command] = subprocess.Popen(
-                command,
+        if name not in self._servers:
+            self._servers[name] = subprocess.Popen(
+                [self._python(name), "-m", f"benchmarks.peers.on_{_framework(name)}", name],
                 cwd=ROOT,
                 env=_environment(name),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
             )
-        server = self._servers[command]
+        server = self._servers[name]
         assert server.stdin and server.stdout
         print(json.dumps([name, model, steps]), file=server.stdin, flush=True)
         if not (answer := server.stdout.readline()):
@@ -67,6 +59,7 @@ class Stable:
             for name in np.random.default_rng(number).permutation(names):
                 time.sleep(0.05)  # for the last one's threads to stop spinning
                 times[name].append(self.seconds(name, model, steps[name]) / steps[name] * 1e3)
+        self.close()
         return {name: np.array(each) for name, each in times.items()}
 
     def _steps_in(self, seconds: float, name: str, model: str) -> int:
@@ -79,8 +72,8 @@ class Stable:
             count = round(count * min(1.1 * seconds / taken, 100))
 
     def close(self) -> None:
-        for server in self._servers.values():
-            server.communicate()
+        while self._servers:
+            self._servers.popitem()[1].communicate()
 
     def _python(self, name: str) -> str:
         return sys.executable if _framework(name) == "tensorflow" else self._peers_python
@@ -91,7 +84,7 @@ def _framework(name: str) -> str:
 
 
 def _environment(name: str) -> dict[str, str]:
-    """PyTorch and JAX get the allocator that suits them best. We keep the one that a user has."""
+    """PyTorch and JAX get the allocator that suits them best."""
     if _framework(name) == "tensorflow":
         return dict(os.environ)
     if not (library := ctypes.util.find_library("jemalloc")):

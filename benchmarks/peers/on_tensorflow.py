@@ -1,4 +1,4 @@
-"""Serves the contenders that run on TensorFlow, ours among them."""
+"""Serves a contender that runs on TensorFlow, as ours do. The argument is its name."""
 
 import sys
 from functools import partial
@@ -7,6 +7,11 @@ import trainer
 from benchmarks.peers.serving import Run, serve
 from trainer import Config
 from trainer.devices.startup import load_tensorflow
+
+# These have the threads that `python -m trainer --towers=2` chooses.
+_ONE_THREAD_A_TOWER = ("trainer --towers=2", "MirroredStrategy loop, our threads")
+# These keep the allocator that a user's program has. The others get the command's pool.
+_UNTUNED = ("fit, default", "trainer.fit", "train_on_batch", "trainer.distribute")
 
 
 def _matmul(_: str) -> Run:
@@ -27,9 +32,12 @@ def main() -> None:
     from trainer.assembly import threads
     from trainer.devices import setup
 
-    if "--as_command" in sys.argv:
-        threads.set_default(Config(towers=2), setup.plan(Config(towers=2)))
-    setup.configure(Config(towers=2))
+    name, config = sys.argv[1], Config(towers=2)
+    if name in _ONE_THREAD_A_TOWER:
+        threads.set_default(config, setup.plan(config))
+    if name not in _UNTUNED:
+        setup.pool_host_memory(config, setup.plan(config))
+    setup.configure(config)
     with ours.OPEN:
         serve(
             {
