@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes.util
-import json
 import os
 import platform
 import re
@@ -22,29 +21,29 @@ _JEMALLOC_OPTIONS = "thp:always,oversize_threshold:0,dirty_decay_ms:-1,muzzy_dec
 
 
 class Stable:
-    """One process a contender, which keeps it built between rounds."""
+    """One process for each contender and model, which keeps it built between rounds."""
 
     def __init__(self, peers_python: str | None = None) -> None:
         self._peers_python = peers_python or sys.executable
-        self._servers: dict[str, subprocess.Popen[str]] = {}
+        self._servers: dict[tuple[str, str], subprocess.Popen[str]] = {}
 
     def has(self, name: str) -> bool:
         probe = f"import importlib.util as u, sys; sys.exit(not u.find_spec({_framework(name)!r}))"
         return subprocess.run([self._python(name), "-c", probe]).returncode == 0
 
     def seconds(self, name: str, model: str, steps: int) -> float:
-        if name not in self._servers:
-            self._servers[name] = subprocess.Popen(
-                [self._python(name), "-m", f"benchmarks.peers.on_{_framework(name)}", name],
+        if (name, model) not in self._servers:
+            self._servers[name, model] = subprocess.Popen(
+                [self._python(name), "-m", f"benchmarks.peers.on_{_framework(name)}", name, model],
                 cwd=ROOT,
                 env=_environment(name),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
             )
-        server = self._servers[name]
+        server = self._servers[name, model]
         assert server.stdin and server.stdout
-        print(json.dumps([name, model, steps]), file=server.stdin, flush=True)
+        print(steps, file=server.stdin, flush=True)
         if not (answer := server.stdout.readline()):
             raise SystemExit(f"{name} failed on {model}; its error is above.")
         return float(answer)

@@ -1,4 +1,4 @@
-"""Serves a contender that runs on TensorFlow, as ours do. The argument is its name."""
+"""Serves a contender that runs on TensorFlow, as ours do."""
 
 import sys
 from functools import partial
@@ -33,11 +33,12 @@ def main() -> None:
     from trainer.devices import setup
 
     name, config = sys.argv[1], Config(towers=2)
+    layout = setup.plan(config)
     if name in _ONE_THREAD_A_TOWER:
-        threads.set_default(config, setup.plan(config))
+        threads.set_default(config, layout)
     if name not in _UNTUNED:
-        setup.pool_host_memory(config, setup.plan(config))
-    setup.configure(config)
+        setup.pool_host_memory(config, layout)
+    setup.configure(config, layout)
     with ours.OPEN:
         serve(
             {

@@ -1,6 +1,5 @@
 """What every contender shares: the data, the settings, and the line protocol of its process."""
 
-import json
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -35,14 +34,15 @@ def floats(model: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def serve(contenders: Mapping[str, Callable[[str], Run]]) -> None:
-    """Answers each request, a JSON line [contender, model, steps], with the seconds it took."""
+    """Builds the contender and model that the two arguments name, and then times it.
+
+    Each line of input is a number of steps, and is answered with the seconds that they took.
+    """
     answers, sys.stdout = sys.stdout, sys.stderr
-    built: dict[tuple[str, str], Run] = {}
+    name, model = sys.argv[1:]
+    run = contenders[name](model)
     for line in sys.stdin:
-        name, model, steps = json.loads(line)
-        if (name, model) not in built:
-            built[name, model] = contenders[name](model)
         started = time.perf_counter()
-        own = built[name, model](steps)  # a contender may leave its set-up out of its time
+        own = run(int(line))  # a contender may leave its set-up out of its time
         seconds = own if isinstance(own, float) else time.perf_counter() - started
         print(seconds, file=answers, flush=True)
