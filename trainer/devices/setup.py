@@ -49,10 +49,11 @@ def hide_unused_gpus(config: Config, layout: Layout) -> Layout:
 
 
 def pool_host_memory(config: Config, layout: Layout) -> None:
-    """For a process with one run on CPUs, as the pool never gives memory back.
+    """Has TensorFlow keep freed tensors in a pool, in a process that has one run on CPUs.
 
     The system's allocator unmaps each large tensor that is freed, so every step would fault its
-    pages in again. TensorFlow has a pool of its own only where oneDNN is on.
+    pages in again. TensorFlow has a pool of its own only where oneDNN is on. A pool never gives
+    memory back, so a program that calls `trainer.train` is spared.
     """
     on_cpus = all(device_names.kind(device) == "CPU" for device in layout.devices)
     if on_cpus and config.strategy != "spmd" and not internals.runtime_started():
